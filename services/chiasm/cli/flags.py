@@ -1,0 +1,82 @@
+"""Makes a command's flags from a settings class, so each setting is declared once."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+import typer
+from pydantic import ByteSize, ValidationError
+from pydantic.fields import FieldInfo
+
+from chiasm.errors import StartupError
+from chiasm.settings import Settings
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable(name: str) -> str:
+    return f"CHIASM_{name.upper()}"
+
+
+def default_text(field: FieldInfo) -> str:
+    default = field.default
+    if isinstance(default, ByteSize):
+        return default.human_readable().replace(".0", "")
+    return (
+        ",".join(default) if isinstance(default, list) else "" if default is None else str(default)
+    )
+
+
+def settings_command(app: typer.Typer) -> Callable[[Callable[[Any], None]], None]:
+    """Registers a function of one settings argument as a command."""
+
+    def register(function: Callable[[Any], None]) -> None:
+        kind: type[Settings] = get_type_hints(function)["settings"]
+
+        def command(model_flag: str | None, **flags: Any) -> None:
+            flags["model"] = flags["model"] or model_flag
+            function(_build(kind, {k: v for k, v in flags.items() if v not in (None, [], ())}))
+
+        parameters = [_parameter(name, field) for name, field in kind.model_fields.items()]
+        parameters.append(_keyword("model_flag", str, typer.Option(None, "--model", hidden=True)))
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        app.command(function.__name__, help=function.__doc__)(command)
+
+    return register
+
+
+def _build(kind: type[Settings], flags: dict[str, Any]) -> Settings:
+    """A flag wins over its variable, and the variable over the default."""
+    try:
+        return kind(**flags)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = str(first["loc"][0])
+        raise StartupError(f"{flag(name)} ({variable(name)}): {first['msg']}") from None
+
+
+def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
+    """Flags are plain text here, and None when absent. Pydantic converts and checks them."""
+    text: dict[str, Any] = {"help": field.description, "show_default": default_text(field) or False}
+    if name == "model":
+        return _keyword(name, str, typer.Argument(None, **text))
+    if field.annotation is bool:
+        return _keyword(name, bool, typer.Option(None, **text))
+    kind = list[str] if get_origin(field.annotation) is list else str
+    return _keyword(name, kind, typer.Option(None, flag(name), metavar=_metavar(field), **text))
+
+
+def _keyword(name: str, kind: Any, default: Any) -> inspect.Parameter:
+    kind = kind | None
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)
+
+
+def _metavar(field: FieldInfo) -> str:
+    kinds = [field.annotation, *get_args(field.annotation)]
+    if choices := [c for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)]:
+        return "|".join(choices)
+    names = {ByteSize: "SIZE", int: "N", float: "NUMBER"}
+    return next((names[kind] for kind in names if kind in kinds), "TEXT")

@@ -1,0 +1,57 @@
+"""The life of a service's process."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from importlib.util import find_spec
+from typing import NoReturn, TypeVar
+
+from chiasm.errors import StartupError
+from chiasm.settings import Settings
+
+log = logging.getLogger(__name__)
+
+SomeSettings = TypeVar("SomeSettings", bound=Settings)
+
+
+def require_extra(*modules: str) -> None:
+    for module in modules:
+        if find_spec(module) is None:
+            raise StartupError(
+                f"this command needs {module}; run `make setup` in a checkout, "
+                "which installs the cpu or the gpu extra"
+            )
+    # Spinning OpenMP threads make a token take eight times as long beside other work.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+def run_service(
+    role: str, settings: SomeSettings, run: Callable[[SomeSettings], Awaitable[None]]
+) -> NoReturn:
+    import psutil
+    import uvloop
+
+    from chiasm.telemetry.logs import configure_logs
+    from chiasm.telemetry.metrics import configure_metrics
+
+    configure_logs(role, settings)
+    configure_metrics()
+    status = 1
+    try:
+        uvloop.new_event_loop().run_until_complete(run(settings))
+        status = 0
+    except StartupError as error:
+        print(f"chiasm: {error}", file=sys.stderr)
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
+    except Exception:
+        log.exception("the %s has failed", role)
+    # A normal exit would wait for a thread that is still downloading or loading a model.
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
+    sys.stderr.flush()
+    os._exit(status)

@@ -1,0 +1,1 @@
+"""The decoder: vLLM with the language model only. Token ids and embeddings in, token ids out."""

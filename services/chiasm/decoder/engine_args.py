@@ -1,0 +1,110 @@
+"""Our settings and the operator's, as vLLM's engine arguments."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+from vllm import AsyncEngineArgs
+from vllm.platforms import current_platform
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from chiasm.decoder.settings import DecoderOptions
+from chiasm.errors import StartupError
+from chiasm.machine import num_cores
+from chiasm.models.family import Family
+from chiasm.models.layers.runner import auto_dtype
+from chiasm.settings import GIB, MIB
+
+# The hand-over of embeddings depends on these, and the fingerprint on the dtype.
+RESERVED = (
+    "model",
+    "tokenizer",
+    "revision",
+    "dtype",
+    "served_model_name",
+    "limit_mm_per_prompt",
+    "enable_mm_embeds",
+    "language_model_only",
+    "trust_remote_code",
+    "skip_tokenizer_init",
+)
+CPU_MAX_MODEL_LEN = 32768
+
+
+class _Parser(FlexibleArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise StartupError(f"--engine-args: {message}")
+
+
+def build_engine_args(options: DecoderOptions, family: Family, folder: Path) -> AsyncEngineArgs:
+    parser = AsyncEngineArgs.add_cli_args(_Parser())
+    try:
+        given = parser.parse_args(shlex.split(options.engine_args))
+    except ValueError as error:
+        raise StartupError(f"--engine-args: {error}") from None
+    untouched = parser.parse_args([])
+    for name in RESERVED:
+        if getattr(given, name) != getattr(untouched, name):
+            flag = name.replace("_", "-")
+            raise StartupError(f"--engine-args cannot set --{flag}; Chiasm sets it")
+
+    args = AsyncEngineArgs.from_cli_args(given)
+    on_cpu = current_platform.is_cpu()
+    args.model = str(folder)
+    args.served_model_name = options.served_model_name or options.model
+    args.dtype = options.dtype
+    if options.dtype == "auto":
+        args.dtype = auto_dtype(torch.device("cpu" if on_cpu else "cuda"))
+    args.limit_mm_per_prompt = {"image": 0}
+    args.enable_mm_embeds = True
+    args.mm_processor_cache_gb = 0
+    args.use_tqdm_on_load = False
+    # Left open, the backend would be chosen by the first request, and structural tags need this.
+    args.structured_outputs_config.backend = "xgrammar"
+    args.max_model_len = options.max_model_len or args.max_model_len
+    args.tensor_parallel_size = max(args.tensor_parallel_size, options.tensor_parallel_size)
+    args.pipeline_parallel_size = max(args.pipeline_parallel_size, options.pipeline_parallel_size)
+    args.enable_expert_parallel |= options.enable_expert_parallel
+    if on_cpu:
+        _adapt_to_cpu(args, options, family)
+    return args
+
+
+def _adapt_to_cpu(args: AsyncEngineArgs, options: DecoderOptions, family: Family) -> None:
+    config = family.language.config
+    args.enforce_eager = True
+    if "kv_lora_rank" in config:
+        # The compiled rotary op silently gives wrong results for latent attention.
+        args.compilation_config.custom_ops = ["all", "-rotary_embedding"]
+        # Without chunked prefill, which it also lacks here, buffers grow with the context.
+        args.max_model_len = args.max_model_len or min(
+            CPU_MAX_MODEL_LEN, config["max_position_embeddings"]
+        )
+    else:
+        # With the default, a short repeated prompt reuses nothing.
+        args.block_size = args.block_size or 32
+    if args.kv_cache_memory_bytes is None:
+        args.kv_cache_memory_bytes = _cpu_kv_cache_bytes(args, family)
+    # The engine's processes start later and inherit these variables.
+    num_workers = args.tensor_parallel_size * args.pipeline_parallel_size
+    threads = options.decoder_threads or max(1, num_cores() // 2 // num_workers)
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    if num_workers == 1 and not args.distributed_executor_backend:  # saves a worker process
+        args.distributed_executor_backend = "uni"
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+
+
+def _cpu_kv_cache_bytes(args: AsyncEngineArgs, family: Family) -> int:
+    """Room for two full contexts. vLLM's default takes most of the machine, which we share."""
+    config = family.language.config
+    if "kv_lora_rank" in config:
+        values = config["kv_lora_rank"] + config["qk_rope_head_dim"]
+    else:
+        heads = config["num_attention_heads"]
+        head_size = config.get("head_dim") or config["hidden_size"] // heads
+        values = 2 * (config.get("num_key_value_heads") or heads) * head_size
+    tokens = args.max_model_len or config["max_position_embeddings"]
+    context = tokens * config["num_hidden_layers"] * values * getattr(torch, args.dtype).itemsize
+    return int(max(min(2 * context, 4 * GIB), context + 64 * MIB))

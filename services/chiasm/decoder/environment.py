@@ -1,0 +1,22 @@
+"""What must be settled before torch and vLLM are imported."""
+
+import os
+
+from chiasm.decoder.settings import DecoderOptions
+
+
+def prepare_environment(options: DecoderOptions) -> None:
+    """Sets only the variables that the operator has not."""
+    defaults = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_LOGGING_LEVEL": "DEBUG" if options.log_level == "debug" else "WARNING",
+        "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+        # A process that has used gRPC cannot be forked.
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        # Binding assumes that the engine has the machine to itself.
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    }
+    if options.host in ("127.0.0.1", "localhost") and os.path.exists("/sys/class/net/lo"):
+        defaults |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)

@@ -1,0 +1,100 @@
+"""The queue in front of the tower."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+
+from chiasm.encoder import metrics
+from chiasm.encoder.model import Unit
+from chiasm.errors import RequestError
+from chiasm.units import Embedding
+
+
+@dataclass(eq=False)
+class _Waiting:
+    unit: Unit
+    num_patches: int
+    result: "asyncio.Future[Embedding | RequestError]"
+    since: float = field(default_factory=time.perf_counter)
+
+
+class Batcher:
+    """Fills each batch from the waiting requests in turn, so a large one cannot starve a small.
+
+    It never waits for a batch to fill: units gather while the previous batch runs. The service's
+    byte budget bounds the queue.
+    """
+
+    def __init__(
+        self,
+        encode: Callable[[Sequence[Unit]], list[Embedding | RequestError]],
+        executor: Executor,
+        patch_size: int,
+        max_patches: int,
+    ) -> None:
+        self._encode = encode
+        self._executor = executor
+        self._patch_size = patch_size
+        self._max_patches = max_patches
+        self._queues: dict[str, deque[_Waiting]] = {}  # by request; the first has the next turn
+        self._arrived = asyncio.Event()
+
+    async def encode(self, request_id: str, unit: Unit) -> Embedding:
+        future = asyncio.get_running_loop().create_future()
+        waiting = _Waiting(unit, unit.shape.num_patches(self._patch_size), future)
+        queue = self._queues.setdefault(request_id, deque())
+        queue.append(waiting)
+        self._arrived.set()
+        metrics.BACKLOG.inc(waiting.num_patches)
+        try:
+            result = await waiting.result
+        finally:
+            metrics.BACKLOG.dec(waiting.num_patches)
+            if waiting in queue:  # cancelled before its turn
+                queue.remove(waiting)
+                if not queue:
+                    del self._queues[request_id]
+        if isinstance(result, RequestError):
+            raise result
+        return result
+
+    async def run(self) -> None:
+        """Runs until cancelled. An exception from the tower means that the device is broken."""
+        while True:
+            await self._arrived.wait()
+            if batch := self._next_batch():
+                await self._run_batch(batch)
+            else:
+                self._arrived.clear()
+
+    def _next_batch(self) -> list[_Waiting]:
+        batch: list[_Waiting] = []
+        room = self._max_patches
+        while self._queues:
+            request_id, queue = next(iter(self._queues.items()))
+            if batch and queue[0].num_patches > room:
+                break
+            batch.append(queue.popleft())
+            room -= batch[-1].num_patches
+            del self._queues[request_id]
+            if queue:
+                self._queues[request_id] = queue
+        return batch
+
+    async def _run_batch(self, batch: list[_Waiting]) -> None:
+        num_patches = sum(waiting.num_patches for waiting in batch)
+        for waiting in batch:
+            metrics.QUEUE_SECONDS.observe(time.perf_counter() - waiting.since)
+        with metrics.BATCH_SECONDS.time():
+            results = await asyncio.get_running_loop().run_in_executor(
+                self._executor, self._encode, [waiting.unit for waiting in batch]
+            )
+        metrics.BATCH_FILL.observe(num_patches / self._max_patches)
+        metrics.ENCODED_UNITS.inc(len(batch))
+        metrics.ENCODED_PATCHES.inc(num_patches)
+        for waiting, result in zip(batch, results, strict=True):
+            if not waiting.result.done():
+                waiting.result.set_result(result)

@@ -1,0 +1,57 @@
+import asyncio
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+
+from chiasm.cache.connection import RedisConnection
+from chiasm.cache.store import CacheStore
+from chiasm.encoder.batcher import Batcher
+from chiasm.encoder.model import EncoderModel
+from chiasm.encoder.service import EncoderService
+from chiasm.encoder.settings import EncoderOptions, EncoderSettings
+from chiasm.models import identity
+from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.family import Family
+from chiasm.models.registry import load_family
+from chiasm.rpc.server import RpcServer, Service
+from chiasm.telemetry.metrics import serve_metrics
+from chiasm.v1 import encoder_pb2
+from chiasm.v1.peer_pb2 import DescribeResponse
+
+CONTRACT = encoder_pb2.DESCRIPTOR.services_by_name["EncoderService"]
+GPU_BATCH_PATCHES = 32768
+CPU_BATCH_PATCHES = 2048  # more gains a CPU nothing, and makes small requests wait longer
+
+
+async def run(settings: EncoderSettings) -> None:
+    serve_metrics(settings.host, settings.metrics_port)
+    await RpcServer("encoder", CONTRACT, settings, settings.port).run(load(settings))
+
+
+@asynccontextmanager
+async def load(options: EncoderOptions) -> AsyncIterator[Service]:
+    # The current device and the thread count belong to a thread, so one thread does all of it.
+    tower_thread = ThreadPoolExecutor(1, "tower")
+    async with RedisConnection.open(options) as redis:
+        family, model, description = await asyncio.wrap_future(
+            tower_thread.submit(_load_model, options)
+        )
+        max_patches = options.max_batch_patches or (
+            GPU_BATCH_PATCHES if model.on_gpu else CPU_BATCH_PATCHES
+        )
+        batcher = Batcher(model.encode, tower_thread, family.vision.patch_size, max_patches)
+        service = EncoderService(family, description, batcher, CacheStore(redis, options))
+        yield Service(description, service.handle, batcher.run)
+
+
+def _load_model(options: EncoderOptions) -> tuple[Family, EncoderModel, DescribeResponse]:
+    checkpoint = Checkpoint(options.model, options.revision)
+    family = load_family(checkpoint)
+    model = EncoderModel.load(checkpoint, family, options)
+    description = DescribeResponse(
+        config_id=identity.config_id(family),
+        fingerprint=identity.embedding_fingerprint(checkpoint, family, model.dtype),
+        dtype=model.dtype,
+        max_queued_bytes=options.max_queued_bytes,
+    )
+    return family, model, description

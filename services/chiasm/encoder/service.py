@@ -1,0 +1,131 @@
+"""One unit's way through an encoder: join, look up, upload, encode, store."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from chiasm.budget import Budget
+from chiasm.cache.store import CacheStore
+from chiasm.encoder import metrics
+from chiasm.encoder.batcher import Batcher
+from chiasm.encoder.model import Unit
+from chiasm.errors import InvalidRequest, Unavailable
+from chiasm.models.family import Family
+from chiasm.rpc import wire
+from chiasm.rpc.streams import ServerStream
+from chiasm.telemetry.logs import request_id
+from chiasm.units import Embedding, TensorSpec, UnitShape
+from chiasm.v1 import encoder_pb2 as pb
+from chiasm.v1.peer_pb2 import DescribeResponse
+
+Stream: TypeAlias = ServerStream[pb.EncodeRequest, pb.EncodeResponse]
+UPLOAD_TIMEOUT_S = 30
+
+
+@dataclass(frozen=True)
+class Encoded:
+    embedding: Embedding
+    stored: bool
+
+
+class UploadLost(Exception):
+    """The caller that was to send a flight's pixels did not."""
+
+
+@dataclass(eq=False)
+class Flight:
+    """One encoding, shared by all callers that want its key. It ends when the last one leaves."""
+
+    task: "asyncio.Task[Encoded]" = field(init=False)
+    pixels_wanted: asyncio.Event = field(default_factory=asyncio.Event)
+    pixels: "asyncio.Future[memoryview | None]" = field(default_factory=asyncio.Future)
+    num_callers: int = 0
+
+
+class EncoderService:
+    def __init__(
+        self, family: Family, description: DescribeResponse, batcher: Batcher, store: CacheStore
+    ) -> None:
+        self._family = family
+        self._description = description
+        self._batcher = batcher
+        self._store = store
+        self._budget = Budget(description.max_queued_bytes, "max-queued-bytes")
+        self._flights: dict[bytes, Flight] = {}
+
+    async def handle(self, stream: Stream) -> None:
+        start = (await stream.read("start")).start
+        shape = self._checked_shape(start)
+        spec = TensorSpec(shape.num_rows, self._family.language.width, self._description.dtype)
+        while True:
+            try:
+                encoded = await self._fly(stream, start.unit_key, shape, spec)
+                break
+            except UploadLost:
+                continue  # lead a new flight, or join the caller that was quicker to
+        if encoded.stored and not start.inline:
+            await stream.write(pb.EncodeResponse(stored=pb.Stored()))
+            return
+        if not encoded.stored:
+            metrics.INLINE_FALLBACKS.inc()
+        for chunk in wire.tensor_chunks(start.unit_key, encoded.embedding):
+            await stream.write(pb.EncodeResponse(tensor=chunk))
+
+    def _checked_shape(self, start: pb.EncodeStart) -> UnitShape:
+        if start.fingerprint != self._description.fingerprint:
+            raise Unavailable("This encoder has another fingerprint.", code="fingerprint_mismatch")
+        shape = wire.read_shape(start.shape)
+        # A shape that the tower cannot take would fail every unit in its batch.
+        if not self._family.media.makes(shape):
+            raise InvalidRequest(f"This model has no unit of {shape}.")
+        return shape
+
+    async def _fly(self, stream: Stream, key: bytes, shape: UnitShape, spec: TensorSpec) -> Encoded:
+        flight = self._flights.get(key)
+        leading = flight is None or flight.task.done()
+        if flight is None or leading:
+            flight = self._flights[key] = Flight()
+            flight.task = asyncio.create_task(self._produce(flight, key, shape, spec))
+        else:
+            metrics.JOINED_UNITS.inc()
+        flight.num_callers += 1
+        try:
+            if leading:
+                await self._upload(flight, stream, shape)
+            return await asyncio.shield(flight.task)
+        finally:
+            flight.num_callers -= 1
+            if not flight.num_callers:
+                flight.task.cancel()
+                if self._flights.get(key) is flight:
+                    del self._flights[key]
+
+    async def _upload(self, flight: Flight, stream: Stream, shape: UnitShape) -> None:
+        """Sends for the pixels, if the flight turns out to need them."""
+        pixels = None
+        try:
+            flight.task.add_done_callback(lambda _: flight.pixels_wanted.set())
+            await flight.pixels_wanted.wait()
+            if not flight.task.done():
+                async with asyncio.timeout(UPLOAD_TIMEOUT_S):
+                    await stream.write(pb.EncodeResponse(pixels_wanted=pb.PixelsWanted()))
+                    pixels = await stream.read_bytes("pixel_chunk", shape.num_bytes)
+        except TimeoutError:
+            raise Unavailable("The unit's pixels did not arrive in time.") from None
+        finally:
+            if not flight.pixels.done():
+                flight.pixels.set_result(pixels)
+
+    async def _produce(
+        self, flight: Flight, key: bytes, shape: UnitShape, spec: TensorSpec
+    ) -> Encoded:
+        with self._budget.take(shape.num_bytes + spec.num_bytes):
+            # The unit may have been stored since the caller looked.
+            if cached := await self._store.get_units({key: spec}):
+                return Encoded(cached[key], stored=True)
+            flight.pixels_wanted.set()
+            pixels = await flight.pixels
+            if pixels is None:
+                raise UploadLost
+            embedding = await self._batcher.encode(request_id.get(), Unit(shape, pixels))
+            return Encoded(embedding, await self._store.put_unit(key, embedding))

@@ -1,0 +1,68 @@
+"""The errors that reach a client or an operator. Their messages never hold prompts or media."""
+
+from typing import ClassVar
+
+
+class StartupError(Exception):
+    """A command cannot start. The message is one line that names the fix."""
+
+
+class RequestError(Exception):
+    """A request failed. Subclasses say whose fault it is; this class itself means ours."""
+
+    http_status: ClassVar[int] = 500
+    default_code: ClassVar[str] = "internal_error"
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message, param, code)
+        self.message = message
+        self.param = param
+        self.code = code or self.default_code
+
+    def __str__(self) -> str:
+        return self.message
+
+    def at(self, param: str) -> "RequestError":
+        """The same error, naming the part of the request that caused it."""
+        return type(self)(f"{param}: {self.message}", param, self.code)
+
+
+class InvalidRequest(RequestError):
+    http_status = 400
+    default_code = "invalid_request"
+
+
+class Unauthorized(RequestError):
+    http_status = 401
+    default_code = "invalid_api_key"
+
+
+class NotFound(RequestError):
+    http_status = 404
+    default_code = "not_found"
+
+
+class MediaChanged(RequestError):
+    """A URL gave other bytes when it was fetched again. OpenAI clients retry a 409."""
+
+    http_status = 409
+    default_code = "media_changed"
+
+
+class TooLarge(RequestError):
+    http_status = 413
+    default_code = "request_too_large"
+
+
+class Overloaded(RequestError):
+    """A bound was reached. Another replica, or a later try, may succeed."""
+
+    http_status = 429
+    default_code = "overloaded"
+
+
+class Unavailable(RequestError):
+    """A service is starting, draining or gone. Another replica may succeed."""
+
+    http_status = 503
+    default_code = "unavailable"

@@ -1,0 +1,121 @@
+"""Validation, and the fields that the routes share."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from chiasm.errors import InvalidRequest, NotFound
+from chiasm.gateway.job import OutputRules
+from chiasm.gateway.model import SAMPLING_DEFAULTS, ServedModel
+from chiasm.v1.decoder_pb2 import Sampling
+
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Limit = Annotated[int, Field(ge=1, lt=2**31)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Stop = Annotated[str, Field(max_length=1000)]
+
+
+class Fields(BaseModel):
+    """A null field counts as absent. Unknown fields are let through: clients add many."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return {name: item for name, item in value.items() if item is not None}
+
+    @classmethod
+    def parse(cls, body: Any, param: str = "") -> Self:
+        try:
+            return cls.model_validate(body)
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            for step in first["loc"]:
+                param += f"[{step}]" if isinstance(step, int) else f".{step[:40]}"
+            param = param.lstrip(".")
+            problem = first["msg"].removeprefix("Value error, ")
+            if first["type"] == "model_type":
+                problem = "Input should be an object"
+            raise InvalidRequest(f"{param}: {problem}.", param) from None
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class GenerationFields(Fields):
+    model: str = ""
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1, le=128)
+    max_tokens: Limit | None = None
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    min_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    stop: list[Stop] = Field([], max_length=64)
+    stop_token_ids: list[int] = Field([], max_length=1024)
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    min_tokens: Count = 0
+    ignore_eos: bool = False
+    cache_salt: str = Field("", max_length=1024)
+    return_token_ids: bool = False
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_stop(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    def sampling(
+        self, model: ServedModel, max_tokens: int | None, top_logprobs: int | None
+    ) -> Sampling:
+        check_token_ids(model, list(self.logit_bias), "logit_bias")
+        check_token_ids(model, self.stop_token_ids, "stop_token_ids")
+        if max_tokens is not None and self.min_tokens > max_tokens:
+            raise InvalidRequest("min_tokens is over the token limit.", "min_tokens")
+        given = self.model_dump(include=set(SAMPLING_DEFAULTS), exclude_none=True)
+        chosen: dict[str, Any] = model.sampling_defaults | given
+        chosen["top_k"] = max(0, chosen.get("top_k", 0))
+        if chosen.get("top_p") == 0:  # OpenAI's way to ask for the likeliest token only
+            chosen |= {"top_p": 1, "top_k": 1}
+        return Sampling(
+            **chosen,
+            max_tokens=max_tokens,
+            min_tokens=self.min_tokens,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            seed=None if self.seed == -1 else self.seed,
+            logit_bias=self.logit_bias,
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            top_logprobs=top_logprobs,
+        )
+
+    def output_rules(self) -> OutputRules:
+        return OutputRules(self.stop, self.include_stop_str_in_output, self.skip_special_tokens)
+
+
+def check_token_ids(model: ServedModel, token_ids: list[int], param: str) -> None:
+    size = model.family.language.vocab_size
+    if token_ids and not 0 <= min(token_ids) <= max(token_ids) < size:
+        raise InvalidRequest(f"{param}: Token ids must be from 0 to {size - 1}.", param)
+
+
+def model_name(model: ServedModel, asked: str) -> str:
+    if asked and asked not in model.names:
+        raise NotFound(
+            f"The model {asked[:100]!r} does not exist. This server has {', '.join(model.names)}.",
+            "model",
+            "model_not_found",
+        )
+    return asked or model.names[0]

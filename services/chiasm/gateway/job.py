@@ -1,0 +1,100 @@
+"""What the routes ask of the pipeline, and what they get back."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from chiasm.budget import Hold
+from chiasm.gateway import metrics
+from chiasm.v1.decoder_pb2 import Sampling
+
+
+@dataclass(frozen=True)
+class Media:
+    kind: Literal["image", "video"]
+    url: str
+    low_detail: bool
+    param: str  # where it stands in the client's request
+
+
+@dataclass(frozen=True)
+class Prompt:
+    content: str | list[int]  # marked text with one placeholder for each item, or token ids
+    media: Sequence[Media] = ()
+    media_options: Mapping[str, Any] = field(default_factory=dict)
+    cache_salt: str = ""
+    # What later turns of the conversation will also start with: text, then perhaps the first item.
+    opening: str = ""
+    opens_with_media: bool = False
+    add_special_tokens: bool = False
+    param: str = "messages"
+
+
+@dataclass(frozen=True)
+class OutputRules:
+    stop: Sequence[str] = ()
+    include_stop: bool = False
+    skip_special_tokens: bool = True
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt: Prompt
+    sampling: Sampling
+    output: OutputRules
+    num_choices: int = 1
+
+
+@dataclass
+class Visit:
+    """What one HTTP request holds and has spent."""
+
+    held_bytes: Hold
+    arrived: float = field(default_factory=time.perf_counter)
+    stage_seconds: dict[str, float] = field(default_factory=dict)
+    num_cached_units: int = 0
+    num_encoded_units: int = 0
+
+    def spent(self, stage: str, seconds: float) -> None:
+        self.stage_seconds[stage] = self.stage_seconds.get(stage, 0) + seconds
+        metrics.STAGE_SECONDS.labels(stage).observe(seconds)
+
+
+@dataclass(frozen=True)
+class ScoredToken:
+    data: bytes
+    logprob: float
+    alternatives: Sequence["ScoredToken"] = ()
+
+    @property
+    def text(self) -> str:
+        return self.data.decode(errors="replace")
+
+
+@dataclass
+class Output:
+    """What a choice has said: since the last time, or in all."""
+
+    index: int
+    content: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[ScoredToken] = field(default_factory=list)
+    finish_reason: str | None = None
+
+    def extend(self, more: "Output") -> None:
+        self.content += more.content
+        self.token_ids += more.token_ids
+        self.logprobs += more.logprobs
+        self.finish_reason = more.finish_reason
+
+
+@dataclass
+class Result:
+    prompt_token_ids: list[int]
+    choices: list[Output]
+    num_cached_tokens: int = 0
+
+    @property
+    def num_completion_tokens(self) -> int:
+        return sum(len(choice.token_ids) for choice in self.choices)

@@ -1,0 +1,62 @@
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+
+from chiasm.concurrency import stop_signal, task_group
+from chiasm.gateway.model import ServedModel
+from chiasm.gateway.pipeline import Pipeline
+from chiasm.gateway.settings import GatewaySettings
+from chiasm.gateway.web.app import build_app
+from chiasm.gateway.web.endpoint import Admission
+from chiasm.machine import listen
+from chiasm.rpc.pool import Pool
+from chiasm.v1.peer_pb2 import DescribeResponse
+
+log = logging.getLogger(__name__)
+
+# Longer than load balancers keep an idle connection, so that they are the ones to close it.
+KEEP_ALIVE_S = 75
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # uvicorn would close the port at once; we first drain, answering probes meanwhile
+
+
+async def run(settings: GatewaySettings) -> None:
+    listener = listen(settings.host, settings.port)
+    model = ServedModel.load(settings)
+    stop = stop_signal()
+    preprocessors = Pool(
+        settings.preprocessor_peers,
+        DescribeResponse(role="preprocessor", config_id=model.config_id),
+    )
+    decoders = Pool(
+        settings.decoder_peers,
+        DescribeResponse(
+            role="decoder", config_id=model.config_id, tokenizer_id=model.tokenizer_id
+        ),
+        alike=("fingerprint", "weights_id", "max_model_len"),
+    )
+    admission = Admission(settings)
+    app = build_app(Pipeline(model, preprocessors, decoders), admission, settings.merge_metrics)
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        server_header=False,
+        timeout_keep_alive=KEEP_ALIVE_S,
+        timeout_graceful_shutdown=1,
+    )
+    server = _Server(config)
+    async with preprocessors.running(), decoders.running(), task_group() as group:
+        group.create_task(server.serve([listener]))
+        log.info("gateway listening on %s:%d", settings.host, settings.port)
+        await stop.wait()
+        await admission.lifecycle.drain(settings.shutdown_timeout)
+        server.should_exit = True

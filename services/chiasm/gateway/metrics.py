@@ -1,0 +1,21 @@
+from prometheus_client import Counter, Histogram
+
+from chiasm.telemetry.metrics import SECONDS_BUCKETS
+
+REQUESTS = Counter("chiasm_requests", "Finished requests, by outcome.", ["route", "outcome"])
+TOKENS = Counter("chiasm_tokens", "Tokens of finished requests.", ["kind"])
+REQUEST_SECONDS = Histogram(
+    "chiasm_request_seconds", "From arrival to the last byte.", ["route"], buckets=SECONDS_BUCKETS
+)
+FIRST_TOKEN_SECONDS = Histogram(
+    "chiasm_time_to_first_token_seconds",
+    "From arrival to the first token.",
+    ["input"],
+    buckets=SECONDS_BUCKETS,
+)
+INTER_TOKEN_SECONDS = Histogram(
+    "chiasm_inter_token_seconds", "Between a decoder's outputs.", buckets=SECONDS_BUCKETS
+)
+STAGE_SECONDS = Histogram(
+    "chiasm_stage_seconds", "A request's time in each stage.", ["stage"], buckets=SECONDS_BUCKETS
+)

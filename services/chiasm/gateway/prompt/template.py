@@ -1,0 +1,89 @@
+"""The checkpoint's chat template, run in Jinja's sandbox, with its control tokens marked."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from chiasm.errors import InvalidRequest, StartupError
+from chiasm.gateway.prompt.tokenizer import MarkingTokenizer
+from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.family import ChatFormat
+
+PROBE = [
+    {"role": "system", "content": [{"type": "text", "text": "a"}]},
+    {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "b"}]},
+    {"role": "assistant", "content": [{"type": "text", "text": "c"}]},
+    {"role": "user", "content": [{"type": "text", "text": "d"}]},
+]
+
+
+def read_template(checkpoint: Checkpoint) -> str:
+    """From the files in which transformers' processors look, in their order."""
+    if checkpoint.has("chat_template.jinja"):
+        return checkpoint.read("chat_template.jinja").decode("utf-8-sig")
+    for name in ("chat_template.json", "tokenizer_config.json"):
+        if isinstance(source := checkpoint.json(name, optional=True).get("chat_template"), str):
+            return source
+    raise StartupError(f"{checkpoint.name} has no chat template")
+
+
+class ChatTemplate:
+    def __init__(
+        self,
+        source: str,
+        chat: ChatFormat,
+        tokenizer: MarkingTokenizer,
+        special_tokens: Mapping[str, str],
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._special_tokens = {name: tokenizer.mark(text) for name, text in special_tokens.items()}
+        self.placeholder = tokenizer.mark(chat.placeholder)
+        if chat.video_marker:
+            source = source.replace(chat.video_marker, chat.placeholder)
+        self._template = _compile(tokenizer.mark(source))
+        try:
+            probe = self.render(PROBE, {})
+        except InvalidRequest as error:
+            raise StartupError(str(error)) from None
+        # A template that builds a control token from pieces would turn it into plain text.
+        if tokenizer.mark(probe) != probe:
+            raise StartupError("the chat template assembles control tokens, which is not supported")
+        if probe.count(self.placeholder) != 1:
+            raise StartupError(f"the chat template does not write {chat.placeholder} for an image")
+
+    @property
+    def reserved_names(self) -> set[str]:
+        return {"messages", "tools", "add_generation_prompt", *self._special_tokens}
+
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        defaults = {"add_generation_prompt": True, **self._special_tokens}
+        try:
+            return self._template.render({**defaults, **variables, "messages": messages})
+        except (TemplateError, TypeError, ValueError) as error:
+            reason = self._tokenizer.unmark(str(error))[:200]
+            raise InvalidRequest(f"The chat template failed: {reason}", "messages") from None
+
+
+def _compile(source: str) -> Template:
+    """With the options and helpers that templates written for transformers expect."""
+
+    def raise_exception(message: str) -> NoReturn:
+        raise TemplateError(message)
+
+    def tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = tojson
+    environment.globals["raise_exception"] = raise_exception
+    environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+    try:
+        return environment.from_string(source)
+    except TemplateError as error:
+        raise StartupError(f"the chat template does not compile: {error}") from None

@@ -1,0 +1,98 @@
+"""A tokenizer for which no text that a client can write is a control token.
+
+Each control token is renamed to a mark that holds a secret of this process. Trusted text (the
+template, a layout) is marked before clients' text joins it, so a typed "<image>" stays seven
+characters, and everything else is tokenised exactly as the original tokenizer does it.
+"""
+
+import json
+import re
+import secrets
+from collections.abc import Iterable
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from chiasm.errors import StartupError
+from chiasm.models.byte_level import from_byte_level
+
+SLICE_CHARS = 65536
+BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class MarkingTokenizer:
+    """Safe to share between threads: nothing changes after construction."""
+
+    def __init__(self, tokenizer_json: str, control_tokens: Iterable[str] = ()) -> None:
+        spec = json.loads(tokenizer_json)
+        if spec["model"].get("type") != "BPE":
+            raise StartupError("only BPE tokenizers are supported")
+        added = spec["added_tokens"]
+        self.special_ids = frozenset(token["id"] for token in added if token["special"])
+        self._bytes = _token_bytes(spec)
+        secret, extra = secrets.randbits(128), set(control_tokens)
+        self._marks = {
+            token["content"]: f"<{secret}:{token['id']}>"
+            for token in added
+            if token["special"] or token["content"] in extra
+        }
+        longest_first = sorted(self._marks, key=len, reverse=True)
+        self._control_token = re.compile("|".join(map(re.escape, longest_first)))
+        self._mark = re.compile(rf"<{secret}:(\d+)>")
+        _rename_tokens(spec, self._marks)
+        self._tokenizer = Tokenizer.from_str(json.dumps(spec))
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+
+    def mark(self, trusted: str) -> str:
+        """Makes the control tokens in this text count as such."""
+        return self._control_token.sub(lambda match: self._marks[match[0]], trusted)
+
+    def unmark(self, text: str) -> str:
+        return self._mark.sub(lambda match: self.token_bytes(int(match[1])).decode(), text)
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        # The batch call is the one that releases the GIL.
+        (encoding,) = self._tokenizer.encode_batch_fast([text], False, add_special_tokens)
+        return list(encoding.ids)
+
+    def surely_exceeds(self, text: str, num_tokens: int) -> bool:
+        """Counts slice by slice and stops early, since a huge text takes gigabytes to tokenise."""
+        if len(text) <= max(SLICE_CHARS, 4 * num_tokens):
+            return False
+        count = 0
+        for start in range(0, len(text), SLICE_CHARS):
+            count += len(self.encode(text[start : start + SLICE_CHARS]))
+            if count > 2 * num_tokens:  # far more than the cuts can have added
+                return True
+        return False
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Empty for the unused ids that pad a model's vocabulary."""
+        return self._bytes.get(token_id, b"")
+
+
+def _token_bytes(spec: dict[str, Any]) -> dict[int, bytes]:
+    byte_level = "ByteLevel" in json.dumps(spec["decoder"])
+    convert = from_byte_level if byte_level else _from_sentencepiece
+    added = {token["id"]: token["content"].encode() for token in spec["added_tokens"]}
+    vocabulary = spec["model"]["vocab"]
+    return {i: convert(token) for token, i in vocabulary.items() if i not in added} | added
+
+
+def _from_sentencepiece(token: str) -> bytes:
+    if byte := BYTE_TOKEN.fullmatch(token):
+        return bytes.fromhex(byte[1])
+    return token.replace("▁", " ").encode()
+
+
+def _rename_tokens(spec: dict[str, Any], names: dict[str, str]) -> None:
+    """In the model's vocabulary too, so that ids stay put and no merge builds a control token."""
+    model = spec["model"]
+    for token in spec["added_tokens"]:
+        token["content"] = names.get(token["content"], token["content"])
+    model["vocab"] = {names.get(token, token): i for token, i in model["vocab"].items()}
+    pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+    model["merges"] = [(a, b) for a, b in pairs if names.keys().isdisjoint((a, b, a + b))]
+    if model.get("unk_token"):
+        model["unk_token"] = names.get(model["unk_token"], model["unk_token"])

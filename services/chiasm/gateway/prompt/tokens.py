@@ -1,0 +1,73 @@
+"""Puts media layouts into a prompt and tokenises the whole, as the references do."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from chiasm.errors import InvalidRequest
+from chiasm.gateway.job import Prompt
+from chiasm.gateway.prompt.tokenizer import MarkingTokenizer
+from chiasm.models.family import ChatFormat
+from chiasm.units import Layout
+
+
+@dataclass(frozen=True)
+class PromptTokens:
+    token_ids: list[int]
+    spans: list[tuple[int, int]]  # each unit's offset and rows
+
+
+def tokenize(
+    prompt: Prompt,
+    layouts: Sequence[Layout],
+    tokenizer: MarkingTokenizer,
+    chat: ChatFormat,
+    context: int,
+) -> PromptTokens:
+    if not isinstance(prompt.content, str):
+        return PromptTokens(prompt.content, [])
+    if tokenizer.surely_exceeds(prompt.content, context):
+        raise too_long(prompt, context, f"the prompt has over {2 * context}")
+    if not layouts:
+        ids = tokenizer.encode(prompt.content, add_special_tokens=prompt.add_special_tokens)
+        return PromptTokens(ids, [])
+
+    # One placeholder stands for each unit while the text is tokenised.
+    placeholder = tokenizer.mark(chat.placeholder)
+    first, *rest = prompt.content.split(placeholder)
+    pieces = [first]
+    for layout, text in zip(layouts, rest, strict=True):
+        pieces += [placeholder.join(map(tokenizer.mark, layout.texts)), text]
+    short = tokenizer.encode("".join(pieces), add_special_tokens=prompt.add_special_tokens)
+
+    token_ids: list[int] = []
+    spans = []
+    position = 0
+    for unit in (unit for layout in layouts for unit in layout.units):
+        found = short.index(chat.placeholder_id, position)
+        token_ids += short[position:found]
+        spans.append((len(token_ids), unit.num_rows))
+        token_ids += [chat.placeholder_id] * unit.num_rows
+        position = found + 1
+    return PromptTokens(token_ids + short[position:], spans)
+
+
+def check_fit(prompt: Prompt, tokens: PromptTokens, wanted: int, context: int) -> None:
+    """`wanted` is how many tokens must be free for the answer."""
+    if not tokens.token_ids:
+        raise InvalidRequest("The prompt is empty.", prompt.param)
+    if len(tokens.token_ids) + wanted > context:
+        media = sum(num_rows for _, num_rows in tokens.spans)
+        raise too_long(
+            prompt,
+            context,
+            f"the request needs {len(tokens.token_ids) + wanted}: {len(tokens.token_ids)} "
+            f"in the prompt ({media} of them for media) and {wanted} for the answer",
+        )
+
+
+def too_long(prompt: Prompt, context: int, but: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"This model's maximum context length is {context} tokens, but {but}.",
+        prompt.param,
+        "context_length_exceeded",
+    )

@@ -1,0 +1,30 @@
+from pydantic import ByteSize, Field
+
+from chiasm.settings import GIB, MIB, Bytes, CommaList, Port, Settings
+
+
+class GatewayOptions(Settings):
+    port: Port = Field(8000, description="The HTTP port.")
+    max_body_bytes: Bytes = Field(ByteSize(128 * MIB), description="The largest request body.")
+    max_json_depth: int = Field(64, gt=0, le=200, description="The deepest nesting in a body.")
+    max_images: int = Field(256, ge=0, description="The most images in one request.")
+    max_requests: int = Field(
+        1024, gt=0, description="Requests that a gateway serves at once before it refuses more."
+    )
+    max_held_bytes: Bytes = Field(
+        ByteSize(2 * GIB),
+        description="Bodies and inline embeddings that a gateway holds before it refuses more.",
+    )
+    client_timeout: float = Field(
+        120, gt=0, description="Seconds that a client gets to send its body, or to take an event."
+    )
+
+
+class GatewaySettings(GatewayOptions):
+    preprocessor_peers: CommaList = Field(
+        ["127.0.0.1:8001"], description="The preprocessors: HOST:PORT."
+    )
+    decoder_peers: CommaList = Field(["127.0.0.1:8003"], description="The decoders: HOST:PORT.")
+    merge_metrics: CommaList = Field(
+        [], description="Other services' metrics to show in /metrics: SERVICE=HOST:PORT."
+    )

@@ -1,0 +1,1 @@
+"""HTTP itself: bodies, keys, errors, event streams and the server."""

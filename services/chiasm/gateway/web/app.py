@@ -1,0 +1,73 @@
+"""The routes."""
+
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
+
+from chiasm.errors import NotFound, RequestError, Unavailable
+from chiasm.gateway.api import chat
+from chiasm.gateway.api.fields import model_name
+from chiasm.gateway.pipeline import Pipeline
+from chiasm.gateway.web.endpoint import Admission, Endpoint
+from chiasm.gateway.web.exchange import error_body, error_headers
+from chiasm.gateway.web.middleware import RequestIds
+from chiasm.gateway.web.scrape import scrape
+
+WORK_ROUTES = {"/v1/chat/completions": chat.handle}
+
+
+def build_app(pipeline: Pipeline, admission: Admission, other_metrics: Sequence[str]) -> ASGIApp:
+    app = FastAPI(openapi_url=None)
+    started = int(time.time())
+    for route, handler in WORK_ROUTES.items():
+        endpoint = Endpoint(route, partial(handler, pipeline), admission)
+        app.add_route(route, endpoint, methods=["POST"])  # type: ignore[arg-type]
+
+    def card(name: str) -> dict[str, Any]:
+        try:
+            context = pipeline.decoder_description().max_model_len
+        except Unavailable:
+            context = None
+        fixed = {"object": "model", "created": started, "owned_by": "chiasm"}
+        return {"id": name, **fixed, "max_model_len": context}
+
+    @app.get("/v1/models")
+    async def list_models() -> Response:
+        return JSONResponse({"object": "list", "data": list(map(card, pipeline.model.names))})
+
+    @app.get("/v1/models/{name:path}")
+    async def get_model(name: str) -> Response:
+        return JSONResponse(card(model_name(pipeline.model, name)))
+
+    @app.get("/health")
+    async def health() -> Response:
+        return JSONResponse({"status": "alive"})
+
+    @app.get("/ready")
+    async def ready() -> Response:
+        with admission.lifecycle.working():
+            pipeline.check_ready()
+        return JSONResponse({"status": "ready"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(await scrape(other_metrics), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @app.exception_handler(RequestError)
+    async def report(request: Request, error: RequestError) -> Response:
+        return JSONResponse(error_body(error), error.http_status, error_headers(error))
+
+    @app.exception_handler(HTTPException)
+    async def report_route(request: Request, failure: HTTPException) -> Response:
+        code = "method_not_allowed" if failure.status_code == 405 else None
+        error = NotFound(f"There is no route {request.method} {request.url.path[:100]}.", code=code)
+        return JSONResponse(error_body(error), failure.status_code, failure.headers)
+
+    return RequestIds(app)

@@ -1,0 +1,1 @@
+"""`chiasm serve`: every service on one machine, each in its own process."""

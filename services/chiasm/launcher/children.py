@@ -1,0 +1,153 @@
+"""What `chiasm serve` runs: each child's command, environment and readiness check."""
+
+import json
+import os
+import shutil
+import socket
+import sys
+from functools import partial
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from pydantic import SecretStr
+
+from chiasm.decoder.settings import DecoderOptions
+from chiasm.encoder.settings import EncoderOptions
+from chiasm.gateway.settings import GatewayOptions
+from chiasm.launcher.processes import Child
+from chiasm.launcher.settings import ServeSettings
+from chiasm.machine import free_port, num_cores
+from chiasm.preprocessor.settings import PreprocessorOptions
+from chiasm.settings import Settings
+
+LOOPBACK = "127.0.0.1"
+PROBE_TIMEOUT_S = 1
+# The engine's start-up advice would bury the progress lines. --log-level debug shows it.
+QUIET = {
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "TORCH_CPP_LOG_LEVEL": "ERROR",
+    "TORCH_LOGS": "-all",
+    "PYTHONWARNINGS": "ignore::FutureWarning",
+}
+
+
+def find_redis_server() -> str | None:
+    """On PATH, or beside this Python, where `make setup` links the one that it got."""
+    return shutil.which("redis-server") or shutil.which(
+        "redis-server", path=Path(sys.executable).parent
+    )
+
+
+def private_redis(program: str, folder: Path, maxmemory: int) -> tuple[Child, str]:
+    """A Redis that only this user can reach and that saves nothing, and its URL."""
+    path = folder / "redis.sock"
+    options = {
+        "port": 0,
+        "unixsocket": path,
+        "unixsocketperm": 600,
+        "dir": folder,
+        "save": "",
+        "maxmemory": int(maxmemory),
+        "maxmemory-policy": "allkeys-lru",
+        "loglevel": "warning",
+        "logfile": folder / "redis.log",
+    }
+    command = [program, *(word for k, v in options.items() for word in (f"--{k}", str(v)))]
+
+    def is_ready() -> bool:
+        with socket.socket(socket.AF_UNIX) as probe:
+            return probe.connect_ex(str(path)) == 0
+
+    return Child("redis", command, os.environ, is_ready), f"unix://{path}"
+
+
+def services(settings: ServeSettings) -> dict[str, list[Child]]:
+    """By role. Only the gateway listens on --host."""
+    peers: dict[str, list[str]] = {}
+    merged_metrics: list[str] = []
+
+    def replicas(role: str, options: type[Settings], count: int, **wiring: object) -> list[Child]:
+        children = []
+        for index in range(count):
+            port, metrics_port = free_port(), free_port()
+            peers.setdefault(role, []).append(f"{LOOPBACK}:{port}")
+            merged_metrics.append(f"{role}={LOOPBACK}:{metrics_port}")
+            own = {"host": LOOPBACK, "port": port, "metrics_port": metrics_port}
+            environment = _environment(settings, options, wiring | own)
+            name = f"{role}-{index}" if count > 1 else role
+            children.append(Child(name, _command(role), environment, partial(_serving, port)))
+        return children
+
+    threads = settings.encoder_threads or max(1, num_cores() // settings.encoders)
+    encoders = replicas("encoder", EncoderOptions, settings.encoders, encoder_threads=threads)
+    decoders = replicas("decoder", DecoderOptions, settings.decoders)
+    preprocessors = replicas(
+        "preprocessor", PreprocessorOptions, settings.preprocessors, encoder_peers=peers["encoder"]
+    )
+    wiring: dict[str, object] = {
+        "preprocessor_peers": peers["preprocessor"],
+        "decoder_peers": peers["decoder"],
+        "merge_metrics": merged_metrics,
+    }
+    environment = _environment(settings, GatewayOptions, wiring)
+    is_ready = partial(_gateway_ready, reachable_host(settings.host), settings.port)
+    gateway = Child("gateway", _command("gateway"), environment, is_ready)
+    return {
+        "gateway": [gateway],
+        "preprocessor": preprocessors,
+        "encoder": encoders,
+        "decoder": decoders,
+    }
+
+
+def reachable_host(host: str) -> str:
+    return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+
+
+def _command(role: str) -> list[str]:
+    return [sys.executable, "-P", "-m", "chiasm", role]
+
+
+def _environment(
+    settings: ServeSettings, options: type[Settings], wiring: dict[str, object]
+) -> dict[str, str]:
+    """Settings go by variable, since anyone on the machine can read a command line."""
+    values = {name: getattr(settings, name) for name in options.model_fields} | wiring
+    inherited = {k: v for k, v in os.environ.items() if not k.upper().startswith("CHIASM_")}
+    given = {f"CHIASM_{k.upper()}": _text(v) for k, v in values.items() if v is not None}
+    quiet = {} if settings.log_level == "debug" else QUIET
+    return (
+        quiet | inherited | given | {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1"}
+    )
+
+
+def _text(value: object) -> str:
+    if isinstance(value, SecretStr):
+        return value.get_secret_value()
+    if isinstance(value, list):
+        return ",".join(value)
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _serving(port: int) -> bool:
+    with grpc.insecure_channel(f"{LOOPBACK}:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+        try:
+            reply = health_pb2_grpc.HealthStub(channel).Check(  # type: ignore[attr-defined]
+                health_pb2.HealthCheckRequest(), timeout=PROBE_TIMEOUT_S
+            )
+        except grpc.RpcError:
+            return False
+    return bool(reply.status == health_pb2.HealthCheckResponse.SERVING)
+
+
+def _gateway_ready(host: str, port: int) -> bool:
+    connection = HTTPConnection(host, port, timeout=PROBE_TIMEOUT_S)
+    try:
+        connection.request("GET", "/ready")
+        return connection.getresponse().status == 200
+    except (OSError, HTTPException):
+        return False
+    finally:
+        connection.close()

@@ -1,0 +1,124 @@
+"""Checks, downloads, starts, watches and stops."""
+
+import json
+import shlex
+import signal
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
+
+from pydantic import SecretStr
+from rich.console import Console
+
+from chiasm.errors import StartupError
+from chiasm.launcher import children
+from chiasm.launcher.processes import Child, Processes
+from chiasm.launcher.settings import ServeSettings
+from chiasm.machine import listen
+from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.registry import load_family
+from chiasm.rpc.options import join_address
+
+POLL_INTERVAL_S = 0.25
+RESTART_INTERVAL_S = 5
+EXIT_ALLOWANCE_S = 10  # beyond --shutdown-timeout
+NO_REDIS = (
+    "redis-server was not found, so nothing is cached; install it with "
+    "`apt install redis-server` or `brew install redis`, or give --redis-url"
+)
+
+console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+
+
+def serve(settings: ServeSettings) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        listen(settings.host, settings.port).close()
+        settings = _download(settings)
+        with closing(
+            Processes(_show if settings.log_format == "text" else _show_bare)
+        ) as processes:
+            _run(settings, processes)
+
+
+def _download(settings: ServeSettings) -> ServeSettings:
+    """Once, and here, where the progress bars can be seen. The services then read the folder."""
+    checkpoint = Checkpoint(settings.model, settings.revision)
+    load_family(checkpoint)
+    if not all(map(checkpoint.has, checkpoint.shards)):
+        console.print(f"Fetching the weights of {settings.model}")
+    checkpoint.fetch(checkpoint.shards)
+    names = settings.served_model_name or [settings.model]
+    return settings.model_copy(update={"model": str(checkpoint.folder), "served_model_name": names})
+
+
+def _run(settings: ServeSettings, processes: Processes) -> None:
+    if settings.redis_url is None:
+        if program := children.find_redis_server():
+            redis, url = children.private_redis(program, processes.folder, settings.redis_maxmemory)
+            _start(processes, [redis])
+            settings = settings.model_copy(update={"redis_url": SecretStr(url)})
+        else:
+            console.print(NO_REDIS)
+    roles = children.services(settings)
+    _start(processes, [child for replicas in roles.values() for child in replicas])
+    print(_welcome(settings), flush=True)
+    with suppress(KeyboardInterrupt):
+        _keep_running(processes)
+    console.print("Stopping when running requests end. Press Ctrl-C again to stop now.")
+    processes.stop(roles["gateway"], settings.shutdown_timeout + EXIT_ALLOWANCE_S)
+    processes.stop(processes.running, EXIT_ALLOWANCE_S)
+
+
+def _start(processes: Processes, starting: Sequence[Child]) -> None:
+    for child in starting:
+        processes.start(child)
+    waiting = list(starting)
+    with console.status("") as status:
+        while waiting:
+            status.update(f"Starting {', '.join(child.name for child in waiting)}")
+            time.sleep(POLL_INTERVAL_S)
+            for child in processes.collect_dead():
+                raise StartupError(f"the {child.name} did not start: {_cause(child)}")
+            for child in [child for child in waiting if child.is_ready()]:
+                waiting.remove(child)
+                console.print(f"Started {child.name} in {time.monotonic() - child.started:.0f} s")
+
+
+def _keep_running(processes: Processes) -> None:
+    stopped: list[Child] = []
+    while True:
+        time.sleep(POLL_INTERVAL_S)
+        for child in processes.collect_dead():
+            console.print(f"The {child.name} stopped ({_cause(child)}); starting it again")
+            stopped.append(child)
+        for child in [c for c in stopped if time.monotonic() - c.started > RESTART_INTERVAL_S]:
+            stopped.remove(child)
+            processes.start(child)
+
+
+def _cause(child: Child) -> str:
+    return child.complaint or f"exit status {child.process.returncode}"
+
+
+def _show(name: str, line: str) -> None:
+    console.print(f"{name} | {line}", style="dim")
+
+
+def _show_bare(name: str, line: str) -> None:
+    console.print(line)
+
+
+def _welcome(settings: ServeSettings) -> str:
+    url = f"http://{join_address(children.reachable_host(settings.host), settings.port)}"
+    request = {
+        "model": settings.served_model_name[0],
+        "messages": [{"role": "user", "content": "What is the capital of France?"}],
+        "max_tokens": 32,
+    }
+    return (
+        f"Chiasm is ready at {url}. Try:\n\n"
+        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' "
+        f"-d {shlex.quote(json.dumps(request))}\n"
+    )

@@ -1,0 +1,99 @@
+"""The launcher's child processes. Each leads a process group, which holds whatever it starts."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from chiasm.launcher import reaper
+
+
+@dataclass(eq=False)
+class Child:
+    name: str
+    command: Sequence[str]
+    environment: Mapping[str, str]
+    is_ready: Callable[[], bool]
+    process: "subprocess.Popen[str]" = field(init=False)
+    started: float = field(init=False)
+    reader: threading.Thread = field(init=False)
+    complaint: str = ""  # its own one-line reason for giving up
+
+
+class Processes:
+    def __init__(self, show: Callable[[str, str], None]) -> None:
+        """`show` takes a child's name and a line of its output."""
+        self._show = show
+        self.folder = Path(tempfile.mkdtemp(prefix="chiasm-"))
+        self.running: list[Child] = []
+        self._reaper = subprocess.Popen(
+            [sys.executable, "-I", reaper.__file__, self.folder],
+            stdin=subprocess.PIPE,
+            bufsize=0,
+            start_new_session=True,
+        )
+
+    def start(self, child: Child) -> None:
+        child.process = subprocess.Popen(
+            child.command,
+            env={**child.environment, "TMPDIR": str(self.folder)},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            start_new_session=True,
+        )
+        self._tell_reaper(f"+{child.process.pid}")
+        child.started, child.complaint = time.monotonic(), ""
+        child.reader = threading.Thread(target=self._forward, args=(child,), daemon=True)
+        child.reader.start()
+        self.running.append(child)
+
+    def collect_dead(self) -> list[Child]:
+        """The children that have exited. What they left running is killed."""
+        dead = [child for child in self.running if child.process.poll() is not None]
+        for child in dead:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(child.process.pid, signal.SIGKILL)
+            self._tell_reaper(f"-{child.process.pid}")
+            child.reader.join(timeout=1)
+            self.running.remove(child)
+        return dead
+
+    def stop(self, children: Iterable[Child], timeout_s: float) -> None:
+        """Asks them to drain, and waits for that long at most."""
+        waiting = [child for child in children if child in self.running]
+        for child in waiting:
+            child.process.terminate()
+        deadline = time.monotonic() + timeout_s
+        while any(child in self.running for child in waiting) and time.monotonic() < deadline:
+            time.sleep(0.05)
+            self.collect_dead()
+
+    def close(self) -> None:
+        """Kills whatever still runs."""
+        assert self._reaper.stdin is not None
+        self._reaper.stdin.close()
+        self._reaper.wait()
+        for child in self.running:
+            child.process.wait()
+
+    def _tell_reaper(self, line: str) -> None:
+        assert self._reaper.stdin is not None
+        self._reaper.stdin.write(f"{line}\n".encode())
+
+    def _forward(self, child: Child) -> None:
+        assert child.process.stdout is not None
+        with child.process.stdout as lines:
+            for line in lines:
+                if line.startswith("chiasm: "):
+                    child.complaint = line.removeprefix("chiasm: ").strip()
+                elif line.strip():
+                    self._show(child.name, line.rstrip())

@@ -1,0 +1,21 @@
+from typing import Literal
+
+from pydantic import ByteSize, Field
+
+from chiasm.decoder.settings import DecoderOptions
+from chiasm.encoder.settings import EncoderOptions
+from chiasm.gateway.settings import GatewayOptions
+from chiasm.preprocessor.settings import PreprocessorOptions
+from chiasm.settings import GIB, Bytes
+
+
+class ServeSettings(DecoderOptions, EncoderOptions, PreprocessorOptions, GatewayOptions):
+    """Takes every service's options and hands each service its own."""
+
+    preprocessors: int = Field(1, gt=0, description="Preprocessors to run.")
+    encoders: int = Field(1, gt=0, description="Encoders to run.")
+    decoders: int = Field(1, gt=0, description="Decoders to run.")
+    redis_maxmemory: Bytes = Field(
+        ByteSize(GIB), description="The size of the private Redis, started without --redis-url."
+    )
+    log_format: Literal["json", "text"] = Field("text", description="The form of log lines.")

@@ -1,0 +1,41 @@
+"""Whether a service takes new work, and the wait for the work that it has."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from chiasm.errors import Unavailable
+
+log = logging.getLogger(__name__)
+
+
+class Lifecycle:
+    def __init__(self, role: str) -> None:
+        self.role = role
+        self.draining = False
+        self._num_active = 0
+        self._idle = asyncio.Event()
+        self._idle.set()
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        if self.draining:
+            raise Unavailable(f"The {self.role} is shutting down.")
+        self._num_active += 1
+        self._idle.clear()
+        try:
+            yield
+        finally:
+            self._num_active -= 1
+            if not self._num_active:
+                self._idle.set()
+
+    async def drain(self, timeout_s: float) -> None:
+        self.draining = True
+        log.info("draining %d requests", self._num_active)
+        try:
+            await asyncio.wait_for(self._idle.wait(), timeout_s)
+        except TimeoutError:
+            if self._num_active:
+                log.warning("cutting %d requests off after %g s", self._num_active, timeout_s)

@@ -1,0 +1,39 @@
+"""What this process may use of its machine."""
+
+import math
+import os
+import socket
+from pathlib import Path
+
+from chiasm.errors import StartupError
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def num_cores() -> int:
+    """Counts a container's CPU limit too: threads beyond it only get each other throttled."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # v2, v1
+        try:
+            quota, period = map(int, " ".join((CGROUP / f).read_text() for f in files).split())
+        except (OSError, ValueError):  # no such cgroup, or "max"
+            continue
+        if quota > 0:
+            return min(cores or 1, math.ceil(quota / period))
+    return cores or 1
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
+        raise StartupError(
+            f"cannot listen on {host}:{port} ({reason.lower()}); set another --port or --host"
+        ) from None
+
+
+def free_port() -> int:
+    with listen("127.0.0.1", 0) as probe:
+        return int(probe.getsockname()[1])

@@ -1,0 +1,132 @@
+"""A model's files, in a folder or on the hub. Weights are fetched only when asked for."""
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import disable_progress_bars
+
+from chiasm.errors import StartupError
+
+SMALL_FILES = ["*.json", "*.jinja", "tiktoken.model"]
+INDEX = "model.safetensors.index.json"
+SINGLE_SHARD = "model.safetensors"
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+@dataclass(frozen=True)
+class TensorHeader:
+    shard: str
+    dtype: str  # as safetensors spells it: "BF16"
+    shape: tuple[int, ...]
+    offsets: tuple[int, int]  # from the end of the shard's header
+
+
+class Checkpoint:
+    def __init__(self, model: str, revision: str | None = None) -> None:
+        self.name = model
+        self._commit: str | None = None
+        if Path(model).expanduser().is_dir():
+            self.folder = Path(model).expanduser().absolute()
+        elif HUB_ID.fullmatch(model):
+            with disable_progress_bars():
+                self.folder = self._download(SMALL_FILES, revision)
+            # Later downloads name the commit, so a branch that moves cannot mix two versions.
+            self._commit = self.folder.name
+        else:
+            raise StartupError(f"{model} is neither a folder nor a Hugging Face model id")
+        self.config = self.json("config.json")
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).is_file()
+
+    def read(self, name: str) -> bytes:
+        try:
+            return (self.folder / name).read_bytes()
+        except OSError as error:
+            raise StartupError(f"cannot read {name} of {self.name}: {error.strerror}") from None
+
+    def json(self, name: str, *, optional: bool = False) -> dict[str, Any]:
+        if optional and not self.has(name):
+            return {}
+        try:
+            content = json.loads(self.read(name))
+        except ValueError as error:
+            raise StartupError(f"{name} of {self.name} is not valid JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise StartupError(f"{name} of {self.name} is not a JSON object")
+        return content
+
+    @cached_property
+    def shard_of(self) -> dict[str, str]:
+        """Each tensor's file."""
+        if self.has(INDEX):
+            return dict(self.json(INDEX)["weight_map"])
+        return dict.fromkeys(self.headers([SINGLE_SHARD], fetch=True), SINGLE_SHARD)
+
+    @property
+    def shards(self) -> set[str]:
+        return set(self.shard_of.values()) if self.has(INDEX) else {SINGLE_SHARD}
+
+    def fetch(self, shards: Iterable[str]) -> None:
+        """Makes sure that these weight files are in `folder`."""
+        missing = sorted(shard for shard in set(shards) if not self.has(shard))
+        if missing and self._commit:
+            self._download(missing, self._commit)
+        for shard in missing:
+            if not self.has(shard):
+                raise StartupError(f"{self.name} has no {shard}")
+
+    def headers(self, shards: Iterable[str], *, fetch: bool = False) -> dict[str, TensorHeader]:
+        """Without `fetch`, only the header of a shard that is still on the hub is downloaded."""
+        shards = sorted(set(shards))
+        if fetch or not self._commit:
+            self.fetch(shards)
+        headers = {}
+        for shard in shards:
+            try:
+                if self.has(shard):
+                    file = hub.parse_local_safetensors_file_metadata(self.folder / shard)
+                else:
+                    file = hub.parse_safetensors_file_metadata(
+                        self.name, shard, revision=self._commit
+                    )
+            except (hub_errors.SafetensorsParsingError, OSError) as error:
+                raise StartupError(f"cannot read {shard}: {_first_line(error)}") from None
+            for name, tensor in file.tensors.items():
+                headers[name] = TensorHeader(
+                    shard, tensor.dtype, tuple(tensor.shape), tensor.data_offsets
+                )
+        return headers
+
+    def tensor_bytes(self, header: TensorHeader, limit: int | None = None) -> bytes:
+        start, end = header.offsets
+        size = end - start if limit is None else min(limit, end - start)
+        with (self.folder / header.shard).open("rb") as file:
+            file.seek(int.from_bytes(file.read(8), "little") + start, os.SEEK_CUR)
+            data = file.read(size)
+        if len(data) != size:
+            raise StartupError(f"{header.shard} of {self.name} is cut short; download it again")
+        return data
+
+    def _download(self, patterns: list[str], revision: str | None) -> Path:
+        try:
+            return Path(
+                hub.snapshot_download(self.name, revision=revision, allow_patterns=patterns)
+            )
+        except (OSError, hub_errors.HfHubHTTPError, hub_errors.HFValidationError) as error:
+            raise StartupError(
+                f"{self.name} is not a folder, and the Hugging Face hub did not supply it; check "
+                f"the name, and set HF_TOKEN if it is private ({_first_line(error)})"
+            ) from None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

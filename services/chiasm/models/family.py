@@ -1,0 +1,74 @@
+"""What the services know of a model. Nothing here needs torch."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from importlib import import_module
+from types import ModuleType
+from typing import Any, Generic, TypeAlias, TypeVar
+
+from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.media import MediaRules
+
+Shapes: TypeAlias = dict[str, tuple[int, ...]]  # by tensor name
+TowerConfig = TypeVar("TowerConfig")
+
+
+def published_tokenizer(checkpoint: Checkpoint) -> str:
+    return checkpoint.read("tokenizer.json").decode()
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    placeholder: str  # the token that the template writes for an image
+    placeholder_id: int  # according to config.json
+    # The tokens that end a turn, besides the configuration's. A grammar ends with the first.
+    end_tokens: tuple[str, ...] = ()
+    end_texts: tuple[str, ...] = ()  # end markers that are plain text in the vocabulary
+    control_tokens: tuple[str, ...] = ()  # those that the tokenizer does not mark as special
+    video_marker: str | None = None  # what the template writes for a video, if it knows videos
+    tokenizer_file: str = "tokenizer.json"
+    tokenizer_json: Callable[[Checkpoint], str] = published_tokenizer
+
+
+@dataclass(frozen=True)
+class Vision(Generic[TowerConfig]):
+    """The tower and the projector."""
+
+    config: TowerConfig  # for the family's tower module
+    tensors: Shapes
+    patch_size: int
+    head_size: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    # Maps a name from an older revision of the checkpoint to the one in `tensors`.
+    current_name: Callable[[str], str] = str
+
+
+@dataclass(frozen=True)
+class Language:
+    """The language model, as a text-only model that vLLM knows."""
+
+    architecture: str
+    config: Mapping[str, Any]  # its config.json
+    tensors: Callable[[], Shapes] = field(repr=False)  # by their published names
+
+    @property
+    def width(self) -> int:
+        return int(self.config["hidden_size"])
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self.config["vocab_size"])
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    package: str  # holds `tower` and `language`, which need torch and are imported on demand
+    media: MediaRules
+    chat: ChatFormat
+    vision: Vision[Any]
+    language: Language
+
+    def module(self, name: str) -> ModuleType:
+        return import_module(f"{self.package}.{name}")

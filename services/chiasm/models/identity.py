@@ -1,0 +1,63 @@
+"""Hashes that tell services whether they hold the same model, wherever each got it."""
+
+import json
+
+from chiasm.cache.keys import digest, fingerprint
+from chiasm.errors import StartupError
+from chiasm.models.checkpoint import Checkpoint, TensorHeader
+from chiasm.models.family import Family
+
+SAMPLED_TENSORS = 256
+SAMPLED_BYTES = 4096
+
+
+def config_id(family: Family) -> str:
+    vision = family.vision
+    return digest(
+        repr((family.name, family.media, vision.config, vision.mean, vision.std)),
+        json.dumps(family.language.config, sort_keys=True),
+    ).hex()
+
+
+def tokenizer_id(checkpoint: Checkpoint, family: Family) -> str:
+    added = checkpoint.json("tokenizer_config.json").get("added_tokens_decoder")
+    vocabulary = checkpoint.read(family.chat.tokenizer_file)
+    return digest(vocabulary, json.dumps(added, sort_keys=True)).hex()
+
+
+def vision_headers(checkpoint: Checkpoint, family: Family) -> dict[str, tuple[str, TensorHeader]]:
+    """Each vision tensor's published name and header. Fetches only the shards that hold them."""
+    vision = family.vision
+    published = {vision.current_name(name): name for name in checkpoint.shard_of}
+    for name in vision.tensors.keys() - published.keys():
+        raise StartupError(f"{checkpoint.name} lacks the tensor {name}")
+    shards = {checkpoint.shard_of[published[name]] for name in vision.tensors}
+    headers = checkpoint.headers(shards, fetch=True)
+    found = {}
+    for name, shape in vision.tensors.items():
+        header = headers.get(published[name])
+        if header is None or header.shape != shape:
+            raise StartupError(
+                f"the tensor {name} of {checkpoint.name} is {header and list(header.shape)}, "
+                f"but the configuration makes it {list(shape)}"
+            )
+        found[name] = (published[name], header)
+    return found
+
+
+def embedding_fingerprint(checkpoint: Checkpoint, family: Family, dtype: str) -> str:
+    """Covers every byte of the tower and the projector."""
+    tensors = [
+        digest(name, header.dtype, checkpoint.tensor_bytes(header))
+        for name, (_, header) in sorted(vision_headers(checkpoint, family).items())
+    ]
+    return fingerprint(digest(*tensors).hex(), dtype, config_id(family))
+
+
+def weights_id(checkpoint: Checkpoint) -> str:
+    """Tells fine-tunes apart by a sample: hashing a whole language model would take minutes."""
+    headers = sorted(checkpoint.headers(checkpoint.shards, fetch=True).items())
+    sample = headers[:: max(1, len(headers) // SAMPLED_TENSORS)]
+    return digest(
+        *(digest(name, checkpoint.tensor_bytes(header, SAMPLED_BYTES)) for name, header in sample)
+    ).hex()

@@ -1,0 +1,65 @@
+"""A family's tower on a device: uint8 pixels in, embeddings out."""
+
+from collections.abc import Sequence
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.family import Family
+from chiasm.models.identity import vision_headers
+from chiasm.models.layers.attention import Kernel
+from chiasm.models.layers.blocks import Tower, Weights
+from chiasm.units import UnitShape
+
+
+def auto_dtype(device: torch.device) -> str:
+    # Not bfloat16 even on a CPU that has it: every pool must pick the same dtype by itself.
+    if device.type != "cuda":
+        return "float32"
+    return "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
+
+
+def read_vision_tensors(
+    checkpoint: Checkpoint, family: Family, device: torch.device, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    headers = vision_headers(checkpoint, family)
+    tensors = {}
+    for shard in {header.shard for _, header in headers.values()}:
+        with safe_open(checkpoint.folder / shard, "pt") as file:
+            for name, (published, header) in headers.items():
+                if header.shard == shard:
+                    # A copy, so that nothing keeps the shard mapped.
+                    tensors[name] = file.get_tensor(published).to(device, dtype, copy=True)
+    return tensors
+
+
+class TowerRunner:
+    def __init__(self, family: Family, tensors: dict[str, Tensor], kernel: Kernel) -> None:
+        """Takes the tensors over. Their device and dtype become the tower's."""
+        vision = family.vision
+        first = next(iter(tensors.values()))
+        self.device, self.dtype = first.device, first.dtype
+        self._patch_size = vision.patch_size
+        self._tower: Tower = family.module("tower").Tower(vision.config, Weights(tensors), kernel)
+        self._mean = torch.tensor(vision.mean, device=self.device).view(3, 1, 1)
+        self._std = torch.tensor(vision.std, device=self.device).view(3, 1, 1)
+
+    @torch.inference_mode()
+    def __call__(self, units: Sequence[UnitShape], pixels: Sequence[Tensor]) -> list[Tensor]:
+        """Takes each unit's uint8 pixels on the host, and leaves its embedding on the device."""
+        embeddings = self._tower(self.patches(units, pixels), units)
+        return list(embeddings.split([unit.num_rows for unit in units]))
+
+    def patches(self, units: Sequence[UnitShape], pixels: Sequence[Tensor]) -> Tensor:
+        """[all patches, 3 * patch * patch], normalised in float32 and then cast."""
+        patch = self._patch_size
+        pieces = []
+        for unit, data in zip(units, pixels, strict=True):
+            if self.device.type == "cuda":
+                data = data.pin_memory().to(self.device, non_blocking=True)
+            grid = data.view(-1, patch, unit.width // patch, patch, 3).permute(0, 2, 4, 1, 3)
+            pieces.append(grid.reshape(-1, 3, patch, patch))
+        scaled = torch.cat(pieces).float().div_(255)
+        return scaled.sub_(self._mean).div_(self._std).flatten(1).to(self.dtype)

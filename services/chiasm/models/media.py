@@ -1,0 +1,99 @@
+"""How a family turns pictures into units: the part of a family that preprocessors run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import ClassVar, Self, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL.Image import Image
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from chiasm.errors import InvalidRequest
+from chiasm.units import Layout, UnitShape
+
+Pixels: TypeAlias = NDArray[np.uint8]  # [frames, height, width, 3]
+Size: TypeAlias = tuple[int, int]  # width, height
+
+
+@dataclass(frozen=True)
+class Clip:
+    """A video's geometry, upright."""
+
+    size: Size
+    num_frames: int
+    fps: float
+
+    @property
+    def duration_s(self) -> float:
+        return self.num_frames / self.fps
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a file becomes. It follows from the file's header, before any pixel is decoded."""
+
+    layout: Layout
+    # Takes the upright RGB frames that `frame_indices` names, and yields each unit's pixels.
+    cut: Callable[[Iterator[Image]], Iterator[Pixels]]
+    frame_indices: tuple[int, ...] = (0,)
+
+
+class Options(BaseModel):
+    """The mm_processor_kwargs that a family takes."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+SomeOptions = TypeVar("SomeOptions", bound=Options)
+
+
+class MediaRules(ABC):
+    """A frozen dataclass of preprocessing settings. Its repr is part of the source key."""
+
+    takes_video: ClassVar[bool] = False
+
+    @abstractmethod
+    def with_options(self, options: Mapping[str, object]) -> Self:
+        """These rules under a request's mm_processor_kwargs. Raises InvalidRequest."""
+
+    @abstractmethod
+    def cheapest(self) -> Self:
+        """These rules under `detail: "low"`."""
+
+    @abstractmethod
+    def plan_image(self, size: Size) -> Plan: ...
+
+    def plan_video(self, clip: Clip) -> Plan:
+        raise InvalidRequest("This model does not take video.", code="unsupported_media")
+
+    @abstractmethod
+    def makes(self, shape: UnitShape) -> bool:
+        """Whether the tower can take a unit of this shape."""
+
+    @property
+    @abstractmethod
+    def max_unit_rows(self) -> int:
+        """No unit has more embedding rows, whatever the file and the options."""
+
+
+def parse_options(kind: type[SomeOptions], options: Mapping[str, object]) -> SomeOptions:
+    try:
+        return kind.model_validate({k: v for k, v in options.items() if v is not None})
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = ".".join(str(part)[:60] for part in first["loc"])
+        raise option_error(
+            name, f"{first['msg']}. This model takes: {', '.join(kind.model_fields)}"
+        ) from None
+
+
+def option_error(name: str, problem: str) -> InvalidRequest:
+    return InvalidRequest(f"mm_processor_kwargs.{name}: {problem}.", "mm_processor_kwargs")
+
+
+def pixels_of(*frames: Image) -> Pixels:
+    if len(frames) == 1:
+        return np.asarray(frames[0])[np.newaxis]
+    return np.stack([np.asarray(frame) for frame in frames])

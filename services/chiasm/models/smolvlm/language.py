@@ -1,0 +1,12 @@
+from collections.abc import Iterable, Iterator
+
+from torch import Tensor
+
+from chiasm.models.smolvlm.family import TEXT_MODEL
+
+
+def convert(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """The language model's weights, under Llama's names."""
+    for name, tensor in weights:
+        if name.startswith((TEXT_MODEL, "lm_head")):
+            yield name.replace(TEXT_MODEL, "model"), tensor

@@ -1,0 +1,120 @@
+"""SmolVLM's tiling. The arithmetic keeps the reference's order, so that it rounds alike."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from PIL.Image import Image, Resampling
+from pydantic import Field
+
+from chiasm.models.media import (
+    MediaRules,
+    Options,
+    Pixels,
+    Plan,
+    Size,
+    option_error,
+    parse_options,
+    pixels_of,
+)
+from chiasm.units import Layout, UnitShape
+
+FENCE = "<fake_token_around_image>"
+OVERVIEW = f"{FENCE}<global-img>"
+MAX_TILES_A_SIDE = 6  # the vocabulary has markers up to <row_6_col_6>
+MAX_EDGE = 4096
+
+
+class SizeOption(Options):
+    longest_edge: int = Field(ge=2)
+
+
+class SmolVlmOptions(Options):
+    do_image_splitting: bool | None = None
+    size: SizeOption | None = None
+
+
+@dataclass(frozen=True)
+class SmolVlmRules(MediaRules):
+    longest_edge: int
+    tile_size: int
+    tile_rows: int
+    split: bool
+    resample: Resampling
+
+    @classmethod
+    def parse(cls, config: Mapping[str, Any], tile_rows: int) -> Self:
+        return cls(
+            longest_edge=min(config["size"]["longest_edge"], MAX_EDGE),
+            tile_size=config["max_image_size"]["longest_edge"],
+            tile_rows=tile_rows,
+            split=config.get("do_image_splitting", True),
+            resample=Resampling(config.get("resample", Resampling.LANCZOS)),
+        )
+
+    def with_options(self, options: Mapping[str, object]) -> Self:
+        given = parse_options(SmolVlmOptions, options)
+        rules = self
+        if given.do_image_splitting is not None:
+            rules = replace(rules, split=given.do_image_splitting)
+        if given.size:
+            if given.size.longest_edge > (most := min(MAX_TILES_A_SIDE * self.tile_size, MAX_EDGE)):
+                raise option_error("size.longest_edge", f"the most that this model takes is {most}")
+            rules = replace(rules, longest_edge=given.size.longest_edge)
+        return rules
+
+    def cheapest(self) -> Self:
+        return replace(self, split=False)
+
+    def makes(self, shape: UnitShape) -> bool:
+        return shape == self._tile
+
+    @property
+    def max_unit_rows(self) -> int:
+        return self.tile_rows
+
+    def plan_image(self, size: Size) -> Plan:
+        tile = self.tile_size
+        scaled = _scale_long_side(size, self.longest_edge)
+        columns, rows = self._grid(scaled) if self.split else (1, 1)
+        cells = [(row, column) for row in range(rows) for column in range(columns)]
+        if len(cells) == 1:
+            cells = []
+        texts = [
+            "\n" * (row > 0 and column == 0) + f"{FENCE}<row_{row + 1}_col_{column + 1}>"
+            for row, column in cells
+        ]
+        texts += ["\n\n" * bool(cells) + OVERVIEW, FENCE]
+
+        def cut(frames: Iterator[Image]) -> Iterator[Pixels]:
+            image = next(frames).resize(scaled, self.resample)
+            image = image.resize((columns * tile, rows * tile), self.resample)
+            for row, column in cells:
+                left, top = column * tile, row * tile
+                yield pixels_of(image.crop((left, top, left + tile, top + tile)))
+            yield pixels_of(image.resize((tile, tile), self.resample))
+
+        return Plan(Layout(tuple(texts), (self._tile,) * (len(cells) + 1)), cut)
+
+    @property
+    def _tile(self) -> UnitShape:
+        return UnitShape(1, self.tile_size, self.tile_size, self.tile_rows)
+
+    def _grid(self, size: Size) -> tuple[int, int]:
+        """Columns and rows: the long side rounded up to whole tiles, then the short side."""
+        long_tiles = math.ceil(max(size) / self.tile_size)
+        short_side = _short_side(size, long_tiles * self.tile_size)
+        short_tiles = max(1, math.ceil(short_side / self.tile_size))
+        return (long_tiles, short_tiles) if size[0] >= size[1] else (short_tiles, long_tiles)
+
+
+def _short_side(size: Size, long_side: int) -> int:
+    aspect = size[0] / size[1]
+    return int(long_side / aspect if size[0] >= size[1] else long_side * aspect)
+
+
+def _scale_long_side(size: Size, long_side: int) -> Size:
+    short_side = _short_side(size, long_side)
+    short_side = max(1, short_side + short_side % 2)
+    return (long_side, short_side) if size[0] >= size[1] else (short_side, long_side)

@@ -1,0 +1,50 @@
+"""data: URLs, in the spellings that clients really send."""
+
+import binascii
+import re
+from urllib.parse import unquote_to_bytes
+
+import pybase64
+
+from chiasm.errors import InvalidRequest
+
+PREFIX = re.compile(rb"\s{0,64}data:", re.IGNORECASE)
+HEADER = re.compile(rb"([^,]{0,1024}),")
+URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
+
+
+def is_data_url(url: bytes | memoryview) -> bool:
+    return PREFIX.match(url) is not None
+
+
+def read_data_url(url: bytes | memoryview) -> bytes:
+    """The declared media type is ignored: the bytes say what the file is."""
+    header = HEADER.match(url)
+    if header is None:
+        raise _invalid("it has no comma before its data")
+    payload = memoryview(url)[header.end() :]
+    if not header[1].rstrip().lower().endswith(b"base64"):
+        return unquote_to_bytes(bytes(payload))
+    try:
+        return pybase64.b64decode(payload, validate=True)
+    except binascii.Error:
+        pass
+    try:
+        return pybase64.b64decode(_standard_base64(bytes(payload)), validate=True)
+    except binascii.Error:
+        raise _invalid("its base64 is cut short or holds a stray character") from None
+
+
+def _standard_base64(text: bytes) -> bytes:
+    for escape in (b"%2B", b"%2F", b"%3D", b"%0A", b"%0D"):
+        character = unquote_to_bytes(escape)
+        text = text.replace(escape, character).replace(escape.lower(), character)
+    # A space inside a line stays, and is refused: it may be a "+" that a form encoder changed.
+    if b" " in text or b"\t" in text:
+        text = re.sub(rb"\n[ \t]+", b"", text.strip())
+    text = text.translate(URL_SAFE_TO_STANDARD, b"\r\n").rstrip(b"=")
+    return text + b"=" * (-len(text) % 4)
+
+
+def _invalid(problem: str) -> InvalidRequest:
+    return InvalidRequest(f"The data URL is not valid: {problem}.", code="invalid_media_url")

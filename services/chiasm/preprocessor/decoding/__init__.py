@@ -1,0 +1,1 @@
+"""Reading files' headers and pixels, in worker processes that may die without harm."""

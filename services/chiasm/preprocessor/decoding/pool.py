@@ -1,0 +1,129 @@
+"""The worker processes.
+
+The standard pools do not fit: there one death fails every job, and a job cannot hand units over
+while it still decodes.
+"""
+
+import asyncio
+import os
+import pickle
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from chiasm.errors import InvalidRequest, RequestError
+from chiasm.preprocessor import metrics
+from chiasm.preprocessor.decoding import worker
+from chiasm.preprocessor.decoding.jobs import Cut, Measure
+
+# A job whose caller has left gets this long, since most end sooner than a new worker starts.
+ABANDON_AFTER_S = 1
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        self._socket.setblocking(False)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", worker.__name__, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                env=os.environ | {"OMP_NUM_THREADS": "1"},
+            )
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    async def send(self, job: Measure | Cut, file: bytes) -> None:
+        loop = asyncio.get_running_loop()
+        await loop.sock_sendall(self._socket, worker.frame_head(job, len(file)))
+        if file:
+            await loop.sock_sendall(self._socket, file)
+
+    async def receive(self) -> tuple[Any, memoryview]:
+        value_bytes, payload_bytes = worker.LENGTHS.unpack(await self._read(worker.LENGTHS.size))
+        return pickle.loads(await self._read(value_bytes)), await self._read(payload_bytes)
+
+    async def _read(self, num_bytes: int) -> memoryview:
+        data = rest = memoryview(bytearray(num_bytes))
+        while rest:
+            count = await asyncio.get_running_loop().sock_recv_into(self._socket, rest)
+            if not count:
+                raise ConnectionResetError
+            rest = rest[count:]
+        return data
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._socket.close()
+
+
+class WorkerPool:
+    def __init__(self, size: int, timeout_s: float) -> None:
+        self.size = size
+        self._timeout_s = timeout_s
+        self._workers = {_Worker() for _ in range(size)}
+        self._idle = list(self._workers)
+        self._turns = asyncio.Semaphore(size)
+
+    async def run(
+        self, job: Measure | Cut, file: bytes, take: Callable[[Any, memoryview], None]
+    ) -> None:
+        """Calls `take` with each value and payload that the job yields."""
+        await self._turns.acquire()
+        wanted = True
+
+        def take_if_wanted(value: Any, payload: memoryview) -> None:
+            if wanted:
+                take(value, payload)
+
+        running = asyncio.create_task(self._drive(job, file, take_if_wanted))
+        running.add_done_callback(lambda _: self._turns.release())
+        try:
+            failure = await asyncio.shield(running)
+        except asyncio.CancelledError:
+            wanted = False
+            asyncio.get_running_loop().call_later(ABANDON_AFTER_S, running.cancel)
+            raise
+        if failure:
+            raise failure
+
+    async def _drive(
+        self, job: Measure | Cut, file: bytes, take: Callable[[Any, memoryview], None]
+    ) -> RequestError | None:
+        process = self._idle.pop()
+        if not process.alive:
+            process = self._replace(process)
+        kind, in_step = job.recipe.kind, False
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                await process.send(job, file)
+                while True:
+                    value, payload = await process.receive()
+                    if value is None or isinstance(value, RequestError):
+                        in_step = True
+                        return value
+                    take(value, payload)
+        except TimeoutError:
+            problem = f"took more than {self._timeout_s:g} seconds to decode"
+        except ConnectionError:
+            problem = "crashed its decoder"
+        finally:
+            self._idle.append(process if in_step else self._replace(process))
+        return InvalidRequest(f"The {kind} {problem}.", code=f"invalid_{kind}")
+
+    def _replace(self, process: _Worker) -> _Worker:
+        metrics.WORKER_DEATHS.inc()
+        process.kill()
+        self._workers.remove(process)
+        self._workers.add(fresh := _Worker())
+        return fresh
+
+    def close(self) -> None:
+        for process in self._workers:
+            process.kill()

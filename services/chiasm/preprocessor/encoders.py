@@ -1,0 +1,101 @@
+"""Sends each unit to the encoder that its key picks."""
+
+import asyncio
+import random
+import time
+from dataclasses import dataclass
+
+from chiasm.errors import Overloaded, Unavailable
+from chiasm.preprocessor import metrics
+from chiasm.rpc import wire
+from chiasm.rpc.pool import Peer, Pool, by_affinity
+from chiasm.rpc.streams import ClientStream, chunks, open_stream
+from chiasm.units import Embedding, TensorSpec, UnitShape
+from chiasm.v1 import encoder_pb2 as pb
+from chiasm.v1.common_pb2 import TensorChunk
+from chiasm.v1.encoder_pb2_grpc import EncoderServiceStub
+
+# How long a unit of an admitted request waits while every encoder is full, or is gone.
+FULL_PATIENCE_S = 300
+GONE_PATIENCE_S = 5
+RETRY_INTERVAL_S = 0.2
+# One request fills no more than this share of the pool's queues, so others still find room.
+REQUEST_SHARE = 1 / 4
+
+
+@dataclass(frozen=True)
+class Order:
+    fingerprint: str
+    key: bytes
+    shape: UnitShape
+    spec: TensorSpec
+    pixels: memoryview
+    inline: bool
+
+
+class Encoders:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._num_stalled = 0
+        metrics.STALLED.set_function(lambda: self._num_stalled)
+
+    def admit(self, fingerprint: str) -> int:
+        """Refuses new work that would only wait. Returns the bytes it may have under way."""
+        if not (peers := self._matching(fingerprint)):
+            raise self._unavailable()
+        if self._num_stalled:
+            raise Overloaded("Every encoder's queue is full. Try again shortly.")
+        return int(sum(peer.description.max_queued_bytes for peer in peers) * REQUEST_SHARE)
+
+    async def encode(self, order: Order) -> Embedding | None:
+        """Returns the embedding if it came inline, and None if it is in the cache."""
+        first_failure = None
+        while True:
+            peers = by_affinity(self._matching(order.fingerprint), order.key)
+            try:
+                return await self._pool.call(peers, lambda peer: _encode_on(peer, order))
+            except (Overloaded, Unavailable) as error:
+                first_failure = first_failure or time.monotonic()
+                patience_s = FULL_PATIENCE_S if isinstance(error, Overloaded) else GONE_PATIENCE_S
+                if time.monotonic() - first_failure > patience_s:
+                    raise
+            self._num_stalled += 1
+            try:
+                await asyncio.sleep(RETRY_INTERVAL_S * random.uniform(0.5, 1.5))
+            finally:
+                self._num_stalled -= 1
+
+    def _matching(self, fingerprint: str) -> list[Peer]:
+        return [peer for peer in self._pool.ready() if peer.description.fingerprint == fingerprint]
+
+    def _unavailable(self) -> Unavailable:
+        if not self._pool.ready():
+            return self._pool.unavailable()
+        return Unavailable(
+            "No encoder has the decoder's fingerprint. Give both the same weights and dtype.",
+            code="fingerprint_mismatch",
+        )
+
+
+async def _encode_on(peer: Peer, order: Order) -> Embedding | None:
+    stream: ClientStream[pb.EncodeRequest, pb.EncodeResponse]
+    with open_stream("encoder", peer.stub(EncoderServiceStub).Encode) as stream:
+        start = pb.EncodeStart(
+            fingerprint=order.fingerprint,
+            unit_key=order.key,
+            shape=wire.shape_message(order.shape),
+            inline=order.inline,
+        )
+        await stream.write(pb.EncodeRequest(start=start))
+        reply = await stream.read()
+        if reply.HasField("pixels_wanted"):
+            for chunk in chunks(order.pixels):
+                await stream.write(pb.EncodeRequest(pixel_chunk=chunk))
+            reply = await stream.read()
+        if reply.HasField("stored"):
+            return None
+
+        async def read_chunk() -> TensorChunk:
+            return (await stream.read()).tensor
+
+        return await wire.read_tensor(reply.tensor, order.spec, read_chunk)

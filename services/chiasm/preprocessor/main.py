@@ -1,0 +1,54 @@
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+
+from chiasm.budget import Budget
+from chiasm.cache.connection import RedisConnection
+from chiasm.cache.store import CacheStore
+from chiasm.machine import num_cores
+from chiasm.models import identity
+from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.registry import load_family
+from chiasm.preprocessor.decoding.pool import WorkerPool
+from chiasm.preprocessor.encoders import Encoders
+from chiasm.preprocessor.fetch import Fetcher
+from chiasm.preprocessor.preparation import Resources
+from chiasm.preprocessor.service import PreprocessorService
+from chiasm.preprocessor.settings import PreprocessorSettings
+from chiasm.rpc.pool import Pool
+from chiasm.rpc.server import RpcServer, Service
+from chiasm.telemetry.metrics import serve_metrics
+from chiasm.v1 import preprocessor_pb2
+from chiasm.v1.peer_pb2 import DescribeResponse
+
+CONTRACT = preprocessor_pb2.DESCRIPTOR.services_by_name["PreprocessorService"]
+MAX_DEFAULT_WORKERS = 8
+
+
+async def run(settings: PreprocessorSettings) -> None:
+    serve_metrics(settings.host, settings.metrics_port)
+    await RpcServer("preprocessor", CONTRACT, settings, settings.port).run(load(settings))
+
+
+@asynccontextmanager
+async def load(settings: PreprocessorSettings) -> AsyncIterator[Service]:
+    family = load_family(await asyncio.to_thread(Checkpoint, settings.model, settings.revision))
+    config_id = identity.config_id(family)
+    encoders = Pool(settings.encoder_peers, DescribeResponse(role="encoder", config_id=config_id))
+    num_workers = settings.decode_workers or min(num_cores(), MAX_DEFAULT_WORKERS)
+    async with RedisConnection.open(settings) as redis, Fetcher.open(settings) as fetcher:
+        with closing(WorkerPool(num_workers, settings.decode_timeout)) as workers:
+            shared = Resources(
+                family=family,
+                options=settings,
+                fetcher=fetcher,
+                store=CacheStore(redis, settings),
+                workers=workers,
+                encoders=Encoders(encoders),
+                backlog_tokens=Budget(settings.max_backlog_tokens, "max-backlog-tokens"),
+                pixel_bytes=Budget(settings.max_pixel_bytes, "max-pixel-bytes"),
+            )
+            async with encoders.running():
+                yield Service(
+                    DescribeResponse(config_id=config_id), PreprocessorService(shared).handle
+                )

@@ -1,0 +1,1 @@
+"""gRPC between the services: streams, servers and pools of peers."""

@@ -1,0 +1,182 @@
+"""The replicas of one service, and the choice among them for each call."""
+
+import asyncio
+import logging
+from collections import Counter as Tally
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any, Literal, TypeVar
+
+import grpc
+from blake3 import blake3
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from prometheus_client import Counter, Gauge
+
+from chiasm.concurrency import in_background, task_group
+from chiasm.errors import Overloaded, RequestError, Unavailable
+from chiasm.rpc.discovery import discover
+from chiasm.rpc.options import CLIENT_OPTIONS
+from chiasm.v1 import peer_pb2, peer_pb2_grpc
+
+log = logging.getLogger(__name__)
+
+PEERS = Gauge("chiasm_peers", "Known peers: ready, down or mismatched.", ["role", "state"])
+SPILLS = Counter("chiasm_peer_spills", "Calls that a peer refused or lost.", ["role", "cause"])
+
+T = TypeVar("T")
+RETRY_INTERVAL_S = 0.2
+DESCRIBE_TIMEOUT_S = 10
+
+
+class Peer:
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self.channel = grpc.aio.insecure_channel(address, options=CLIENT_OPTIONS)
+        self.state: Literal["ready", "down", "mismatched"] = "down"
+        self.description = peer_pb2.DescribeResponse()
+        self.num_calls = 0
+        self._stubs: dict[type, Any] = {}
+
+    def stub(self, kind: type) -> Any:
+        if kind not in self._stubs:
+            self._stubs[kind] = kind(self.channel)
+        return self._stubs[kind]
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        self.num_calls += 1
+        try:
+            yield
+        finally:
+            self.num_calls -= 1
+
+
+class Pool:
+    """Holds one channel to each peer, and watches its health."""
+
+    def __init__(
+        self, specs: Sequence[str], expected: peer_pb2.DescribeResponse, alike: Sequence[str] = ()
+    ) -> None:
+        """A peer is used only if its description has every field that `expected` sets, and
+        agrees on the fields in `alike` with the peers already in use."""
+        self.role = expected.role
+        self._expected = {field.name: value for field, value in expected.ListFields()}
+        self._alike = alike
+        self._sources = [discover(spec) for spec in specs]
+        self._peers: dict[str, Peer] = {}
+        self._ready: list[Peer] = []  # longest in service first
+        self.has_been_ready = False
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator["Pool"]:
+        async with in_background(self._follow_sources()):
+            yield self
+
+    def ready(self) -> list[Peer]:
+        return list(self._ready)
+
+    def unavailable(self) -> Unavailable:
+        if any(peer.state == "mismatched" for peer in self._peers.values()):
+            return Unavailable(f"No {self.role} is ready with this model; some hold another.")
+        return Unavailable(f"No {self.role} is ready.")
+
+    async def call(self, peers: Sequence[Peer], attempt: Callable[[Peer], Awaitable[T]]) -> T:
+        """Tries the peers in order, until one is neither overloaded nor lost."""
+        failure: RequestError = self.unavailable()
+        for peer in peers:
+            if peer.state != "ready":
+                continue
+            try:
+                with peer.busy():
+                    return await attempt(peer)
+            except (Overloaded, Unavailable) as error:
+                SPILLS.labels(self.role, error.default_code).inc()
+                if not isinstance(failure, Overloaded):
+                    failure = error
+        raise failure
+
+    async def _follow_sources(self) -> None:
+        listed: list[set[str]] = [set() for _ in self._sources]
+        watchers: dict[str, asyncio.Task[None]] = {}
+
+        async def follow(index: int) -> None:
+            async for latest in self._sources[index]:
+                listed[index] = latest
+                addresses = set().union(*listed)
+                for address in addresses - watchers.keys():
+                    watchers[address] = group.create_task(self._keep(Peer(address)))
+                for address in watchers.keys() - addresses:
+                    watchers.pop(address).cancel()
+
+        self._publish()
+        async with task_group() as group:
+            for index in range(len(self._sources)):
+                group.create_task(follow(index))
+
+    async def _keep(self, peer: Peer) -> None:
+        self._peers[peer.address] = peer
+        try:
+            while True:
+                with suppress(grpc.aio.AioRpcError):
+                    await self._watch(peer)
+                self._set_state(peer, "down")
+                await asyncio.sleep(RETRY_INTERVAL_S)
+        finally:
+            if self._peers.get(peer.address) is peer:
+                del self._peers[peer.address]
+            self._set_state(peer, "down")
+            # A peer that left the list may still be finishing calls, so its channel is not
+            # closed here: it goes with the last call that refers to it.
+
+    async def _watch(self, peer: Peer) -> None:
+        """Returns when the peer stops serving."""
+        watch = peer.stub(health_pb2_grpc.HealthStub).Watch(health_pb2.HealthCheckRequest())
+        try:
+            async for update in watch:
+                if update.status != health_pb2.HealthCheckResponse.SERVING:
+                    return
+                peer.description = await peer.stub(peer_pb2_grpc.PeerServiceStub).Describe(
+                    peer_pb2.DescribeRequest(), timeout=DESCRIBE_TIMEOUT_S
+                )
+                self._admit(peer)
+        finally:
+            watch.cancel()
+
+    def _admit(self, peer: Peer) -> None:
+        expected = dict(self._expected)
+        if self._ready:
+            expected |= {name: getattr(self._ready[0].description, name) for name in self._alike}
+        for name, value in expected.items():
+            if (actual := getattr(peer.description, name)) != value:
+                where = f"the {self.role} at {peer.address}"
+                log.error("not using %s: its %s is %s, not %s", where, name, actual, value)
+                self._set_state(peer, "mismatched")
+                return
+        self._set_state(peer, "ready")
+
+    def _set_state(self, peer: Peer, state: Literal["ready", "down", "mismatched"]) -> None:
+        before, peer.state = peer.state, state
+        if state != before:
+            log.info("the %s at %s is %s", self.role, peer.address, state)
+            if state == "ready":
+                self._ready.append(peer)
+                self.has_been_ready = True
+            if before == "ready":
+                self._ready.remove(peer)
+                if not self._ready:  # nobody is left for the others to disagree with
+                    for other in [p for p in self._peers.values() if p.state == "mismatched"]:
+                        self._admit(other)
+        self._publish()
+
+    def _publish(self) -> None:
+        states = Tally[str](peer.state for peer in self._peers.values())
+        for state in ("ready", "down", "mismatched"):
+            PEERS.labels(self.role, state).set(states[state])
+
+
+def by_affinity(peers: Sequence[Peer], key: bytes) -> list[Peer]:
+    """Rendezvous hashing: all callers rank the peers alike for a key, and a change of peers moves
+    only the keys that it must. Peers are named by their own id, whatever address reaches them."""
+    return sorted(
+        peers, key=lambda peer: blake3(key + peer.description.instance_id.encode()).digest()
+    )

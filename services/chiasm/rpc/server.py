@@ -1,0 +1,162 @@
+"""A gRPC server with health, reflection, Describe, metrics and draining."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+from google.protobuf import message_factory
+from google.protobuf.descriptor import ServiceDescriptor
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from prometheus_client import Counter
+
+from chiasm.concurrency import stop_signal
+from chiasm.errors import RequestError, StartupError, Unavailable
+from chiasm.lifecycle import Lifecycle
+from chiasm.rpc import status
+from chiasm.rpc.options import SERVER_OPTIONS, join_address
+from chiasm.rpc.streams import REQUEST_ID_KEY, ServerStream
+from chiasm.settings import Settings
+from chiasm.telemetry.logs import request_id
+from chiasm.v1 import peer_pb2, peer_pb2_grpc
+
+log = logging.getLogger(__name__)
+
+CALLS = Counter("chiasm_rpc_calls", "gRPC calls served, by outcome.", ["method", "outcome"])
+
+SERVING = health_pb2.HealthCheckResponse.SERVING
+NOT_SERVING = health_pb2.HealthCheckResponse.NOT_SERVING
+# The health service that stays up while a server loads or drains. "" means ready for work.
+LIVENESS = "liveness"
+
+
+@dataclass(frozen=True)
+class Service:
+    """A loaded service: what it is, and the handler of its one streaming method."""
+
+    description: peer_pb2.DescribeResponse
+    handle: Callable[[ServerStream[Any, Any]], Awaitable[None]]
+    # Runs for as long as the service does. If it raises, the service can never work again.
+    keep_running: Callable[[], Awaitable[None]] = asyncio.Future
+
+
+class RpcServer:
+    def __init__(self, role: str, contract: ServiceDescriptor, settings: Settings, port: int):
+        self._role = role
+        self._contract = contract
+        self._settings = settings
+        self._address = join_address(settings.host, port)
+        self._lifecycle = Lifecycle(role)
+        self._health = health.aio.HealthServicer()
+        self._service: Service | None = None
+
+    async def run(
+        self, load: AbstractAsyncContextManager[Service], stop: asyncio.Event | None = None
+    ) -> None:
+        """Listens at once, turns ready when `load` has been entered, and drains on `stop`."""
+        stopped = asyncio.ensure_future((stop or stop_signal()).wait())
+        await self._set_health(ready=False)
+        await self._health.set(LIVENESS, SERVING)
+        server = self._bind()
+        await server.start()
+        serving = asyncio.ensure_future(self._serve(load, stopped, server))
+        try:
+            await asyncio.wait([serving, stopped], return_when=asyncio.FIRST_COMPLETED)
+            if self._service is not None or serving.done():
+                await serving
+        finally:
+            serving.cancel()
+            stopped.cancel()
+            await asyncio.wait([serving])
+            await server.stop(None)
+
+    async def _serve(
+        self,
+        load: AbstractAsyncContextManager[Service],
+        stopped: "asyncio.Future[Any]",
+        server: grpc.aio.Server,
+    ) -> None:
+        async with load as self._service:
+            self._service.description.role = self._role
+            self._service.description.instance_id = uuid.uuid4().hex
+            await self._set_health(ready=True)
+            log.info("%s ready on %s", self._role, self._address)
+            running = asyncio.ensure_future(self._service.keep_running())
+            await asyncio.wait([stopped, running], return_when=asyncio.FIRST_COMPLETED)
+            await self._set_health(ready=False)
+            if running.done():
+                await self._health.set(LIVENESS, NOT_SERVING)
+            else:
+                await self._lifecycle.drain(self._settings.shutdown_timeout)
+            # The grace lets the last replies leave. Calls that outlast it move to other peers.
+            await server.stop(grace=1)
+            if not running.cancel():
+                running.result()
+
+    def _bind(self) -> grpc.aio.Server:
+        server = grpc.aio.server(options=SERVER_OPTIONS)
+        (method,) = self._contract.methods
+        handler = grpc.stream_stream_rpc_method_handler(
+            self._handle,
+            message_factory.GetMessageClass(method.input_type).FromString,
+            message_factory.GetMessageClass(method.output_type).SerializeToString,
+        )
+        server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(self._contract.full_name, {method.name: handler})]
+        )
+        peer_pb2_grpc.add_PeerServiceServicer_to_server(self, server)  # type: ignore[arg-type]
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        peer = peer_pb2.DESCRIPTOR.services_by_name["PeerService"].full_name
+        names = [self._contract.full_name, peer, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, server)
+        try:
+            server.add_insecure_port(self._address)
+        except RuntimeError:
+            raise StartupError(f"cannot listen on {self._address}; set another --port") from None
+        return server
+
+    async def _set_health(self, *, ready: bool) -> None:
+        for name in ("", self._contract.full_name):
+            await self._health.set(name, SERVING if ready else NOT_SERVING)
+
+    def _loaded(self) -> Service:
+        if self._service is None:
+            raise Unavailable(f"The {self._role} is still starting.")
+        return self._service
+
+    async def Describe(  # noqa: N802 - the contract's name
+        self, request: peer_pb2.DescribeRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> peer_pb2.DescribeResponse:
+        try:
+            return self._loaded().description
+        except Unavailable as error:
+            await status.abort(context, error)
+
+    async def _handle(
+        self, requests: AsyncIterator[Any], context: grpc.aio.ServicerContext[Any, Any]
+    ) -> None:
+        metadata = dict(context.invocation_metadata() or ())
+        request_id.set(str(metadata.get(REQUEST_ID_KEY, "")))
+        outcome = "cancelled"
+        try:
+            with self._lifecycle.working():
+                await self._loaded().handle(ServerStream(context))
+            outcome = "ok"
+        except RequestError as error:
+            outcome = error.code
+            if type(error) is RequestError:
+                log.error("%s", error)
+            await status.abort(context, error)
+        except grpc.aio.InternalError:
+            pass  # a write to a caller that has just left
+        except Exception:
+            log.exception("a call failed")
+            outcome = RequestError.default_code
+            await status.abort(context, RequestError(f"The {self._role} failed; see its log."))
+        finally:
+            CALLS.labels(self._contract.methods[0].name, outcome).inc()

@@ -1,0 +1,68 @@
+"""Settings that several services share. Each field is a flag and a CHIASM_* variable."""
+
+from typing import Annotated, Literal, TypeAlias
+
+from pydantic import BeforeValidator, ByteSize, Field, SecretStr
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from chiasm.units import Dtype
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+MIB = 1024**2
+GIB = 1024**3
+
+
+def _split_commas(value: object) -> object:
+    values = [value] if isinstance(value, str) else value
+    if not isinstance(values, list):
+        return value
+    return [item.strip() for text in values for item in str(text).split(",") if item.strip()]
+
+
+CommaList: TypeAlias = Annotated[list[str], NoDecode, BeforeValidator(_split_commas)]
+Bytes: TypeAlias = Annotated[ByteSize, Field(gt=0)]
+Port: TypeAlias = Annotated[int, Field(ge=1, le=65535)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="CHIASM_", env_ignore_empty=True, frozen=True, hide_input_in_errors=True
+    )
+
+    model: str = Field(DEFAULT_MODEL, description="A Hugging Face model id, or a folder.")
+    revision: str | None = Field(None, description="The hub branch, tag or commit.")
+    served_model_name: CommaList = Field(
+        [], description="The model's names in the API and in metrics. By default, MODEL."
+    )
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    shutdown_timeout: float = Field(
+        60, ge=0, description="Seconds that running requests get to finish after SIGTERM."
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="The least severe messages to log."
+    )
+    log_format: Literal["json", "text"] = Field("json", description="The form of log lines.")
+
+
+class CacheSettings(Settings):
+    redis_url: SecretStr | None = Field(
+        None,
+        description="The embedding cache, standalone or Cluster: redis://, rediss:// or unix://.",
+    )
+    redis_password: SecretStr | None = Field(None, description="Its password, if not in the URL.")
+    redis_timeout: float = Field(
+        2, gt=0, description="Seconds after which a Redis call counts as a miss."
+    )
+    cache_ttl: int = Field(3600, gt=0, description="Seconds that an unused entry is kept.")
+    cache_max_entry_bytes: Bytes = Field(
+        ByteSize(128 * MIB),
+        description="Larger embeddings travel inline, as do those over a quarter of maxmemory.",
+    )
+
+
+class DeviceSettings(Settings):
+    dtype: Dtype | Literal["auto"] = Field(
+        "auto",
+        description="The dtype of weights and embeddings; encoders and decoders must agree. "
+        "auto is float32 on a CPU, and on a GPU bfloat16 where supported, else float16.",
+    )

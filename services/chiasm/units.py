@@ -1,0 +1,60 @@
+"""The values that pass between the services."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+Dtype: TypeAlias = Literal["float32", "bfloat16", "float16"]
+DTYPE_BYTES: dict[str, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
+
+
+@dataclass(frozen=True)
+class UnitShape:
+    """The smallest piece of media that a tower encodes on its own.
+
+    Its pixels are uint8, [frames, height, width, 3]. It holds real patches only, so a family
+    whose reference masks padding needs no mask here: the shape is the mask.
+    """
+
+    frames: int
+    height: int
+    width: int
+    num_rows: int  # of its embedding; also its placeholders in the prompt
+
+    @property
+    def num_bytes(self) -> int:
+        return self.frames * self.height * self.width * 3
+
+    def num_patches(self, patch_size: int) -> int:
+        return self.frames * (self.height // patch_size) * (self.width // patch_size)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How one image or clip stands in a prompt: texts[0], units[0], texts[1], ... texts[n]."""
+
+    texts: tuple[str, ...]
+    units: tuple[UnitShape, ...]
+
+    def __post_init__(self) -> None:
+        assert len(self.texts) == len(self.units) + 1
+
+    @property
+    def num_rows(self) -> int:
+        return sum(unit.num_rows for unit in self.units)
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    num_rows: int
+    width: int
+    dtype: str
+
+    @property
+    def num_bytes(self) -> int:
+        return self.num_rows * self.width * DTYPE_BYTES[self.dtype]
+
+
+@dataclass(frozen=True)
+class Embedding:
+    spec: TensorSpec
+    data: memoryview  # [num_rows, width], row-major

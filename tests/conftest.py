@@ -1,0 +1,35 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from chiasm.models.checkpoint import Checkpoint
+from chiasm.settings import DEFAULT_MODEL
+from tests.support.processes import RedisServer
+
+# The references run in this process, beside the services that they check.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def redis():
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def smolvlm():
+    """The folder of the real SmolVLM2-256M."""
+    checkpoint = Checkpoint(DEFAULT_MODEL)
+    checkpoint.fetch(checkpoint.shards)
+    return checkpoint.folder
+
+
+@pytest.fixture(scope="session")
+def smolvlm_reference(smolvlm):
+    from tests.support.smolvlm import SmolVlmReference
+
+    return SmolVlmReference(smolvlm)

@@ -1,0 +1,166 @@
+"""Real weights, through every service, against transformers."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+from PIL import Image
+
+from tests.support.photos import file_of, image_part, photo, user
+from tests.support.processes import wait_until
+
+pytestmark = pytest.mark.engine
+
+ENCODED = "chiasm_encoded_units_total"
+DECODED = "chiasm_decoded_media_total"
+
+
+def ids(reply):
+    return reply.prompt_token_ids, reply.choices[0].token_ids
+
+
+def test_a_cat_is_called_a_cat(stack):
+    reply = stack.chat(user(photo("chelsea"), "What animal is this?", detail="low"))
+    assert "cat" in reply.choices[0].message.content.lower().split()
+    assert reply.usage.prompt_tokens == len(reply.prompt_token_ids) > 64
+    assert reply.usage.total_tokens == reply.usage.prompt_tokens + len(reply.choices[0].token_ids)
+
+
+@pytest.mark.parametrize(
+    ("parts", "detail"),
+    [
+        pytest.param(["Tell me about the sea."], None, id="text"),
+        pytest.param([photo("coffee"), "Describe this."], "low", id="one photo"),
+        pytest.param(
+            ["Compare", photo("rocket"), "and", photo("astronaut"), "in detail."], "low", id="two"
+        ),
+        pytest.param([photo("chelsea"), "Describe this in detail."], None, id="tiled"),
+    ],
+)
+def test_prompt_and_greedy_tokens_equal_transformers(stack, smolvlm_reference, parts, detail):
+    expected = smolvlm_reference.answer(("user", *parts), split=detail != "low")
+    assert ids(stack.chat(user(*parts, detail=detail))) == expected
+
+
+def test_several_turns_equal_transformers(stack, smolvlm_reference):
+    first = [photo("chelsea"), "What is this?"]
+    reply = stack.chat(
+        {"role": "system", "content": "Be brief."},
+        user(*first, detail="low"),
+        {"role": "assistant", "content": "A cat."},
+        user("What colour are its eyes?"),
+    )
+    turns = [("system", "Be brief."), ("user", *first), ("assistant", "A cat.")]
+    assert ids(reply) == smolvlm_reference.answer(
+        *turns, ("user", "What colour are its eyes?"), split=False
+    )
+
+
+def test_a_stream_says_the_same(stack):
+    message = user(photo("chelsea"), "What animal is this?", detail="low")
+    whole = stack.chat(message)
+    *chunks, last = stack.chat(message, stream=True, stream_options={"include_usage": True})
+    assert len(chunks) > 2
+    text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    assert text == whole.choices[0].message.content
+    assert last.choices == []
+    assert last.usage.total_tokens == whole.usage.total_tokens
+
+
+def test_without_a_limit_the_answer_runs_to_the_end_of_the_context(stack):
+    (model,) = stack.client.models.list()
+    assert (model.id, model.max_model_len) == (stack.model, 8192)
+    reply = stack.chat(user(" a" * 8160), max_tokens=None, extra={"ignore_eos": True})
+    assert reply.choices[0].finish_reason == "length"
+    assert reply.usage.completion_tokens > 16
+    assert reply.usage.total_tokens == 8192
+
+
+def test_a_repeated_image_is_neither_decoded_nor_encoded(stack):
+    image = photo("coffee", (300, 200))
+    with stack.growth(ENCODED) as encoded, stack.growth(DECODED) as decoded:
+        first = stack.chat(user(image, "What is this?", detail="low"))
+        assert (decoded(), encoded()) == (1, 1)
+        again = stack.chat(user(image, "What is this?", detail="low"))
+        assert (decoded(), encoded()) == (1, 1)
+        # The same picture in another container is decoded, but its unit is known.
+        stack.chat(user(image_part(file_of(image, "BMP"), "low"), "What is this?"), max_tokens=1)
+        assert (decoded(), encoded()) == (2, 1)
+    assert ids(again) == ids(first)
+    assert first.usage.prompt_tokens_details.cached_tokens == 0
+    assert again.usage.prompt_tokens_details.cached_tokens == 64
+
+
+def test_another_image_of_the_same_size_gets_its_own_answer(stack, smolvlm_reference):
+    replies = []
+    for name in ("chelsea", "rocket"):
+        parts = [photo(name, (320, 240)), "What is in this photo?"]
+        replies.append(ids(stack.chat(user(*parts, detail="low"))))
+        assert replies[-1] == smolvlm_reference.answer(("user", *parts), split=False)
+    assert replies[0][0] == replies[1][0]
+    assert replies[0][1] != replies[1][1]
+
+
+def test_eight_concurrent_requests_get_their_own_answers(stack, smolvlm_reference):
+    images = [photo(name, (200, 200)) for name in ("chelsea", "rocket", "coffee", "astronaut")]
+    images += [
+        Image.new("RGB", (200, 200), colour) for colour in ("red", "green", "blue", "yellow")
+    ]
+    question = "Describe this image."
+    with ThreadPoolExecutor(8) as pool:
+        replies = list(pool.map(lambda i: stack.chat(user(i, question, detail="low")), images))
+    expected = [smolvlm_reference.answer(("user", i, question), split=False) for i in images]
+    assert len({tuple(answer) for _, answer in expected}) == 8
+    assert list(map(ids, replies)) == expected
+
+
+def test_an_evicted_unit_is_encoded_again_alone_and_stored(stack):
+    cache = stack.redis.client
+    cache.flushall()
+    message = user(photo("astronaut", (900, 300)), "Describe this.")
+    three_units = {"mm_processor_kwargs": {"size": {"longest_edge": 1024}}}
+    first = stack.chat(message, extra=three_units | {"cache_salt": "eviction"})
+    units = sorted(cache.keys("chiasm:*:unit:*"))
+    assert len(units) == 3
+
+    decoder = stack.child("decoder")
+    with stack.growth(ENCODED) as encoded, ThreadPoolExecutor(1) as pool:
+        cache.config_resetstat()
+        decoder.suspend()
+        try:
+            again = pool.submit(stack.chat, message, extra=three_units | {"cache_salt": "eviction"})
+            # The preprocessor has now vouched for all three units, and the decoder has read none.
+            wait_until(lambda: "cmdstat_expire" in cache.info("commandstats"))
+            cache.delete(units[1])
+        finally:
+            decoder.resume()
+        assert ids(again.result()) == ids(first)
+        assert encoded() == 1
+    assert stack.metric("chiasm_decoder_units_total", origin="repaired") == 1
+    assert sorted(cache.keys("chiasm:*:unit:*")) == units
+
+
+def test_a_file_that_is_no_image_is_named_and_harms_nothing(stack):
+    bad = user("Look:", photo("chelsea"), image_part(b"<html>Not found</html>"), detail="low")
+    with pytest.raises(openai.BadRequestError, match=r"messages\[1\]\.content\[2\].*HTML") as error:
+        stack.chat({"role": "system", "content": "Be brief."}, bad)
+    assert error.value.param == "messages[1].content[2]"
+    reply = stack.chat(user(photo("chelsea"), "What animal is this?", detail="low"))
+    assert "cat" in reply.choices[0].message.content
+
+
+def test_the_gateway_shows_every_services_metrics(stack):
+    samples = stack.metrics()
+    services = {s.labels["service"] for s in samples if "resident_memory" in s.name}
+    assert services == {"gateway", "preprocessor", "encoder", "decoder"}
+    assert all(sample.name.startswith(("chiasm_", "vllm:")) for sample in samples)
+    assert stack.metric("chiasm_encoder_attention_kernel", kernel="sdpa") == 1
+
+
+def test_only_the_encoder_and_the_decoder_load_torch(stack):
+    def has_torch(process):
+        return any("libtorch" in mapping.path for mapping in process.memory_maps())
+
+    preprocessor = stack.child("preprocessor")
+    assert not any(map(has_torch, [stack.child("gateway"), preprocessor, *preprocessor.children()]))
+    assert has_torch(stack.child("encoder"))
