@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -5,6 +6,7 @@ from hypothesis import settings
 
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.settings import DEFAULT_MODEL
+from tests.support.checkpoints import write_checkpoint
 from tests.support.processes import RedisServer
 
 # The references run in this process, beside the services that they check.
@@ -30,6 +32,20 @@ def smolvlm():
 
 @pytest.fixture(scope="session")
 def smolvlm_reference(smolvlm):
-    from tests.support.smolvlm import SmolVlmReference
+    from tests.support.references import SmolVlmReference
 
     return SmolVlmReference(smolvlm)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives a family's tiny checkpoint."""
+    return functools.cache(lambda name: write_checkpoint(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def reference(tiny):
+    """Gives the reference for a family's tiny checkpoint."""
+    from tests.support.references import REFERENCES
+
+    return functools.cache(lambda name: REFERENCES[name](tiny(name)))

@@ -6,6 +6,7 @@ import openai
 import pytest
 from PIL import Image
 
+from tests.support.clips import Video
 from tests.support.photos import file_of, image_part, photo, user
 from tests.support.processes import wait_until
 
@@ -56,6 +57,16 @@ def test_several_turns_equal_transformers(stack, smolvlm_reference):
     )
 
 
+def test_a_clip_is_described_with_transformers_prompt(stack, smolvlm_reference):
+    cat = photo("chelsea")
+    clip = Video.of((cat.crop((4 * i, 20, 4 * i + 320, 260)) for i in range(24)), fps=12)
+    parts = [clip, "What animal is in this video?"]
+    reply = stack.chat(user(*parts))
+    expected = smolvlm_reference.inputs(("user", *parts))["input_ids"][0].tolist()
+    assert reply.prompt_token_ids == expected
+    assert "cat" in reply.choices[0].message.content.lower()
+
+
 def test_a_stream_says_the_same(stack):
     message = user(photo("chelsea"), "What animal is this?", detail="low")
     whole = stack.chat(message)
@@ -69,11 +80,11 @@ def test_a_stream_says_the_same(stack):
 
 def test_without_a_limit_the_answer_runs_to_the_end_of_the_context(stack):
     (model,) = stack.client.models.list()
-    assert (model.id, model.max_model_len) == (stack.model, 8192)
-    reply = stack.chat(user(" a" * 8160), max_tokens=None, extra={"ignore_eos": True})
+    assert (model.id, model.max_model_len) == (stack.model, 1024)
+    reply = stack.chat(user(" a" * 990), max_tokens=None, extra={"ignore_eos": True})
     assert reply.choices[0].finish_reason == "length"
     assert reply.usage.completion_tokens > 16
-    assert reply.usage.total_tokens == 8192
+    assert reply.usage.total_tokens == 1024
 
 
 def test_a_repeated_image_is_neither_decoded_nor_encoded(stack):

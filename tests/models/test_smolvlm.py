@@ -23,7 +23,9 @@ def reference_bytes(values):
 @pytest.mark.parametrize("size", [(451, 300), (1, 1), (333, 1001), (3000, 7), (2500, 2499)])
 def test_pixels_equal_the_pillow_processors(rules, smolvlm_reference, size, split):
     image = photo("chelsea", size)
-    expected = smolvlm_reference.inputs(("user", image), split=split)["pixel_values"][0]
+    expected = smolvlm_reference.inputs(("user", image), do_image_splitting=split)["pixel_values"][
+        0
+    ]
     units = cut((rules if split else rules.cheapest()).plan_image(size), image)
     assert np.array_equal(
         np.concatenate([pixels for _, pixels in units]), reference_bytes(expected)
@@ -39,7 +41,7 @@ def test_tile_counts_equal_the_processors(rules, smolvlm_reference, width, heigh
 
 def test_the_real_tower_matches_when_packed(smolvlm, rules, smolvlm_reference):
     images = [photo("coffee"), noise((90, 200))]
-    inputs = smolvlm_reference.inputs(("user", *images), split=False)
+    inputs = smolvlm_reference.inputs(("user", *images), do_image_splitting=False)
     with torch.no_grad():
         expected = smolvlm_reference.model.get_image_features(inputs["pixel_values"]).pooler_output
     units = [unit for i in images for unit in cut(rules.cheapest().plan_image(i.size), i)]

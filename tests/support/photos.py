@@ -42,6 +42,8 @@ def user(*parts, detail=None):
     def part(item):
         if isinstance(item, str):
             return {"type": "text", "text": item}
+        if hasattr(item, "part"):
+            return item.part()
         return item if isinstance(item, dict) else image_part(item, detail)
 
     return {"role": "user", "content": [part(item) for item in parts]}

@@ -1,6 +1,8 @@
 """The `chiasm` command. Each subcommand imports only what it needs, when it runs."""
 
 import sys
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
@@ -76,6 +78,39 @@ def decoder(settings: DecoderSettings) -> None:
     from chiasm.decoder.main import run
 
     run_service("decoder", settings, run)
+
+
+@app.command()
+def check(
+    model: Annotated[str, typer.Argument(help="A Hugging Face model id, or a folder.")],
+    revision: Annotated[
+        str | None, typer.Option(envvar="CHIASM_REVISION", help="The hub branch, tag or commit.")
+    ] = None,
+) -> None:
+    """Describe a checkpoint and check every tensor's name and shape, without its weights."""
+    from chiasm.cli.check import check
+
+    check(model, revision)
+
+
+@app.command()
+def tiny_model(
+    family: Annotated[str, typer.Argument(help="kimi-vl, kimi-k2.5, aria or smolvlm.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    seed: Annotated[int, typer.Option(envvar="CHIASM_SEED", help="Picks the weights.")] = 0,
+    int4: Annotated[bool, typer.Option(envvar="CHIASM_INT4", help="Pack experts as int4.")] = False,
+) -> None:
+    """Write a small checkpoint of a real architecture, with random weights, for tests."""
+    from chiasm.models.registry import FAMILIES
+    from chiasm.models.tiny_writer import write_tiny_model
+
+    if family not in FAMILIES:
+        raise StartupError(f"there is no family {family}; choose from {', '.join(FAMILIES)}")
+    make = FAMILIES[family].tiny_int4 if int4 else FAMILIES[family].tiny
+    if make is None:
+        raise StartupError(f"{family} has no int4 form")
+    write_tiny_model(make(), folder, seed)
+    print(f"Wrote a tiny {family} to {folder}")
 
 
 def main() -> None:

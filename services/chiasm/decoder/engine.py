@@ -7,7 +7,7 @@ from contextlib import aclosing
 from typing import Any
 
 import torch
-from vllm import AsyncEngineArgs, SamplingParams
+from vllm import AsyncEngineArgs, ModelRegistry, SamplingParams
 from vllm.exceptions import VLLMClientError
 from vllm.inputs.engine import mm_input, tokens_input
 from vllm.multimodal.inputs import (
@@ -21,6 +21,8 @@ from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
+from chiasm.decoder.plugin import ARCHITECTURE
+from chiasm.decoder.vllm_model import ChiasmLanguageModel
 from chiasm.errors import InvalidRequest, RequestError, StartupError, Unavailable
 from chiasm.units import Embedding
 from chiasm.v1 import decoder_pb2 as pb
@@ -39,6 +41,8 @@ FINISH_REASONS = {
 class Engine:
     def __init__(self, args: AsyncEngineArgs) -> None:
         """Blocks until the model is loaded."""
+        # Given only its name, vLLM would start a whole process just to inspect the class.
+        ModelRegistry.register_model(ARCHITECTURE, ChiasmLanguageModel)
         try:
             self._llm = AsyncLLM.from_engine_args(args)
         except (ValueError, RuntimeError, VLLMClientError) as error:

@@ -8,6 +8,7 @@ class GatewayOptions(Settings):
     max_body_bytes: Bytes = Field(ByteSize(128 * MIB), description="The largest request body.")
     max_json_depth: int = Field(64, gt=0, le=200, description="The deepest nesting in a body.")
     max_images: int = Field(256, ge=0, description="The most images in one request.")
+    max_videos: int = Field(8, ge=0, description="The most videos in one request.")
     max_requests: int = Field(
         1024, gt=0, description="Requests that a gateway serves at once before it refuses more."
     )

@@ -94,6 +94,7 @@ class Checkpoint:
             try:
                 if self.has(shard):
                     file = hub.parse_local_safetensors_file_metadata(self.folder / shard)
+                    self._check_length(shard, [t.data_offsets[1] for t in file.tensors.values()])
                 else:
                     file = hub.parse_safetensors_file_metadata(
                         self.name, shard, revision=self._commit
@@ -111,10 +112,13 @@ class Checkpoint:
         size = end - start if limit is None else min(limit, end - start)
         with (self.folder / header.shard).open("rb") as file:
             file.seek(int.from_bytes(file.read(8), "little") + start, os.SEEK_CUR)
-            data = file.read(size)
-        if len(data) != size:
-            raise StartupError(f"{header.shard} of {self.name} is cut short; download it again")
-        return data
+            return file.read(size)
+
+    def _check_length(self, shard: str, tensor_ends: list[int]) -> None:
+        with (self.folder / shard).open("rb") as file:
+            needed = 8 + int.from_bytes(file.read(8), "little") + max(tensor_ends, default=0)
+            if file.seek(0, os.SEEK_END) < needed:
+                raise StartupError(f"{shard} of {self.name} is cut short; download it again")
 
     def _download(self, patterns: list[str], revision: str | None) -> Path:
         try:

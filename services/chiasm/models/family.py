@@ -69,6 +69,7 @@ class Family:
     chat: ChatFormat
     vision: Vision[Any]
     language: Language
+    unused_tensors: tuple[str, ...] = ()  # endings of names that a checkpoint may also hold
 
     def module(self, name: str) -> ModuleType:
         return import_module(f"{self.package}.{name}")

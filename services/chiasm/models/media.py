@@ -1,14 +1,14 @@
 """How a family turns pictures into units: the part of a family that preprocessors run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Self, TypeAlias, TypeVar
+from typing import Self, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import Image
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from chiasm.errors import InvalidRequest
 from chiasm.units import Layout, UnitShape
@@ -46,13 +46,20 @@ class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
 
+class VideoOptions(Options):
+    fps: float | None = Field(None, gt=0, le=60)
+    max_frames: int | None = Field(None, ge=1)
+
+
 SomeOptions = TypeVar("SomeOptions", bound=Options)
 
 
 class MediaRules(ABC):
     """A frozen dataclass of preprocessing settings. Its repr is part of the source key."""
 
-    takes_video: ClassVar[bool] = False
+    @property
+    def takes_video(self) -> bool:
+        return False
 
     @abstractmethod
     def with_options(self, options: Mapping[str, object]) -> Self:
@@ -93,7 +100,12 @@ def option_error(name: str, problem: str) -> InvalidRequest:
     return InvalidRequest(f"mm_processor_kwargs.{name}: {problem}.", "mm_processor_kwargs")
 
 
-def pixels_of(*frames: Image) -> Pixels:
-    if len(frames) == 1:
+def padded(frames: Sequence[Image], shape: UnitShape) -> Pixels:
+    """The frames, with black to the right and below as far as the unit's size."""
+    width, height = frames[0].size
+    if (1, height, width) == (shape.frames, shape.height, shape.width):
         return np.asarray(frames[0])[np.newaxis]
-    return np.stack([np.asarray(frame) for frame in frames])
+    pixels = np.zeros((shape.frames, shape.height, shape.width, 3), np.uint8)
+    for target, frame in zip(pixels, frames, strict=True):
+        target[:height, :width] = frame
+    return pixels

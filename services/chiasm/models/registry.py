@@ -1,27 +1,45 @@
-"""Finds a checkpoint's family."""
+"""The families. A new one is a folder beside this file, and a line here."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from chiasm.errors import StartupError
-from chiasm.models import smolvlm
+from chiasm.models import aria, kimi, smolvlm
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.family import Family
+from chiasm.models.tiny import TinyModel
 
-# By the model_type in config.json.
-FAMILIES: dict[str, Callable[[Checkpoint], Family]] = {
-    "idefics3": smolvlm.load,
-    "smolvlm": smolvlm.load,
+
+@dataclass(frozen=True)
+class Registration:
+    model_types: tuple[str, ...]  # as in config.json
+    load: Callable[[Checkpoint], Family]
+    tiny: Callable[[], TinyModel]
+    tiny_int4: Callable[[], TinyModel] | None = None
+
+
+FAMILIES = {
+    "kimi-vl": Registration(("kimi_vl",), kimi.load_vl, kimi.tiny_vl),
+    "kimi-k2.5": Registration(("kimi_k25",), kimi.load_k25, kimi.tiny_k25, kimi.tiny_k25_int4),
+    "aria": Registration(("aria",), aria.load, aria.tiny_aria),
+    "smolvlm": Registration(("smolvlm", "idefics3"), smolvlm.load, smolvlm.tiny_smolvlm),
 }
 
 
 def load_family(checkpoint: Checkpoint) -> Family:
-    model_type = str(checkpoint.config.get("model_type"))
-    if model_type not in FAMILIES:
-        raise StartupError(
-            f"{checkpoint.name} has the model_type {model_type}; "
-            f"Chiasm serves {', '.join(sorted(FAMILIES))}"
-        )
-    try:
-        return FAMILIES[model_type](checkpoint)
-    except KeyError as error:
-        raise StartupError(f"the configuration of {checkpoint.name} lacks {error}") from None
+    model_type = checkpoint.config.get("model_type")
+    for registration in FAMILIES.values():
+        if model_type in registration.model_types:
+            try:
+                return registration.load(checkpoint)
+            except KeyError as error:
+                raise StartupError(
+                    f"the configuration of {checkpoint.name} lacks {error}"
+                ) from None
+            except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+                raise StartupError(
+                    f"the configuration of {checkpoint.name} has a bad value: {error}"
+                ) from None
+    raise StartupError(
+        f"{checkpoint.name} has the model_type {model_type}; Chiasm serves {', '.join(FAMILIES)}"
+    )

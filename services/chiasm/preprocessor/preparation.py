@@ -139,8 +139,14 @@ class Preparation:
     async def _load(self, item: pb.MediaItem, url: memoryview, hold: Hold) -> Source:
         options, start = self._shared.options, self._start
         rules = self._rules.cheapest() if item.low_detail else self._rules
-        recipe = Recipe("image", rules, options.max_image_pixels)
-        file = await self._shared.fetcher.read(url, options.max_image_bytes, hold)
+        recipe, max_bytes = (
+            Recipe("image", rules, options.max_image_pixels),
+            options.max_image_bytes,
+        )
+        if item.kind == pb.MEDIA_KIND_VIDEO:
+            recipe = Recipe("video", rules, options.max_video_pixels, options.max_video_frames)
+            max_bytes = options.max_video_bytes
+        file = await self._shared.fetcher.read(url, max_bytes, hold)
         how = f"{recipe.kind} {rules!r}"
         key = await off_loop(len(file), source_key, start.fingerprint, start.cache_salt, how, file)
         if item.expected_source_key and key != item.expected_source_key:

@@ -12,6 +12,9 @@ class PreprocessorOptions(CacheSettings):
     max_image_pixels: int = Field(
         100_000_000, gt=0, description="The most pixels in an image, before any resizing."
     )
+    max_video_bytes: Bytes = Field(ByteSize(90 * MIB), description="The largest video file.")
+    max_video_pixels: int = Field(4096 * 2304, gt=0, description="The most pixels in a frame.")
+    max_video_frames: int = Field(256, gt=0, description="The most frames taken from one video.")
     fetch_timeout: float = Field(
         15, gt=0, description="Seconds allowed for fetching one URL, redirects included."
     )

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from chiasm.gateway.api.fields import GenerationFields, Limit, model_name
 from chiasm.gateway.api.messages import Message
-from chiasm.gateway.job import Job, Output, Result
+from chiasm.gateway.job import Job, Output, Result, ScoredToken
 from chiasm.gateway.model import ServedModel
 from chiasm.gateway.pipeline import Pipeline
 from chiasm.gateway.prompt.conversation import render
@@ -41,14 +41,12 @@ async def handle(pipeline: Pipeline, exchange: Exchange, body: dict[str, Any]) -
     job = await exchange.work_on_body(request.job, pipeline.model)
     head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": name}
 
+    def entry(token: ScoredToken) -> dict[str, Any]:
+        return {"token": token.text, "logprob": token.logprob, "bytes": list(token.data)}
+
     def choice(output: Output, key: str) -> dict[str, Any]:
         scored = [
-            {
-                "token": token.text,
-                "logprob": token.logprob,
-                "bytes": list(token.data),
-                "top_logprobs": [],
-            }
+            entry(token) | {"top_logprobs": list(map(entry, token.alternatives))}
             for token in output.logprobs
         ]
         return {

@@ -19,8 +19,9 @@ class Part(Fields):
     type: str
     text: str | None = None
     image_url: MediaUrl | None = None
+    video_url: MediaUrl | None = None
 
-    @field_validator("image_url", mode="before")
+    @field_validator("image_url", "video_url", mode="before")
     @classmethod
     def _bare_url(cls, value: Any) -> Any:
         return {"url": value} if isinstance(value, str) else value
@@ -30,7 +31,9 @@ class Part(Fields):
             return self.text
         if self.type == "image_url" and self.image_url:
             return Media("image", self.image_url.url, self.image_url.detail == "low", param)
-        raise InvalidRequest(f"{param}: A part must hold text or an image_url.", param)
+        if self.type == "video_url" and self.video_url:
+            return Media("video", self.video_url.url, self.video_url.detail == "low", param)
+        raise InvalidRequest(f"{param}: A part must hold text, an image_url or a video_url.", param)
 
 
 class Message(Fields):

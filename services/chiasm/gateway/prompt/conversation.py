@@ -19,13 +19,8 @@ class Turn:
 
 def render(model: ServedModel, turns: Sequence[Turn], variables: Mapping[str, Any]) -> Prompt:
     media = [part for turn in turns for part in turn.parts if isinstance(part, Media)]
-    if len(media) > (most := model.options.max_images):
-        raise InvalidRequest(
-            f"The request has {len(media)} images; the limit is {most}.",
-            media[most].param,
-            "too_many_images",
-        )
-    text = model.template.render([_message(turn) for turn in turns], variables)
+    _check_media(model, media)
+    text = model.template.render([_message(model, turn) for turn in turns], variables)
     if text.count(model.template.placeholder) != len(media):
         raise InvalidRequest(
             "This model's chat template leaves out media in some roles. Put it in a user message.",
@@ -35,13 +30,33 @@ def render(model: ServedModel, turns: Sequence[Turn], variables: Mapping[str, An
     return Prompt(text, media, opening=opening, opens_with_media=opens_with_media)
 
 
-def _message(turn: Turn) -> dict[str, Any]:
+def _check_media(model: ServedModel, media: Sequence[Media]) -> None:
+    limits = {"image": model.options.max_images, "video": model.options.max_videos}
+    for kind, most in limits.items():
+        params = [item.param for item in media if item.kind == kind]
+        if kind == "video" and params and not model.family.media.takes_video:
+            raise InvalidRequest(
+                f"{params[0]}: This model does not take video.", params[0], "unsupported_media"
+            )
+        if len(params) > most:
+            raise InvalidRequest(
+                f"The request has {len(params)} {kind}s; the limit is {most}.",
+                params[most],
+                f"too_many_{kind}s",
+            )
+
+
+def _message(model: ServedModel, turn: Turn) -> dict[str, Any]:
     """Content is always a list, so a string and one text part give the same prompt."""
-    content = [
-        {"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind}
-        for part in turn.parts or [""]
-    ]
-    return {"role": turn.role, "content": content}
+    return {"role": turn.role, "content": [_part(model, part) for part in turn.parts or [""]]}
+
+
+def _part(model: ServedModel, part: str | Media) -> dict[str, str]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if part.kind == "video" and not model.family.chat.video_marker:
+        return {"type": "text", "text": model.template.placeholder}
+    return {"type": part.kind}
 
 
 def _opening(turns: Sequence[Turn]) -> tuple[str, bool]:

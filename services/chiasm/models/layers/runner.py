@@ -59,7 +59,10 @@ class TowerRunner:
         for unit, data in zip(units, pixels, strict=True):
             if self.device.type == "cuda":
                 data = data.pin_memory().to(self.device, non_blocking=True)
-            grid = data.view(-1, patch, unit.width // patch, patch, 3).permute(0, 2, 4, 1, 3)
+            # As in a convolution, pixels beyond the last whole patch are left out.
+            rows, columns = unit.height // patch, unit.width // patch
+            frames = data.view(-1, unit.height, unit.width, 3)[:, : rows * patch, : columns * patch]
+            grid = frames.reshape(-1, patch, columns, patch, 3).permute(0, 2, 4, 1, 3)
             pieces.append(grid.reshape(-1, 3, patch, patch))
         scaled = torch.cat(pieces).float().div_(255)
         return scaled.sub_(self._mean).div_(self._std).flatten(1).to(self.dtype)

@@ -3,20 +3,25 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import Any, Self
 
+import numpy as np
+from num2words import num2words
 from PIL.Image import Image, Resampling
 from pydantic import Field
 
 from chiasm.models.media import (
+    Clip,
     MediaRules,
     Options,
     Pixels,
     Plan,
     Size,
+    VideoOptions,
     option_error,
+    padded,
     parse_options,
-    pixels_of,
 )
 from chiasm.units import Layout, UnitShape
 
@@ -30,7 +35,7 @@ class SizeOption(Options):
     longest_edge: int = Field(ge=2)
 
 
-class SmolVlmOptions(Options):
+class SmolVlmOptions(VideoOptions):
     do_image_splitting: bool | None = None
     size: SizeOption | None = None
 
@@ -42,20 +47,29 @@ class SmolVlmRules(MediaRules):
     tile_rows: int
     split: bool
     resample: Resampling
+    fps: float
+    max_frames: int  # 0 for SmolVLM 1, which was not trained on video
 
     @classmethod
     def parse(cls, config: Mapping[str, Any], tile_rows: int) -> Self:
+        video = config.get("video_sampling", {})
         return cls(
             longest_edge=min(config["size"]["longest_edge"], MAX_EDGE),
             tile_size=config["max_image_size"]["longest_edge"],
             tile_rows=tile_rows,
             split=config.get("do_image_splitting", True),
             resample=Resampling(config.get("resample", Resampling.LANCZOS)),
+            fps=float(video.get("fps", 1)),
+            max_frames=video.get("max_frames", 0),
         )
 
     def with_options(self, options: Mapping[str, object]) -> Self:
         given = parse_options(SmolVlmOptions, options)
-        rules = self
+        if (given.max_frames or 0) > self.max_frames:
+            raise option_error("max_frames", f"the most that this model takes is {self.max_frames}")
+        rules = replace(
+            self, fps=given.fps or self.fps, max_frames=given.max_frames or self.max_frames
+        )
         if given.do_image_splitting is not None:
             rules = replace(rules, split=given.do_image_splitting)
         if given.size:
@@ -92,10 +106,40 @@ class SmolVlmRules(MediaRules):
             image = image.resize((columns * tile, rows * tile), self.resample)
             for row, column in cells:
                 left, top = column * tile, row * tile
-                yield pixels_of(image.crop((left, top, left + tile, top + tile)))
-            yield pixels_of(image.resize((tile, tile), self.resample))
+                yield padded([image.crop((left, top, left + tile, top + tile))], self._tile)
+            yield padded([image.resize((tile, tile), self.resample)], self._tile)
 
         return Plan(Layout(tuple(texts), (self._tile,) * (len(cells) + 1)), cut)
+
+    @property
+    def takes_video(self) -> bool:
+        return self.max_frames > 0
+
+    def plan_video(self, clip: Clip) -> Plan:
+        """Each sampled frame is an unsplit image."""
+        indices = self._sample(clip)
+        times = [divmod(int(index / clip.fps), 60) for index in indices]
+        openings = [
+            f"\nFrame from {minutes:02}:{seconds:02}:{OVERVIEW}" for minutes, seconds in times
+        ]
+        introduction = (
+            f"You are provided the following series of {num2words(len(indices))} frames "
+            f"from a {timedelta(seconds=int(clip.duration_s))} [H:MM:SS] video.\n"
+        )
+        texts = [introduction + openings[0], *(FENCE + text for text in [*openings[1:], "\n\n"])]
+        cut_frame = self.cheapest().plan_image(clip.size).cut
+        return Plan(
+            Layout(tuple(texts), (self._tile,) * len(indices)),
+            lambda frames: (next(cut_frame(frames)) for _ in indices),
+            tuple(indices),
+        )
+
+    def _sample(self, clip: Clip) -> list[int]:
+        count = max(1, min(round(self.fps * clip.duration_s), self.max_frames))
+        first, last = 0, clip.num_frames - 1
+        if clip.duration_s - 2 > self.max_frames * self.fps:  # a long clip loses a second each end
+            first, last = int(clip.fps), min(last, int(clip.num_frames - clip.fps))
+        return sorted(set(np.linspace(first, last, count, dtype=int).tolist()))
 
     @property
     def _tile(self) -> UnitShape:

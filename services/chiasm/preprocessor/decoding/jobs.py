@@ -7,6 +7,7 @@ from typing import Literal
 from PIL.Image import Image
 
 from chiasm.cache.keys import unit_key
+from chiasm.errors import InvalidRequest
 from chiasm.models.media import MediaRules, Plan
 from chiasm.preprocessor.decoding.images import ImageFile
 from chiasm.units import Layout
@@ -19,10 +20,26 @@ class Recipe:
     kind: Literal["image", "video"]
     rules: MediaRules
     max_pixels: int
+    max_frames: int = 1
 
     def open(self, file: bytes) -> tuple[Plan, Callable[[], Iterator[Image]]]:
-        image = ImageFile(file, self.max_pixels)
-        return self.rules.plan_image(image.size), lambda: iter([image.decode()])
+        """The file's plan, and a function that decodes the frames that the plan wants."""
+        if self.kind == "image":
+            image = ImageFile(file, self.max_pixels)
+            return self.rules.plan_image(image.size), lambda: iter([image.decode()])
+        # FFmpeg is large, and most workers never see a video.
+        from chiasm.preprocessor.decoding.videos import VideoFile
+
+        video = VideoFile(file, self.max_pixels)
+        plan = self.rules.plan_video(video.clip)
+        if len(plan.frame_indices) > self.max_frames:
+            raise InvalidRequest(
+                f"The model would take {len(plan.frame_indices)} frames of this video; "
+                f"the limit is {self.max_frames}. "
+                "Shorten it, or set fps or max_frames in mm_processor_kwargs.",
+                code="too_many_frames",
+            )
+        return plan, lambda: video.frames(plan.frame_indices)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,161 @@
+"""The expected counts come from each family's reference implementations."""
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from chiasm.errors import InvalidRequest
+from chiasm.gateway.job import Media
+from chiasm.gateway.model import ServedModel
+from chiasm.gateway.prompt.conversation import Turn, render
+from chiasm.gateway.prompt.tokens import tokenize
+from chiasm.gateway.settings import GatewayOptions
+from chiasm.models.media import Clip
+from tests.support.checkpoints import FAMILY_NAMES, tower_sizes, write_checkpoint
+from tests.support.towers import cut, encode, family_of, runner_of
+
+# Patch rows and columns: Kimi-VL at 4096 patches and at 16384, Kimi-K2.5. A video chunk's tokens.
+KIMI = {
+    (1, 1): [(2, 2), (2, 2), (2, 2), 1],
+    (28, 28): [(2, 2), (2, 2), (2, 2), 1],
+    (29, 29): [(4, 4), (4, 4), (4, 4), 4],
+    (224, 224): [(16, 16), (16, 16), (16, 16), 64],
+    (640, 480): [(36, 46), (36, 46), (36, 46), 414],
+    (896, 896): [(64, 64), (64, 64), (64, 64), 1024],
+    (1000, 1000): [(66, 66), (72, 72), (72, 72), 1089],
+    (1280, 720): [(50, 86), (52, 92), (52, 92), 1075],
+    (1920, 1080): [(48, 86), (78, 138), (78, 138), 1032],
+    (1080, 1920): [(86, 48), (138, 78), (138, 78), 1032],
+    (4032, 3024): [(56, 74), (112, 148), (112, 148), 1036],
+    (8000, 100): [(8, 510), (8, 510), (8, 512), 1024],  # Kimi-VL's reference refuses this one
+}
+# Aria's real area and its crops when split at 980 and 490; SmolVLM's placeholders; with markers.
+TILED = {
+    (1, 1): [(980, 980), 5, 5, 1088, 1127],
+    (224, 224): [(980, 980), 5, 5, 1088, 1127],
+    (640, 480): [(980, 735), 7, 7, 832, 862],
+    (896, 896): [(980, 980), 5, 5, 1088, 1127],
+    (1000, 1000): [(980, 980), 5, 5, 1088, 1127],
+    (1280, 720): [(980, 551), 3, 3, 832, 862],
+    (1920, 1080): [(980, 551), 3, 9, 832, 862],
+    (1080, 1920): [(551, 980), 3, 9, 832, 863],
+    (4032, 3024): [(980, 735), 7, 7, 832, 862],
+    (8000, 100): [(980, 336), 9, 9, 320, 332],
+}
+SIDES = st.one_of(st.integers(1, 60), st.integers(1, 9000), st.integers(1, 65535))
+
+
+def prompt_tokens(model, layouts):
+    parts = [Media("image", "", False, "")] * len(layouts)
+    prompt = render(model, [Turn("user", parts)], {})
+    return tokenize(prompt, layouts, model.tokenizer, model.family.chat, 10**6)
+
+
+def test_kimi(tiny, tmp_path):
+    larger = write_checkpoint("kimi-vl", tmp_path, preprocessor_config={"in_token_limit": 16384})
+    all_rules = [family_of(folder).media for folder in (tiny("kimi-vl"), larger, tiny("kimi-k2.5"))]
+    for size, (*grids, chunk_tokens) in KIMI.items():
+        for rules, (rows, columns) in zip(all_rules, grids, strict=True):
+            (unit,) = rules.plan_image(size).layout.units
+            assert (unit.height, unit.width) == (rows * 14, columns * 14), size
+            assert unit.num_rows == rows * columns // 4
+        assert all_rules[2].plan_video(Clip(size, 4, 2)).layout.num_rows == chunk_tokens
+
+
+def test_kimi_k25_video_chunks(tiny):
+    layout = family_of(tiny("kimi-k2.5")).media.plan_video(Clip((640, 360), 150, 30)).layout
+    units = [(u.frames, u.height // 14, u.width // 14, u.num_rows) for u in layout.units]
+    assert units == [(4, 26, 46, 299), (4, 26, 46, 299), (2, 26, 46, 299)]
+
+
+def test_aria(tiny):
+    rules = family_of(tiny("aria")).media
+    for size, (area, *crops, _, _) in TILED.items():
+        ((shape, pixels),) = cut(rules.plan_image(size), Image.new("RGB", size, "white"))
+        assert shape.num_rows == 256
+        assert Image.fromarray(pixels[0]).getbbox() == (0, 0, *area)
+        for side, rows, count in zip((980, 490), (256, 128), crops, strict=True):
+            split = rules.with_options({"split_image": True, "max_image_size": side})
+            assert [u.num_rows for u in split.plan_image(size).layout.units] == [rows] * count, size
+
+
+def test_smolvlm(smolvlm):
+    model = ServedModel.load(GatewayOptions(model=str(smolvlm)))
+    around = len(
+        model.tokenizer.encode(
+            model.tokenizer.mark("<|im_start|>User:<end_of_utterance>\nAssistant:")
+        )
+    )
+    for size, (*_, placeholders, with_markers) in TILED.items():
+        layout = model.family.media.plan_image(size).layout
+        assert layout.num_rows == placeholders
+        assert len(prompt_tokens(model, [layout]).token_ids) == around + with_markers
+
+
+@pytest.fixture(scope="module", params=FAMILY_NAMES)
+def shallow(request, tmp_path_factory):
+    """With no layers, a tower is quick at any size, and still makes its rows."""
+    folder = tmp_path_factory.mktemp("shallow")
+    write_checkpoint(request.param, folder, config=tower_sizes(num_hidden_layers=0))
+    return ServedModel.load(GatewayOptions(model=str(folder))), runner_of(folder)
+
+
+@settings(max_examples=12)
+@given(st.tuples(SIDES, SIDES).filter(lambda size: size[0] * size[1] < 10**7), st.booleans())
+@example((1, 1), False)
+@example((65535, 1), False)
+@example((3, 9000), False)
+def test_count_equals_placeholders_equals_rows(shallow, size, low):
+    model, runner = shallow
+    rules = model.family.media.cheapest() if low else model.family.media
+    plan = rules.plan_image(size)
+    embeddings = encode(runner, cut(plan, Image.new("RGB", size)))
+    tokens = prompt_tokens(model, [plan.layout])
+    assert [len(embedding) for embedding in embeddings] == [rows for _, rows in tokens.spans]
+    assert tokens.token_ids.count(model.family.chat.placeholder_id) == plan.layout.num_rows > 0
+    assert sum(map(len, embeddings)) == plan.layout.num_rows
+
+
+@settings(max_examples=400)
+@given(st.tuples(SIDES, SIDES))
+@example((7651, 530))
+def test_the_encoder_and_the_decoder_take_every_unit(shallow, size):
+    rules = shallow[0].family.media
+    for unit in (
+        rules.plan_image(size).layout.units + rules.cheapest().plan_image(size).layout.units
+    ):
+        assert rules.makes(unit)
+        assert unit.num_rows <= rules.max_unit_rows
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "rows"),
+    [
+        # 91 x 51 patches shrink by the root of 256 / 4641, to 300 x 169 pixels.
+        ("kimi-vl", {"in_token_limit": 256}, 11 * 7),
+        ("kimi-k2.5", {"in_patch_limit": 256}, 11 * 7),
+        ("aria", {"max_image_size": 490}, 128),
+        ("smolvlm", {"do_image_splitting": False}, 81),
+        ("smolvlm", {"size": {"longest_edge": 768}}, 5 * 81),
+    ],
+)
+def test_options_change_the_layout_and_the_source_key(tiny, family, options, rows):
+    rules = family_of(tiny(family)).media
+    assert rules.with_options(options).plan_image((1280, 720)).layout.num_rows == rows
+    assert repr(rules.with_options(options)) != repr(rules) == repr(rules.with_options({}))
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "problem"),
+    [
+        ("kimi-vl", {"in_token_limit": 4097}, "in_token_limit: the most .* 4096"),
+        ("kimi-k2.5", {"max_pixels": 9}, "max_pixels: .* takes: fps, max_frames, in_patch_limit"),
+        ("aria", {"max_image_size": 500}, "490 or 980"),
+        ("aria", {"split_image": "no"}, "split_image: .*boolean"),
+        ("smolvlm", {"size": {"longest_edge": 2305}}, "2304"),
+    ],
+)
+def test_bad_options_are_named(tiny, family, options, problem):
+    with pytest.raises(InvalidRequest, match=problem):
+        family_of(tiny(family)).media.with_options(options)

@@ -1,0 +1,31 @@
+"""Tiny checkpoints, as they come or with changed settings."""
+
+import copy
+from dataclasses import replace
+
+from chiasm.models.registry import FAMILIES
+from chiasm.models.tiny_writer import write_tiny_model
+
+FAMILY_NAMES = ["kimi-vl", "kimi-k2.5", "aria", "smolvlm"]
+
+
+def merged(base, changes):
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    return copy.deepcopy(base) | {k: merged(base.get(k), v) for k, v in changes.items()}
+
+
+def write_checkpoint(family, folder, seed=0, **changes):
+    """Each keyword names a JSON file, and gives the values to merge into it."""
+    model = FAMILIES[family].tiny()
+    files = merged(dict(model.files), {f"{name}.json": value for name, value in changes.items()})
+    write_tiny_model(replace(model, files=files), folder, seed)
+    return folder
+
+
+def tower_sizes(**sizes):
+    """Changes to a config, in both of the spellings that the families use."""
+    config = {"vision_config": sizes | {f"vt_{name}": size for name, size in sizes.items()}}
+    if "hidden_size" in sizes:
+        config["projection_hidden_size"] = sizes["hidden_size"]
+    return config

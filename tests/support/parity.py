@@ -1,0 +1,31 @@
+"""A reply of the whole stack, against a reference."""
+
+import torch
+
+from tests.support.photos import user
+
+TOLERANCE = 1e-3  # on log-probabilities
+
+
+def ask(stack, parts, max_tokens=12, **extra):
+    return stack.chat(
+        user(*parts),
+        max_tokens=max_tokens,
+        logprobs=True,
+        top_logprobs=5,
+        extra={"ignore_eos": True} | extra,
+    )
+
+
+def assert_matches(reply, reference, parts, tolerance=TOLERANCE, **options):
+    """The reference scores our answer in one pass. It is its greedy one if each token is on top."""
+    (choice,) = reply.choices
+    prompt, expected = reference.score(parts, choice.token_ids, **options)
+    assert reply.prompt_token_ids == prompt
+    actual = torch.tensor(
+        [[t.logprob for t in step.top_logprobs] for step in choice.logprobs.content]
+    )
+    error = (actual - expected.topk(5).values).abs().max()
+    print(f"largest error in log-probabilities: {error:.1e}")
+    assert error < tolerance
+    assert choice.token_ids == expected.argmax(-1).tolist()
