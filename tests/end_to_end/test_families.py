@@ -89,7 +89,7 @@ def test_a_family_without_video_says_so(tiny_stack, family):
 
 
 @pytest.mark.parametrize(
-    ("family", "size", "rows"), [("kimi-vl", (7140, 139), 1275), ("kimi-k2.5", (7651, 530), 4446)]
+    ("family", "size", "rows"), [("kimi-vl", (6759, 153), 1338), ("kimi-k2.5", (7291, 503), 4464)]
 )
 def test_the_largest_unit_passes_through_the_engine(tiny_stack, reference, family, size, rows):
     """The other families' units all have the largest size."""

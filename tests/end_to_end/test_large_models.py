@@ -2,10 +2,11 @@
 
 import pytest
 
+from chiasm.machine import free_port
 from tests.support.checkpoints import tower_sizes, write_checkpoint
 from tests.support.parity import ask, assert_matches
 from tests.support.photos import noise, photo
-from tests.support.processes import RedisServer, Serve
+from tests.support.processes import RedisServer, Serve, flags, run_chiasm
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
@@ -14,10 +15,10 @@ pytestmark = [pytest.mark.engine, pytest.mark.slow]
     ("family", "options"),
     [
         ("aria", {"tensor_parallel_size": 2}),
-        ("kimi-k2.5", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
+        ("kimi-k2.5", {"tensor_parallel_size": 2}),
         ("kimi-vl", {"pipeline_parallel_size": 2}),
     ],
-    ids=["tensor", "expert", "pipeline"],
+    ids=["tensor-aria", "tensor-kimi", "pipeline"],
 )
 def test_two_workers_give_the_references_answer(tiny, reference, family, options):
     parts = [photo("chelsea"), "Describe this."]
@@ -25,12 +26,22 @@ def test_two_workers_give_the_references_answer(tiny, reference, family, options
         assert_matches(ask(stack.wait_ready(), parts), reference(family), parts)
 
 
+def test_expert_parallelism_is_refused_on_a_cpu(tiny):
+    result = run_chiasm(
+        "decoder",
+        tiny("kimi-vl"),
+        "--enable-expert-parallel",
+        *flags(port=free_port(), metrics_port=free_port()),
+    )
+    assert "cannot take --enable-expert-parallel" in result.stderr
+
+
 def test_eight_of_the_largest_units_at_kimi_k25s_width(tmp_path):
-    width, rows = 7168, 4446
+    width, rows = 7168, 4464
     narrow = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
     config = tower_sizes(num_hidden_layers=0) | {"text_config": {"hidden_size": width} | narrow}
     folder = write_checkpoint("kimi-k2.5", tmp_path, config=config)
-    parts = [noise((7651, 530), seed) for seed in range(8)]
+    parts = [noise((7291, 503), seed) for seed in range(8)]
     with (
         RedisServer(maxmemory="2gb") as redis,
         Serve(folder, redis_url=redis.url, redis_timeout=30, max_model_len=36000) as stack,

@@ -119,7 +119,7 @@ def test_count_equals_placeholders_equals_rows(shallow, size, low):
 
 @settings(max_examples=400)
 @given(st.tuples(SIDES, SIDES))
-@example((7651, 530))
+@example((7291, 503))
 def test_the_encoder_and_the_decoder_take_every_unit(shallow, size):
     rules = shallow[0].family.media
     for unit in (

@@ -19,7 +19,9 @@ def write_checkpoint(family, folder, seed=0, **changes):
     """Each keyword names a JSON file, and gives the values to merge into it."""
     model = FAMILIES[family].tiny()
     files = merged(dict(model.files), {f"{name}.json": value for name, value in changes.items()})
-    write_tiny_model(replace(model, files=files), folder, seed)
+    width = files["config.json"]["vision_config"]["hidden_size"]
+    unused = dict.fromkeys(model.unused, (width,))
+    write_tiny_model(replace(model, files=files, unused=unused), folder, seed)
     return folder
 
 

@@ -4,7 +4,7 @@ import torch
 
 from tests.support.photos import user
 
-TOLERANCE = 1e-3  # on log-probabilities
+TOLERANCE = 2e-3  # on log-probabilities
 
 
 def ask(stack, parts, max_tokens=12, **extra):

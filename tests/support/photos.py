@@ -4,8 +4,11 @@ import base64
 from io import BytesIO
 
 import numpy as np
+import pillow_heif
 import skimage.data
 from PIL import Image
+
+pillow_heif.register_heif_opener()
 
 
 def photo(name, size=None):

@@ -94,7 +94,7 @@ class Process:
 
     def __exit__(self, *failure):
         self.kill()
-        print(self.log[-6000:])  # pytest shows this if the test failed
+        print(self.log[-20000:])  # pytest shows this if the test failed
         self._log.close()
 
 
@@ -172,6 +172,15 @@ class Gateway(Process, Metrics):
         time.sleep(0.1)
         with suppress(httpx.TransportError):
             return self.http.get("/ready").status_code == 200
+
+    def wait_for_decoders(self, count=1):
+        """For a gateway that has no preprocessor, and so never turns ready."""
+
+        def found():
+            with suppress(httpx.TransportError):
+                return self.metric("chiasm_peers", role="decoder", state="ready") == count
+
+        wait_until(found, 60)
 
     def async_client(self):
         return openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)

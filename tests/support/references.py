@@ -81,7 +81,11 @@ class ProcessorReference:
             frames = np.stack(video.frames())
             fps = float(video.fps)
             metadata = VideoMetadata(len(frames), fps=fps, duration=len(frames) / fps)
-            options |= {"videos": [frames], "video_metadata": [metadata], "do_sample_frames": True}
+            options |= {
+                "videos": [[frames]],
+                "video_metadata": [[metadata]],
+                "do_sample_frames": True,
+            }
         text = self.processor.apply_chat_template(messages, add_generation_prompt=True)
         inputs = self.processor(text=text, return_tensors="pt", **options)
         inputs.pop("num_crops", None)

@@ -1,6 +1,7 @@
 """Makes a command's flags from a settings class, so each setting is declared once."""
 
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -50,6 +51,10 @@ def settings_command(app: typer.Typer) -> Callable[[Callable[[Any], None]], None
 
 def _build(kind: type[Settings], flags: dict[str, Any]) -> Settings:
     """A flag wins over its variable, and the variable over the default."""
+    # An unset shell variable or an empty Secret must not open the server to everyone.
+    keys = flags.get("api_key", os.environ.get(variable("api_key")))
+    if "api_key" in kind.model_fields and keys is not None and not "".join(keys).strip(" ,\n"):
+        raise StartupError("--api-key (CHIASM_API_KEY) is set, but empty")
     try:
         return kind(**flags)
     except ValidationError as error:

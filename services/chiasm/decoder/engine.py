@@ -53,6 +53,15 @@ class Engine:
         # This process, the engine core and each worker hold a request's embeddings until it ends.
         self.embedding_copies: int = config.parallel_config.world_size + 2
 
+    async def warm_up(self) -> None:
+        config = self._llm.vllm_config
+        if (
+            config.device_config.device_type == "cpu"
+            and config.parallel_config.pipeline_parallel_size > 1
+        ):
+            # Later stages allocate their input buffers in the warm-up, which eager mode skips.
+            await self._llm.collective_rpc("execute_dummy_batch")
+
     async def generate(
         self, start: pb.GenerateStart, embeddings: Mapping[bytes, Embedding]
     ) -> AsyncGenerator[pb.Tokens, None]:

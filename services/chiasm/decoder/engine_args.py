@@ -74,7 +74,12 @@ def build_engine_args(options: DecoderOptions, family: Family, folder: Path) -> 
 
 def _adapt_to_cpu(args: AsyncEngineArgs, options: DecoderOptions, family: Family) -> None:
     config = family.language.config
+    if args.enable_expert_parallel:
+        # The kernel ignores the expert map and reads past its weights: a crash or a wrong answer.
+        raise StartupError("vLLM's CPU kernel for experts cannot take --enable-expert-parallel")
     args.enforce_eager = True
+    # Even so the expert router would be compiled, which needs a C++ compiler and 15 seconds.
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"
     if "kv_lora_rank" in config:
         # The compiled rotary op silently gives wrong results for latent attention.
         args.compilation_config.custom_ops = ["all", "-rotary_embedding"]

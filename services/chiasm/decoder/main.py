@@ -38,6 +38,7 @@ async def load(options: DecoderOptions) -> AsyncIterator[Service]:
             # In a thread, so that health checks are answered meanwhile.
             family, engine, description = await asyncio.to_thread(_start, options, Path(folder))
             with closing(engine):
+                await engine.warm_up()
                 store = CacheStore(redis, options)
                 service = DecoderService(family, description, engine, store, options)
                 yield Service(description, service.handle, engine.watch)

@@ -1,5 +1,6 @@
 """One sequence's way through a decoder: check, admit, gather embeddings, generate."""
 
+import asyncio
 from collections.abc import Mapping
 from contextlib import aclosing
 from typing import TypeAlias
@@ -10,6 +11,7 @@ from chiasm.budget import Budget
 from chiasm.cache.store import CacheStore
 from chiasm.concurrency import off_loop
 from chiasm.decoder.engine import Engine, as_tensor
+from chiasm.decoder.grammar import check_grammar
 from chiasm.decoder.settings import DecoderOptions
 from chiasm.errors import InvalidRequest, RequestError, Unavailable
 from chiasm.models.family import Family
@@ -55,6 +57,8 @@ class DecoderService:
             self._prefill_tokens.take(len(start.token_ids)) as prefill,
             self._embedding_bytes.take(span_bytes * self._engine.embedding_copies),
         ):
+            if start.sampling.structural_tag:
+                await asyncio.to_thread(check_grammar, start.sampling.structural_tag)
             embeddings = await self._gather(stream, start, specs) if specs else {}
             async with aclosing(self._engine.generate(start, embeddings)) as outputs:
                 async for tokens in outputs:

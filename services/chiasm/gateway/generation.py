@@ -97,7 +97,7 @@ class Generation:
             metrics.FIRST_TOKEN_SECONDS.labels(kind).observe(now - self.visit.arrived)
 
     async def _relay(self, stream: Stream, tokens: pb.Tokens, choice: Output) -> None:
-        reader = ChoiceReader(self.model, self.job, choice.index)
+        reader = ChoiceReader(self.model.tokenizer, self.job, choice.index)
         while True:
             arrived = time.perf_counter()
             output = reader.read(tokens)

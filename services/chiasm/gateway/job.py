@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from chiasm.budget import Hold
 from chiasm.gateway import metrics
+from chiasm.models.markup import ThoughtFormat, ToolFormat
 from chiasm.v1.decoder_pb2 import Sampling
 
 
@@ -36,6 +37,11 @@ class OutputRules:
     stop: Sequence[str] = ()
     include_stop: bool = False
     skip_special_tokens: bool = True
+    end_texts: Sequence[str] = ()  # the model's own end markers
+    thought: ThoughtFormat | None = None
+    starts_thinking: bool = False  # the prompt has opened the thought
+    tools: ToolFormat | None = None
+    parallel_calls: bool = True
 
 
 @dataclass(frozen=True)
@@ -72,20 +78,43 @@ class ScoredToken:
         return self.data.decode(errors="replace")
 
 
+@dataclass(frozen=True)
+class ToolCall:
+    """A call, or a piece of one. Only its first piece has the id and the name."""
+
+    index: int
+    arguments: str = ""
+    id: str = ""
+    name: str = ""
+
+
 @dataclass
 class Output:
     """What a choice has said: since the last time, or in all."""
 
     index: int
+    reasoning: str = ""
     content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[ScoredToken] = field(default_factory=list)
+    num_reasoning_tokens: int = 0
     finish_reason: str | None = None
 
+    def add_call(self, piece: ToolCall) -> None:
+        if self.tool_calls and (last := self.tool_calls[-1]).index == piece.index:
+            self.tool_calls[-1] = replace(last, arguments=last.arguments + piece.arguments)
+        else:
+            self.tool_calls.append(piece)
+
     def extend(self, more: "Output") -> None:
+        self.reasoning += more.reasoning
         self.content += more.content
+        for piece in more.tool_calls:
+            self.add_call(piece)
         self.token_ids += more.token_ids
         self.logprobs += more.logprobs
+        self.num_reasoning_tokens += more.num_reasoning_tokens
         self.finish_reason = more.finish_reason
 
 
@@ -98,3 +127,13 @@ class Result:
     @property
     def num_completion_tokens(self) -> int:
         return sum(len(choice.token_ids) for choice in self.choices)
+
+    @property
+    def num_values(self) -> int:
+        """Roughly how many values a reply will hold."""
+        scores = (len(token.alternatives) + 1 for c in self.choices for token in c.logprobs)
+        return self.num_completion_tokens + 10 * sum(scores)
+
+    @property
+    def num_reasoning_tokens(self) -> int:
+        return sum(choice.num_reasoning_tokens for choice in self.choices)

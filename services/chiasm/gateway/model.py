@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 
+from chiasm.errors import StartupError
 from chiasm.gateway.prompt.template import ChatTemplate, read_template
 from chiasm.gateway.prompt.tokenizer import MarkingTokenizer
 from chiasm.gateway.settings import GatewayOptions
 from chiasm.models import identity
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.family import Family
-from chiasm.models.registry import load_family
+from chiasm.models.markup import ThoughtFormat
+from chiasm.models.registry import THOUGHT_FORMATS, load_family
 from chiasm.models.vocabulary import load_vocabulary
 
 SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -20,6 +22,7 @@ class ServedModel:
     family: Family
     tokenizer: MarkingTokenizer
     template: ChatTemplate
+    thought: ThoughtFormat | None
     sampling_defaults: dict[str, float]
     config_id: str
     tokenizer_id: str
@@ -39,11 +42,15 @@ class ServedModel:
         defaults = {k: generation[k] for k in SAMPLING_DEFAULTS if generation.get(k) is not None}
         if generation.get("do_sample") is False:
             defaults["temperature"] = 0
+        thoughts = {"auto": chat.thought, "none": None, **THOUGHT_FORMATS}
+        if options.reasoning_parser not in thoughts:
+            raise StartupError(f"--reasoning-parser must be one of {', '.join(thoughts)}")
         return cls(
             names=options.served_model_name or [options.model],
             family=family,
             tokenizer=tokenizer,
             template=ChatTemplate(template, chat, tokenizer, vocabulary.special_tokens),
+            thought=thoughts[options.reasoning_parser],
             sampling_defaults=defaults,
             config_id=identity.config_id(family),
             tokenizer_id=identity.tokenizer_id(checkpoint, family),

@@ -5,6 +5,15 @@ from chiasm.settings import GIB, MIB, Bytes, CommaList, Port, Settings
 
 class GatewayOptions(Settings):
     port: Port = Field(8000, description="The HTTP port.")
+    api_key: CommaList = Field(
+        [], repr=False, description="Keys that clients may present. By default, none is needed."
+    )
+    allowed_origins: CommaList = Field(
+        [], description="Origins, or *, whose web pages may call the API (CORS)."
+    )
+    reasoning_parser: str = Field(
+        "auto", description="How thoughts are marked: auto, none, kimi (Kimi-VL) or kimi_k2."
+    )
     max_body_bytes: Bytes = Field(ByteSize(128 * MIB), description="The largest request body.")
     max_json_depth: int = Field(64, gt=0, le=200, description="The deepest nesting in a body.")
     max_images: int = Field(256, ge=0, description="The most images in one request.")

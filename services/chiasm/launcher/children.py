@@ -116,7 +116,7 @@ def _environment(
     """Settings go by variable, since anyone on the machine can read a command line."""
     values = {name: getattr(settings, name) for name in options.model_fields} | wiring
     inherited = {k: v for k, v in os.environ.items() if not k.upper().startswith("CHIASM_")}
-    given = {f"CHIASM_{k.upper()}": _text(v) for k, v in values.items() if v is not None}
+    given = {f"CHIASM_{k.upper()}": _text(v) for k, v in values.items() if v not in (None, [])}
     quiet = {} if settings.log_level == "debug" else QUIET
     return (
         quiet | inherited | given | {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1"}

@@ -117,8 +117,9 @@ def _welcome(settings: ServeSettings) -> str:
         "messages": [{"role": "user", "content": "What is the capital of France?"}],
         "max_tokens": 32,
     }
+    key = '-H "Authorization: Bearer $KEY" ' if settings.api_key else ""
     return (
         f"Chiasm is ready at {url}. Try:\n\n"
-        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' "
+        f"  curl {url}/v1/chat/completions {key}-H 'Content-Type: application/json' "
         f"-d {shlex.quote(json.dumps(request))}\n"
     )

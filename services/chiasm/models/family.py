@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.markup import ThoughtFormat, ToolFormat
 from chiasm.models.media import MediaRules
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]  # by tensor name
@@ -26,6 +27,8 @@ class ChatFormat:
     end_texts: tuple[str, ...] = ()  # end markers that are plain text in the vocabulary
     control_tokens: tuple[str, ...] = ()  # those that the tokenizer does not mark as special
     video_marker: str | None = None  # what the template writes for a video, if it knows videos
+    thought: ThoughtFormat | None = None
+    tools: ToolFormat | None = None  # if the model was trained on tools
     tokenizer_file: str = "tokenizer.json"
     tokenizer_json: Callable[[Checkpoint], str] = published_tokenizer
 

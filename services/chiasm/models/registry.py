@@ -24,6 +24,8 @@ FAMILIES = {
     "aria": Registration(("aria",), aria.load, aria.tiny_aria),
     "smolvlm": Registration(("smolvlm", "idefics3"), smolvlm.load, smolvlm.tiny_smolvlm),
 }
+# By the names that --reasoning-parser takes, which are vLLM's.
+THOUGHT_FORMATS = {"kimi": kimi.VL_THOUGHT, "kimi_k2": kimi.K25_THOUGHT}
 
 
 def load_family(checkpoint: Checkpoint) -> Family:

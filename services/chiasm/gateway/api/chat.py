@@ -1,86 +1,124 @@
 """POST /v1/chat/completions"""
 
-import time
-import uuid
-from dataclasses import replace
 from typing import Any
 
 from pydantic import Field
 
-from chiasm.gateway.api.fields import GenerationFields, Limit, model_name
+from chiasm.errors import InvalidRequest
+from chiasm.gateway.api import replies
+from chiasm.gateway.api.controls import DialogueFields
+from chiasm.gateway.api.fields import Limit, model_name
 from chiasm.gateway.api.messages import Message
-from chiasm.gateway.job import Job, Output, Result, ScoredToken
+from chiasm.gateway.job import Job, Output, Result, ToolCall
 from chiasm.gateway.model import ServedModel
 from chiasm.gateway.pipeline import Pipeline
-from chiasm.gateway.prompt.conversation import render
+from chiasm.gateway.prompt.dialogue import Dialogue
 from chiasm.gateway.web.exchange import Exchange
 
 
-class ChatRequest(GenerationFields):
+class ChatRequest(DialogueFields):
     messages: list[Message] = Field(min_length=1)
     max_completion_tokens: Limit | None = None
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=20)
-    mm_processor_kwargs: dict[str, Any] = {}
+    include_reasoning: bool = True
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    def conversation(self, model: ServedModel) -> Dialogue:
+        return self.dialogue(
+            model,
+            [message.turn(f"messages[{index}]") for index, message in enumerate(self.messages)],
+            answer_format=self.answer_format(),
+            add_generation_prompt=self.add_generation_prompt,
+            continuing=self.continue_final_message,
+        )
 
     def job(self, model: ServedModel) -> Job:
-        turns = [message.turn(f"messages[{i}]") for i, message in enumerate(self.messages)]
-        prompt = replace(
-            render(model, turns, {}),
-            cache_salt=self.cache_salt,
-            media_options=self.mm_processor_kwargs,
-        )
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
         limit = self.max_completion_tokens or self.max_tokens
         sampling = self.sampling(model, limit, self.top_logprobs if self.logprobs else None)
-        return Job(prompt, sampling, self.output_rules(), self.n)
+        return self.completed(
+            self.conversation(model).job(model, sampling, self.output_rules(model))
+        )
 
 
 async def handle(pipeline: Pipeline, exchange: Exchange, body: dict[str, Any]) -> None:
     request = await exchange.work_on_body(ChatRequest.parse, body)
     name = model_name(pipeline.model, request.model)
     job = await exchange.work_on_body(request.job, pipeline.model)
-    head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": name}
+    await (_stream if request.stream else _answer)(pipeline, exchange, request, job, name)
 
-    def entry(token: ScoredToken) -> dict[str, Any]:
-        return {"token": token.text, "logprob": token.logprob, "bytes": list(token.data)}
 
-    def choice(output: Output, key: str) -> dict[str, Any]:
-        scored = [
-            entry(token) | {"top_logprobs": list(map(entry, token.alternatives))}
-            for token in output.logprobs
-        ]
-        return {
-            "index": output.index,
-            key: {"role": "assistant", "content": output.content},
-            "logprobs": {"content": scored} if request.logprobs else None,
-            "finish_reason": output.finish_reason,
-        } | ({"token_ids": output.token_ids} if request.return_token_ids else {})
+async def _answer(
+    pipeline: Pipeline, exchange: Exchange, request: ChatRequest, job: Job, name: str
+) -> None:
+    result = await pipeline.run(job, exchange.visit)
 
-    if not request.stream:
-        result = await pipeline.run(job, exchange.visit)
-        reply = head | {"object": "chat.completion", "usage": usage(result)}
-        reply["choices"] = [choice(output, "message") for output in result.choices]
-        if request.return_token_ids:
-            reply["prompt_token_ids"] = result.prompt_token_ids
-        await exchange.send_json(reply)
-        return
+    def choice(output: Output) -> dict[str, Any]:
+        silent = not output.content and (output.tool_calls or output.reasoning)
+        message = {"role": "assistant", "content": None if silent else output.content}
+        message |= {"refusal": None} | _reasoning(request, output)
+        calls = {"tool_calls": list(map(_call, output.tool_calls))} if output.tool_calls else {}
+        return _choice(request, output) | {"message": message | calls}
 
-    head["object"] = "chat.completion.chunk"
+    def reply() -> dict[str, Any]:
+        fields = replies.head("chatcmpl", "chat.completion", name) | _prompt_ids(request, result)
+        return fields | {
+            "choices": list(map(choice, result.choices)),
+            "usage": replies.usage([result]),
+        }
+
+    await exchange.send_built(reply, result.num_values)
+
+
+async def _stream(
+    pipeline: Pipeline, exchange: Exchange, request: ChatRequest, job: Job, name: str
+) -> None:
+    fields = replies.head("chatcmpl", "chat.completion.chunk", name)
+    chunks = replies.Chunks(exchange, fields, request.stream_options)
+    begun: set[int] = set()
 
     async def send(result: Result, output: Output) -> None:
-        await exchange.send_event(head | {"choices": [choice(output, "delta")]})
+        if output.index not in begun:
+            begun.add(output.index)
+            opening = {"index": output.index, "logprobs": None, "finish_reason": None}
+            role = {"delta": {"role": "assistant", "content": ""}}
+            await chunks.send(opening | role, [result], **_prompt_ids(request, result))
+        delta = _reasoning(request, output)
+        if output.content:
+            delta["content"] = output.content
+        if output.tool_calls:
+            delta["tool_calls"] = [{"index": c.index} | _call(c) for c in output.tool_calls]
+        if delta or output.finish_reason or request.logprobs or request.return_token_ids:
+            await chunks.send(_choice(request, output) | {"delta": delta}, [result])
 
-    result = await pipeline.run(job, exchange.visit, send)
-    if request.stream_options.include_usage:
-        await exchange.send_event(head | {"choices": [], "usage": usage(result)})
-    await exchange.send_event("[DONE]")
+    await chunks.end([await pipeline.run(job, exchange.visit, send)])
 
 
-def usage(result: Result) -> dict[str, Any]:
-    prompt, completion = len(result.prompt_token_ids), result.num_completion_tokens
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": result.num_cached_tokens},
-    }
+def _choice(request: ChatRequest, output: Output) -> dict[str, Any]:
+    choice: dict[str, Any] = {"index": output.index, "finish_reason": output.finish_reason}
+    choice["logprobs"] = None
+    if request.logprobs:
+        choice["logprobs"] = {"content": replies.logprob_entries(output.logprobs), "refusal": None}
+    if request.return_token_ids:
+        choice["token_ids"] = output.token_ids
+    return choice
+
+
+def _reasoning(request: ChatRequest, output: Output) -> dict[str, Any]:
+    """Under both names, since clients read one or the other."""
+    if not (output.reasoning and request.include_reasoning):
+        return {}
+    return {"reasoning": output.reasoning, "reasoning_content": output.reasoning}
+
+
+def _call(call: ToolCall) -> dict[str, Any]:
+    if not call.id:
+        return {"function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _prompt_ids(request: ChatRequest, result: Result) -> dict[str, Any]:
+    return {"prompt_token_ids": result.prompt_token_ids} if request.return_token_ids else {}

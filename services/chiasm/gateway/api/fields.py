@@ -1,15 +1,18 @@
 """Validation, and the fields that the routes share."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from chiasm.errors import InvalidRequest, NotFound
-from chiasm.gateway.job import OutputRules
+from chiasm.gateway.api.unsupported import UNSUPPORTED
+from chiasm.gateway.job import Job, OutputRules
 from chiasm.gateway.model import SAMPLING_DEFAULTS, ServedModel
 from chiasm.v1.decoder_pb2 import Sampling
 
-Count = Annotated[int, Field(ge=0, lt=2**31)]
+MAX_CHOICES = 128
+
 Limit = Annotated[int, Field(ge=1, lt=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(max_length=1000)]
@@ -29,6 +32,7 @@ class Fields(BaseModel):
 
     @classmethod
     def parse(cls, body: Any, param: str = "") -> Self:
+        """The error names the field, and never quotes its value."""
         try:
             return cls.model_validate(body)
         except ValidationError as error:
@@ -51,7 +55,7 @@ class GenerationFields(Fields):
     model: str = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    n: int = Field(1, ge=1, le=128)
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
     max_tokens: Limit | None = None
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
@@ -61,12 +65,12 @@ class GenerationFields(Fields):
     frequency_penalty: Penalty = 0
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
     stop: list[Stop] = Field([], max_length=64)
-    stop_token_ids: list[int] = Field([], max_length=1024)
+    stop_token_ids: list[int] = Field([], max_length=64)
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    min_tokens: Count = 0
+    min_tokens: int = Field(0, ge=0, lt=2**31)
     ignore_eos: bool = False
     cache_salt: str = Field("", max_length=1024)
     return_token_ids: bool = False
@@ -76,21 +80,29 @@ class GenerationFields(Fields):
     def _one_stop(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
-    def sampling(
-        self, model: ServedModel, max_tokens: int | None, top_logprobs: int | None
-    ) -> Sampling:
+    @model_validator(mode="after")
+    def _refuse_unsupported(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            neutral = UNSUPPORTED.get(name)
+            if neutral is not None and value not in ([], "", *neutral):
+                raise InvalidRequest(
+                    f"{name} is not supported here.", name, "unsupported_parameter"
+                )
+        return self
+
+    def sampling(self, model: ServedModel, limit: int | None, top_logprobs: int | None) -> Sampling:
         check_token_ids(model, list(self.logit_bias), "logit_bias")
         check_token_ids(model, self.stop_token_ids, "stop_token_ids")
-        if max_tokens is not None and self.min_tokens > max_tokens:
+        if limit is not None and self.min_tokens > limit:
             raise InvalidRequest("min_tokens is over the token limit.", "min_tokens")
         given = self.model_dump(include=set(SAMPLING_DEFAULTS), exclude_none=True)
         chosen: dict[str, Any] = model.sampling_defaults | given
         chosen["top_k"] = max(0, chosen.get("top_k", 0))
-        if chosen.get("top_p") == 0:  # OpenAI's way to ask for the likeliest token only
+        if chosen.get("top_p", 1) < 1e-6:  # OpenAI's way to ask for the likeliest token only
             chosen |= {"top_p": 1, "top_k": 1}
         return Sampling(
             **chosen,
-            max_tokens=max_tokens,
+            max_tokens=limit,
             min_tokens=self.min_tokens,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
@@ -101,8 +113,17 @@ class GenerationFields(Fields):
             top_logprobs=top_logprobs,
         )
 
-    def output_rules(self) -> OutputRules:
-        return OutputRules(self.stop, self.include_stop_str_in_output, self.skip_special_tokens)
+    def output_rules(self, model: ServedModel) -> OutputRules:
+        return OutputRules(
+            stop=self.stop,
+            include_stop=self.include_stop_str_in_output,
+            skip_special_tokens=self.skip_special_tokens,
+            end_texts=() if self.ignore_eos else model.family.chat.end_texts,
+        )
+
+    def completed(self, job: Job, **prompt_fields: Any) -> Job:
+        prompt = replace(job.prompt, cache_salt=self.cache_salt, **prompt_fields)
+        return replace(job, prompt=prompt, num_choices=self.n)
 
 
 def check_token_ids(model: ServedModel, token_ids: list[int], param: str) -> None:

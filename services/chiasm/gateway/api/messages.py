@@ -1,25 +1,35 @@
 """Chat messages, as turns."""
 
+import json
 from typing import Any, Literal
 
 from pydantic import field_validator
 
 from chiasm.errors import InvalidRequest
 from chiasm.gateway.api.fields import Fields
-from chiasm.gateway.job import Media
+from chiasm.gateway.job import Media, ToolCall
 from chiasm.gateway.prompt.conversation import Turn
+
+Detail = Literal["auto", "low", "high", "original"]
+TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
+THOUGHT_TYPES = ("thinking", "reasoning", "reasoning_text")
 
 
 class MediaUrl(Fields):
     url: str
-    detail: Literal["auto", "low", "high", "original"] = "auto"
+    detail: Detail | None = None
 
 
 class Part(Fields):
-    type: str
+    """In the chat or the responses spelling. A client's `uuid` for an image is never trusted."""
+
+    type: str = ""
     text: str | None = None
+    refusal: str | None = None
+    thinking: str | None = None
     image_url: MediaUrl | None = None
     video_url: MediaUrl | None = None
+    detail: Detail | None = None
 
     @field_validator("image_url", "video_url", mode="before")
     @classmethod
@@ -27,24 +37,82 @@ class Part(Fields):
         return {"url": value} if isinstance(value, str) else value
 
     def read(self, param: str) -> str | Media:
-        if self.type == "text" and self.text is not None:
-            return self.text
-        if self.type == "image_url" and self.image_url:
-            return Media("image", self.image_url.url, self.image_url.detail == "low", param)
-        if self.type == "video_url" and self.video_url:
-            return Media("video", self.video_url.url, self.video_url.detail == "low", param)
-        raise InvalidRequest(f"{param}: A part must hold text, an image_url or a video_url.", param)
+        if self.image_url and self.type in ("image_url", "input_image", "image", ""):
+            low = (self.image_url.detail or self.detail) == "low"
+            return Media("image", self.image_url.url, low, param)
+        if self.video_url and self.type in ("video_url", "input_video", "video", ""):
+            low = (self.video_url.detail or self.detail) == "low"
+            return Media("video", self.video_url.url, low, param)
+        text = self.refusal if self.type == "refusal" else self.text
+        if text is not None and self.type in (*TEXT_TYPES, ""):
+            return text
+        raise InvalidRequest(
+            f"{param}: A part must hold text, an image_url or a video_url. "
+            "Audio, files and ready-made embeddings are not supported.",
+            param,
+        )
+
+
+def as_parts(content: Any) -> Any:
+    """Takes a string, or one part, where a list of parts belongs."""
+    parts = content if isinstance(content, list) else [content]
+    return [{"text": part} if isinstance(part, str) else part for part in parts]
+
+
+def read_parts(parts: list[Part], param: str) -> list[str | Media]:
+    return [
+        part.read(f"{param}[{index}]")
+        for index, part in enumerate(parts)
+        if part.type not in THOUGHT_TYPES
+    ]
+
+
+class CalledFunction(Fields):
+    name: str
+    arguments: str = "{}"
+
+    @field_validator("arguments", mode="before")
+    @classmethod
+    def _as_text(cls, value: Any) -> Any:
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value or "{}"
+
+
+class PastCall(Fields):
+    id: str = ""
+    function: CalledFunction
 
 
 class Message(Fields):
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: list[Part] = []
+    name: str | None = None
+    reasoning: str = ""
+    reasoning_content: str = ""
+    refusal: str = ""
+    tool_calls: list[PastCall] = []
+    tool_call_id: str = ""
 
-    @field_validator("content", mode="before")
-    @classmethod
-    def _plain_text(cls, value: Any) -> Any:
-        return [{"type": "text", "text": value}] if isinstance(value, str) else value
+    _parts = field_validator("content", mode="before")(as_parts)
 
     def turn(self, param: str) -> Turn:
-        parts = [part.read(f"{param}.content[{i}]") for i, part in enumerate(self.content)]
-        return Turn("system" if self.role == "developer" else self.role, parts)
+        extra = self.model_extra or {}
+        # Each of these is how some other API carries what would otherwise be lost here.
+        for name in ("function_call", "audio", "images"):
+            if extra.get(name):
+                raise InvalidRequest(f"{param}.{name} is not supported.", f"{param}.{name}")
+        if self.role == "user" and "content" not in self.model_fields_set:
+            raise InvalidRequest(f"{param}.content: Field required.", f"{param}.content")
+        if self.tool_calls and self.role != "assistant":
+            raise InvalidRequest(f"{param}: Only the assistant calls tools.", f"{param}.tool_calls")
+        thoughts = (p.thinking or p.text or "" for p in self.content if p.type in THOUGHT_TYPES)
+        return Turn(
+            role="system" if self.role == "developer" else self.role,
+            parts=read_parts(self.content, f"{param}.content") or [self.refusal],
+            name=self.name,
+            reasoning=self.reasoning_content or self.reasoning or "".join(thoughts),
+            tool_calls=[
+                ToolCall(index, call.function.arguments, call.id, call.function.name)
+                for index, call in enumerate(self.tool_calls)
+            ],
+            tool_call_id=self.tool_call_id,
+        )

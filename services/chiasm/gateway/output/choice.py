@@ -1,50 +1,107 @@
-"""Reads one choice's tokens."""
+"""Reads one choice: tokens, to characters, to thought, tool calls and content."""
 
 import codecs
 import math
+from collections.abc import Iterable
 
-from chiasm.gateway.job import Job, Output, ScoredToken
-from chiasm.gateway.model import ServedModel
+from chiasm.gateway.job import Job, Output, ScoredToken, ToolCall
 from chiasm.gateway.output.markers import MarkerScanner
+from chiasm.gateway.output.thoughts import ThoughtSplitter
+from chiasm.gateway.output.tools import ToolCallSplitter
+from chiasm.gateway.prompt.tokenizer import MarkingTokenizer
 from chiasm.v1 import decoder_pb2 as pb
 
 UNLIKELY = -9999.0  # OpenAI's stand-in for a log-probability that JSON cannot hold
-FINISH_REASONS = {pb.FINISH_REASON_STOP: "stop", pb.FINISH_REASON_LENGTH: "length"}
 
 
 class ChoiceReader:
-    def __init__(self, model: ServedModel, job: Job, index: int) -> None:
-        self._tokenizer = model.tokenizer
-        self._rules = job.output
+    """Goes token by token, so the result does not depend on how tokens were grouped."""
+
+    def __init__(self, tokenizer: MarkingTokenizer, job: Job, index: int) -> None:
+        rules = self._rules = job.output
+        self._tokenizer = tokenizer
         self._index = index
+        self._min_tokens = job.sampling.min_tokens
+        self._num_tokens = self._num_reasoning_tokens = 0
+        self._stopped = False
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
-        self._stop = MarkerScanner([*job.output.stop, *model.family.chat.end_texts])
+        self._end_of_turn = MarkerScanner(rules.end_texts)
+        self._stop = MarkerScanner(rules.stop)
+        self._thought = rules.thought and ThoughtSplitter(
+            rules.thought,
+            opened=rules.starts_thinking,
+            also_ends_at=rules.tools.section_begin if rules.tools else "",
+        )
+        constrained = bool(job.sampling.structural_tag)
+        self._calls = rules.tools and ToolCallSplitter(rules.tools, sound_json=constrained)
 
     def read(self, tokens: pb.Tokens) -> Output:
         output = Output(self._index)
-        for position, token_id in enumerate(tokens.token_ids):
+        token_ids, reason = list(tokens.token_ids), tokens.finish_reason
+        ended = reason == pb.FINISH_REASON_STOP
+        for position, token_id in enumerate(token_ids):
+            self._num_tokens += 1
             output.token_ids.append(token_id)
             if tokens.logprobs:
                 output.logprobs.append(self._scored(token_id, tokens.logprobs[position]))
-            if (
-                position == len(tokens.token_ids) - 1
-                and tokens.finish_reason == pb.FINISH_REASON_STOP
-            ):
-                break
-            text, marker, _ = self._stop.scan(self._text(token_id))
-            output.content += text
-            if marker:
-                output.finish_reason = "stop"
-                return output
-        if tokens.finish_reason:
-            output.content += self._stop.flush() + self._characters.decode(b"", final=True)
-            output.finish_reason = FINISH_REASONS[tokens.finish_reason]
-        return output
+            text = self._text(token_id, is_stop=ended and position == len(token_ids) - 1)
+            text, end_marker = self._until_marker(self._end_of_turn, text)
+            self._take_text(text, output)
+            if end_marker or self._stopped:
+                return self._finish(output, cut_off=False)
+        return self._finish(output, cut_off=not ended) if reason else output
 
-    def _text(self, token_id: int) -> str:
-        if self._rules.skip_special_tokens and token_id in self._tokenizer.special_ids:
+    def _text(self, token_id: int, *, is_stop: bool) -> str:
+        hidden = self._rules.skip_special_tokens and token_id in self._tokenizer.special_ids
+        if hidden or (is_stop and not self._rules.include_stop):
             return ""
         return self._characters.decode(self._tokenizer.token_bytes(token_id))
+
+    def _take_text(self, text: str, output: Output) -> None:
+        if (thought := self._thought) and not thought.answering:
+            reasoning, text = thought.split(text)
+            output.reasoning += reasoning
+            if thought.has_thought:
+                output.num_reasoning_tokens += self._num_tokens - self._num_reasoning_tokens
+                self._num_reasoning_tokens = self._num_tokens
+        self._take_answer(self._calls.split(text) if self._calls else [text], output)
+
+    def _take_answer(self, pieces: Iterable[str | ToolCall], output: Output) -> None:
+        """Stop strings apply to content alone: in a thought they would leave no answer."""
+        for piece in pieces:
+            if self._stopped:
+                return
+            if isinstance(piece, str):
+                text, marker = self._until_marker(self._stop, piece)
+                output.content += text + (marker if self._rules.include_stop else "")
+                self._stopped = bool(marker)
+            elif piece.index and not self._rules.parallel_calls:
+                self._stopped = True
+            else:
+                output.content += self._stop.flush()
+                output.add_call(piece)
+
+    def _until_marker(self, scanner: MarkerScanner, text: str) -> tuple[str, str]:
+        free, marker, rest = scanner.scan(text)
+        while marker and self._num_tokens <= self._min_tokens:  # too early to stop
+            more, next_marker, rest = scanner.scan(rest)
+            free, marker = free + marker + more, next_marker
+        return free, marker or ""
+
+    def _finish(self, output: Output, *, cut_off: bool) -> Output:
+        """Lets out what each stage has been holding back."""
+        if not self._stopped:
+            self._take_text(self._end_of_turn.flush() + self._characters.decode(b"", True), output)
+            reasoning, text = self._thought.flush() if self._thought else ("", "")
+            output.reasoning += reasoning
+            self._take_answer(self._calls.split(text) if self._calls else [text], output)
+            self._take_answer(self._calls.flush(cut_off=cut_off) if self._calls else [], output)
+            output.content += self._stop.flush()
+        if cut_off and not self._stopped:
+            output.finish_reason = "length"
+        else:
+            output.finish_reason = "tool_calls" if self._calls and self._calls.num_calls else "stop"
+        return output
 
     def _scored(self, token_id: int, scores: pb.TokenLogprobs) -> ScoredToken:
         data = self._tokenizer.token_bytes

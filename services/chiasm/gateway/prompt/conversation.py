@@ -1,11 +1,12 @@
 """A conversation, whichever route it came by, and the prompt that it becomes."""
 
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from chiasm.errors import InvalidRequest
-from chiasm.gateway.job import Media, Prompt
+from chiasm.gateway.job import Media, Prompt, ToolCall
 from chiasm.gateway.model import ServedModel
 
 MAX_OPENING_CHARS = 65536
@@ -15,12 +16,29 @@ MAX_OPENING_CHARS = 65536
 class Turn:
     role: Literal["system", "user", "assistant", "tool"]
     parts: Sequence[str | Media]
+    name: str | None = None
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str = ""
 
 
-def render(model: ServedModel, turns: Sequence[Turn], variables: Mapping[str, Any]) -> Prompt:
+def render(
+    model: ServedModel,
+    turns: Sequence[Turn],
+    variables: Mapping[str, Any],
+    *,
+    continuing: bool = False,
+) -> Prompt:
+    """`continuing` leaves the last turn open, for the model to go on with."""
     media = [part for turn in turns for part in turn.parts if isinstance(part, Media)]
     _check_media(model, media)
-    text = model.template.render([_message(model, turn) for turn in turns], variables)
+    messages = [_message(model, turn) for turn in turns]
+    if continuing:
+        end = secrets.token_hex(16)
+        messages[-1]["content"].append(_part(model, end))
+        text = model.template.render(messages, variables).partition(end)[0]
+    else:
+        text = model.template.render(messages, variables)
     if text.count(model.template.placeholder) != len(media):
         raise InvalidRequest(
             "This model's chat template leaves out media in some roles. Put it in a user message.",
@@ -48,7 +66,19 @@ def _check_media(model: ServedModel, media: Sequence[Media]) -> None:
 
 def _message(model: ServedModel, turn: Turn) -> dict[str, Any]:
     """Content is always a list, so a string and one text part give the same prompt."""
-    return {"role": turn.role, "content": [_part(model, part) for part in turn.parts or [""]]}
+    calls = [
+        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+        for c in turn.tool_calls
+    ]
+    optional = {
+        "name": turn.name,
+        "reasoning": turn.reasoning,
+        "reasoning_content": turn.reasoning,
+        "tool_calls": calls,
+        "tool_call_id": turn.tool_call_id,
+    }
+    content = [_part(model, part) for part in turn.parts or [""]]
+    return {"role": turn.role, "content": content} | {k: v for k, v in optional.items() if v}
 
 
 def _part(model: ServedModel, part: str | Media) -> dict[str, str]:

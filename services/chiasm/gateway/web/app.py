@@ -9,18 +9,26 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from chiasm.errors import NotFound, RequestError, Unavailable
-from chiasm.gateway.api import chat
+from chiasm.gateway.api import chat, completions, responses, tokenize
 from chiasm.gateway.api.fields import model_name
 from chiasm.gateway.pipeline import Pipeline
+from chiasm.gateway.settings import GatewayOptions
 from chiasm.gateway.web.endpoint import Admission, Endpoint
-from chiasm.gateway.web.exchange import error_body, error_headers
-from chiasm.gateway.web.middleware import RequestIds
+from chiasm.gateway.web.exchange import error_body, error_response
+from chiasm.gateway.web.middleware import ApiKeys, RequestIds
 from chiasm.gateway.web.scrape import scrape
 
-WORK_ROUTES = {"/v1/chat/completions": chat.handle}
+WORK_ROUTES = {
+    "/v1/chat/completions": chat.handle,
+    "/v1/responses": responses.handle,
+    "/v1/completions": completions.handle,
+    "/tokenize": tokenize.handle,
+}
+OPEN_ROUTES = ("/health", "/ready", "/metrics")
 
 
 def build_app(pipeline: Pipeline, admission: Admission, other_metrics: Sequence[str]) -> ASGIApp:
@@ -62,7 +70,7 @@ def build_app(pipeline: Pipeline, admission: Admission, other_metrics: Sequence[
 
     @app.exception_handler(RequestError)
     async def report(request: Request, error: RequestError) -> Response:
-        return JSONResponse(error_body(error), error.http_status, error_headers(error))
+        return error_response(error)
 
     @app.exception_handler(HTTPException)
     async def report_route(request: Request, failure: HTTPException) -> Response:
@@ -70,4 +78,18 @@ def build_app(pipeline: Pipeline, admission: Admission, other_metrics: Sequence[
         error = NotFound(f"There is no route {request.method} {request.url.path[:100]}.", code=code)
         return JSONResponse(error_body(error), failure.status_code, failure.headers)
 
+    return _guarded(app, admission.options)
+
+
+def _guarded(app: ASGIApp, options: GatewayOptions) -> ASGIApp:
+    if options.api_key:
+        app = ApiKeys(app, options.api_key, OPEN_ROUTES)
+    if options.allowed_origins:  # outside the key check, since a preflight carries no key
+        app = CORSMiddleware(
+            app,
+            allow_origins=options.allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "server-timing", "retry-after"],
+        )
     return RequestIds(app)

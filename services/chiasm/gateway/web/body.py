@@ -1,6 +1,7 @@
 """Request bodies as JSON, however a client spelled it and whatever content type it named."""
 
 import json
+import math
 import re
 from typing import Any, NoReturn
 
@@ -16,7 +17,7 @@ def parse_body(body: bytes | bytearray, max_depth: int) -> dict[str, Any]:
         raise TooLarge(f"The body has more than {MAX_VALUES:,} commas and brackets.")
     try:
         # Not strict: a line break typed inside a string, as in wrapped base64, is unambiguous.
-        value = json.loads(body, parse_constant=_refuse_constant, strict=False)
+        value = json.loads(body, parse_constant=_refuse_constant, parse_float=_finite, strict=False)
     except RecursionError:
         raise _too_deep(max_depth) from None
     except json.JSONDecodeError as error:
@@ -42,6 +43,12 @@ def _clean(value: Any, depth_left: int, max_depth: int) -> Any:
     if isinstance(value, list):
         return [_clean(item, depth_left - 1, max_depth) for item in value]
     return {_clean(k, 0, 0): _clean(v, depth_left - 1, max_depth) for k, v in value.items()}
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise _invalid("a number is too large")
+    return number
 
 
 def _refuse_constant(name: str) -> NoReturn:

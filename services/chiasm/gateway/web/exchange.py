@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from chiasm.concurrency import off_loop
@@ -16,6 +17,7 @@ from chiasm.gateway.web.body import parse_body
 
 T = TypeVar("T")
 PARSING_COST = 16  # a byte of a body takes about as long as hashing this many
+VALUE_COST = 100  # and a value in a reply this many
 ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
@@ -39,6 +41,10 @@ def error_headers(error: RequestError) -> dict[str, str]:
     if error.http_status in (429, 503):
         return {"retry-after": "1"}
     return {"www-authenticate": "Bearer"} if error.http_status == 401 else {}
+
+
+def error_response(error: RequestError) -> JSONResponse:
+    return JSONResponse(error_body(error), error.http_status, error_headers(error))
 
 
 class Exchange:
@@ -84,13 +90,10 @@ class Exchange:
             pass
         raise ClientGone
 
-    async def send_json(
-        self, value: object, status: int = 200, headers: dict[str, str] | None = None
-    ) -> None:
-        body = _to_json(value).encode()
-        length = {"content-length": str(len(body))}
-        await self._start(status, {"content-type": "application/json"} | length | (headers or {}))
-        await self._send({"type": "http.response.body", "body": body, "more_body": True})
+    async def send_built(self, build: Callable[[], object], num_values: int) -> None:
+        """Builds a JSON reply, in a thread if it is large, and sends it."""
+        body = await off_loop(num_values * VALUE_COST, lambda: _to_json(build()).encode())
+        await self._send_whole(body, 200, {})
 
     async def send_event(self, value: object, name: str | None = None) -> None:
         """The status line goes with the first event, so an earlier failure gets its real status."""
@@ -104,24 +107,31 @@ class Exchange:
             await self._start(
                 200, headers | {"cache-control": "no-cache", "x-accel-buffering": "no"}
             )
-        try:
-            # This waits while the socket's buffer is full, which holds the decoder's stream back.
-            async with asyncio.timeout(self._options.client_timeout):
-                await self._send(
-                    {"type": "http.response.body", "body": event.encode(), "more_body": True}
-                )
-        except TimeoutError:
-            raise ClientGone from None
+        await self._send_body(event.encode())
 
     async def send_error(self, error: RequestError) -> None:
         if self._streaming:
             event = self.error_event(error)
             await self.send_event(event, event.get("type"))
         else:
-            await self.send_json(error_body(error), error.http_status, error_headers(error))
+            body = _to_json(error_body(error)).encode()
+            await self._send_whole(body, error.http_status, error_headers(error))
 
     async def end(self) -> None:
-        await self._send({"type": "http.response.body"})
+        await self._send_body(b"", more=False)
+
+    async def _send_whole(self, body: bytes, status: int, headers: dict[str, str]) -> None:
+        headers |= {"content-type": "application/json", "content-length": str(len(body))}
+        await self._start(status, headers)
+        await self._send_body(body)
+
+    async def _send_body(self, body: bytes, *, more: bool = True) -> None:
+        try:
+            # This waits while the socket's buffer is full, which holds the decoder's stream back.
+            async with asyncio.timeout(self._options.client_timeout):
+                await self._send({"type": "http.response.body", "body": body, "more_body": more})
+        except TimeoutError:
+            raise ClientGone from None
 
     def _check_size(self, num_bytes: int) -> None:
         if num_bytes > self._options.max_body_bytes:

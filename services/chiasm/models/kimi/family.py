@@ -7,6 +7,7 @@ from chiasm.errors import StartupError
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.family import ChatFormat, Family, Language, Vision
 from chiasm.models.kimi.architecture import LANGUAGE, MoonVitConfig, language_shapes
+from chiasm.models.kimi.markup import K25_THOUGHT, K25_TOOLS, VL_THOUGHT
 from chiasm.models.kimi.media import KimiK25Rules, KimiRules, KimiVlRules
 from chiasm.models.kimi.tokenizer import VOCABULARY_FILE, build_tokenizer
 
@@ -25,7 +26,10 @@ def load_vl(checkpoint: Checkpoint) -> Family:
         projector=tuple(f"multi_modal_projector.{x}" for x in ("pre_norm", "linear_1", "linear_2")),
     )
     rules = KimiVlRules(tower.patch_size, tower.merge_side, preprocessing["in_token_limit"])
-    return _family("kimi-vl", checkpoint, tower, rules, preprocessing)
+    family = _family("kimi-vl", checkpoint, tower, rules, preprocessing)
+    # Only its name tells a Thinking checkpoint from an Instruct one.
+    thought = replace(VL_THOUGHT, expected="think" in checkpoint.name.lower())
+    return replace(family, chat=replace(family.chat, thought=thought))
 
 
 def load_k25(checkpoint: Checkpoint) -> Family:
@@ -49,7 +53,8 @@ def load_k25(checkpoint: Checkpoint) -> Family:
     )
     family = _family("kimi-k2.5", checkpoint, tower, rules, preprocessing)
     marker = checkpoint.config.get("video_placeholder", VIDEO_MARKER)
-    return replace(family, chat=replace(family.chat, video_marker=marker))
+    chat = replace(family.chat, video_marker=marker, thought=K25_THOUGHT, tools=K25_TOOLS)
+    return replace(family, chat=chat)
 
 
 def _family(

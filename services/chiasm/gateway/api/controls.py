@@ -1,0 +1,200 @@
+"""The fields that steer an answer: its format, tools and thinking.
+
+The chat API nests a tool's or a format's details under a key, and the responses API does not.
+Both spellings are taken on every route.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from chiasm.errors import InvalidRequest
+from chiasm.gateway.api.fields import Fields, GenerationFields
+from chiasm.gateway.job import Job
+from chiasm.gateway.model import ServedModel
+from chiasm.gateway.prompt import grammar
+from chiasm.gateway.prompt.conversation import Turn
+from chiasm.gateway.prompt.dialogue import ANY_OBJECT, Dialogue, Tool, ToolChoice
+from chiasm.gateway.prompt.schemas import LOOKAHEAD, check_schema
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+ToolName = Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
+
+
+def _details(value: dict[str, Any], key: str, param: str) -> tuple[Any, str]:
+    return (value[key], f"{param}.{key}") if value.get(key) is not None else (value, param)
+
+
+class SchemaFormat(Fields):
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+def read_format(value: dict[str, Any], param: str) -> grammar.Format | None:
+    match value.get("type"):
+        case "text":
+            return None
+        case "json_object" if not value.get("schema"):
+            return grammar.json_value(ANY_OBJECT)
+        case "json_schema" | "json_object":
+            details, param = _details(value, "json_schema", param)
+            schema = SchemaFormat.parse(details, param).schema_
+            check_schema(schema, f"{param}.schema")
+            return grammar.json_value(schema)
+    raise InvalidRequest(f"{param}.type must be text, json_object or json_schema.", f"{param}.type")
+
+
+class StructuredOutputs(Fields):
+    """vLLM's field."""
+
+    json_: dict[str, Any] | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str = Field("", pattern=r"^[^\x00]*$")
+    choice: list[Annotated[str, Field(min_length=1)]] = []
+
+    def formats(self) -> list[grammar.Format]:
+        for name in (name for name, value in (self.model_extra or {}).items() if value):
+            param = f"structured_outputs.{name[:40]}"
+            raise InvalidRequest(f"{param} is not supported.", param, "unsupported_parameter")
+        formats = [grammar.json_value(ANY_OBJECT)] * self.json_object
+        if self.json_ is not None:
+            check_schema(self.json_, "structured_outputs.json")
+            formats.append(grammar.json_value(self.json_))
+        if LOOKAHEAD.search(self.regex):
+            raise InvalidRequest("The grammar cannot look ahead.", "structured_outputs.regex")
+        if self.regex:
+            formats.append(grammar.regex(self.regex))
+        if self.choice:
+            formats.append(grammar.one_of([grammar.literal(text) for text in self.choice]))
+        return formats
+
+
+class FormatFields(GenerationFields):
+    response_format: dict[str, Any] = {}
+    structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
+
+    def answer_format(self, *others: grammar.Format | None) -> grammar.Format | None:
+        own = read_format(self.response_format, "response_format") if self.response_format else None
+        given = [found for found in (own, *others, *self.structured_outputs.formats()) if found]
+        if len(given) > 1:
+            raise InvalidRequest("Give the answer one format, not several.", "response_format")
+        return given[0] if given else None
+
+
+class Function(Fields):
+    name: ToolName
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class AllowedTools(Fields):
+    mode: Literal["auto", "required"]
+    tools: list[dict[str, Any]]
+
+
+def _function(value: dict[str, Any], param: str) -> tuple[Function, str]:
+    if value.get("type", "function") != "function":
+        raise InvalidRequest(
+            f"{param}: Only function tools are supported.", f"{param}.type", "unsupported_parameter"
+        )
+    details, param = _details(value, "function", param)
+    return Function.parse(details, param), param
+
+
+class Thinking(Fields):
+    type: Literal["enabled", "disabled"]
+    budget_tokens: None = None
+
+
+class Reasoning(Fields):
+    effort: Effort | None = None
+    enabled: bool | None = None
+    max_tokens: None = None
+
+
+class DialogueFields(FormatFields):
+    tools: list[dict[str, Any]] = Field([], max_length=512)
+    tool_choice: dict[str, Any] = {"type": "auto"}
+    parallel_tool_calls: bool = True
+    thinking: Thinking | None = None
+    enable_thinking: bool | None = None
+    reasoning: Reasoning = Reasoning()
+    reasoning_effort: Effort | None = None
+    top_logprobs: int = Field(0, ge=0, le=20)
+    chat_template_kwargs: dict[str, Any] = {}
+    mm_processor_kwargs: dict[str, Any] = {}
+    add_special_tokens: bool = False
+
+    @field_validator("tool_choice", mode="before")
+    @classmethod
+    def _bare_mode(cls, value: Any) -> Any:
+        return {"type": value} if isinstance(value, str) else value
+
+    def dialogue(self, model: ServedModel, turns: list[Turn], **more: Any) -> Dialogue:
+        model.family.media.with_options(self.mm_processor_kwargs)
+        return Dialogue(
+            turns,
+            tools=[self._tool(index) for index in range(len(self.tools))],
+            tool_choice=self._tool_choice(),
+            thinking=self._thinking(model),
+            variables=self.chat_template_kwargs,
+            **more,
+        )
+
+    def completed(self, job: Job, **prompt_fields: Any) -> Job:
+        return super().completed(job, **self.prompt_fields(), **prompt_fields)
+
+    def prompt_fields(self) -> dict[str, Any]:
+        return {
+            "media_options": self.mm_processor_kwargs,
+            "add_special_tokens": self.add_special_tokens,
+        }
+
+    def _tool(self, index: int) -> Tool:
+        function, param = _function(self.tools[index], f"tools[{index}]")
+        details = function.model_dump(include=set(Function.model_fields), exclude_none=True)
+        return Tool(
+            name=function.name,
+            declaration={"type": "function", "function": details},
+            parameters=function.parameters,
+            strict=bool(function.strict),
+            param=f"{param}.parameters",
+        )
+
+    def _tool_choice(self) -> ToolChoice:
+        choice, several = self.tool_choice, self.parallel_tool_calls
+        match choice.get("type"):
+            case "none" | "auto" | "required":
+                return ToolChoice(choice["type"], several=several)
+            case "function":
+                return ToolChoice("required", [_function(choice, "tool_choice")[0].name], False)
+            case "allowed_tools":
+                allowed = AllowedTools.parse(*_details(choice, "allowed_tools", "tool_choice"))
+                names = [_function(tool, "tool_choice")[0].name for tool in allowed.tools]
+                return ToolChoice(allowed.mode, names, several)
+        raise InvalidRequest(
+            "tool_choice must be none, auto, required, a function or allowed_tools.", "tool_choice"
+        )
+
+    def _thinking(self, model: ServedModel) -> bool | None:
+        """Every spelling is the same switch. These models have no levels of effort."""
+        asked: dict[str, object] = {
+            "thinking": self.thinking and self.thinking.type == "enabled",
+            "enable_thinking": self.enable_thinking,
+            "reasoning_effort": self.reasoning_effort and self.reasoning_effort != "none",
+            "reasoning.effort": self.reasoning.effort and self.reasoning.effort != "none",
+            "reasoning.enabled": self.reasoning.enabled,
+        }
+        if model.family.chat.thought is None and model.thought is None:
+            for name in (name for name, value in asked.items() if value):
+                raise InvalidRequest(
+                    f"{name}: This model does not think.", name, "unsupported_parameter"
+                )
+        for name in ("thinking", "enable_thinking"):
+            asked[f"chat_template_kwargs.{name}"] = self.chat_template_kwargs.get(name)
+        given = {name: value for name, value in asked.items() if value is not None}
+        for name in (name for name, value in given.items() if not isinstance(value, bool)):
+            raise InvalidRequest(f"{name} must be true or false.", name)
+        if len(set(given.values())) > 1:
+            raise InvalidRequest(f"{' and '.join(given)} disagree.", next(iter(given)))
+        return all(given.values()) if given else None

@@ -1,0 +1,34 @@
+"""POST /tokenize, as in vLLM. Media is fetched and measured, but not decoded or encoded."""
+
+from dataclasses import replace
+from typing import Any
+
+from chiasm.errors import InvalidRequest
+from chiasm.gateway.api.chat import ChatRequest
+from chiasm.gateway.api.completions import CompletionRequest
+from chiasm.gateway.api.fields import model_name
+from chiasm.gateway.job import Prompt
+from chiasm.gateway.model import ServedModel
+from chiasm.gateway.pipeline import Pipeline
+from chiasm.gateway.web.exchange import Exchange
+
+
+async def handle(pipeline: Pipeline, exchange: Exchange, body: dict[str, Any]) -> None:
+    prompt = await exchange.work_on_body(_prompt, pipeline.model, body)
+    tokens = await pipeline.token_ids(prompt, exchange.visit)
+    reply = {"count": len(tokens), "max_model_len": pipeline.decoder_description().max_model_len}
+    await exchange.send_built(lambda: reply | {"tokens": tokens}, len(tokens))
+
+
+def _prompt(model: ServedModel, body: dict[str, Any]) -> Prompt:
+    if body.get("prompt") is None:
+        chat = ChatRequest.parse(body)
+        model_name(model, chat.model)
+        prompt = chat.conversation(model).prompt(model)
+        return replace(prompt, cache_salt=chat.cache_salt, **chat.prompt_fields())
+    completion = CompletionRequest.parse(body)
+    model_name(model, completion.model)
+    prompt, *others = completion.prompts(model)
+    if others:
+        raise InvalidRequest("Give one prompt, not a list.", "prompt")
+    return prompt

@@ -1,0 +1,84 @@
+"""Splits tool calls from an answer."""
+
+import uuid
+from collections.abc import Iterator
+from typing import Literal
+
+from chiasm.gateway.job import ToolCall
+from chiasm.gateway.output.markers import MarkerScanner
+from chiasm.models.markup import ToolFormat
+
+State = Literal["content", "between", "label", "arguments"]
+
+
+class ToolCallSplitter:
+    def __init__(self, markup: ToolFormat, *, sound_json: bool) -> None:
+        """`sound_json`: a grammar shapes the arguments, so their quotes pair up, and a marker
+        between two quotes is data. Otherwise one stray quote would swallow all later calls."""
+        self._markup = markup
+        self._sound_json = sound_json
+        self._after: dict[State, dict[str, State]] = {
+            "content": {markup.section_begin: "between", markup.call_begin: "label"},
+            "between": {markup.call_begin: "label", markup.section_end: "content"},
+            "label": {markup.arguments_begin: "arguments", markup.call_end: "between"},
+            "arguments": {markup.call_end: "between", markup.section_end: "content"},
+        }
+        self._label = ""
+        self._has_arguments = False
+        self._in_string = self._escaped = False
+        self.num_calls = 0
+        self._enter("content")
+
+    def split(self, text: str) -> Iterator[str | ToolCall]:
+        """Yields content, and pieces of calls, in order."""
+        while text:
+            free, marker, text = self._scanner.scan(text)
+            yield from self._take(free)
+            if marker and self._in_string:
+                yield from self._take(marker[0])
+                text = marker[1:] + text
+            elif marker:
+                yield from self._leave(self._after[self._state][marker])
+
+    def flush(self, *, cut_off: bool) -> Iterator[str | ToolCall]:
+        yield from self._take(self._scanner.flush())
+        if self._state == "arguments" and not cut_off:
+            yield from self._leave("content")
+
+    def _take(self, text: str) -> Iterator[str | ToolCall]:
+        if self._state == "label":
+            self._label += text
+        elif self._state == "content" and text:
+            yield text
+        elif self._state == "arguments" and (
+            text := text if self._has_arguments else text.lstrip()
+        ):
+            self._has_arguments = True
+            if self._sound_json:
+                self._follow_strings(text)
+            yield ToolCall(self.num_calls - 1, text)
+
+    def _leave(self, following: State) -> Iterator[ToolCall]:
+        if self._state == "label":
+            # Not the model's own label: its numbers restart when a client trims the history.
+            call_id = f"call_{uuid.uuid4().hex[:24]}"
+            yield ToolCall(self.num_calls, id=call_id, name=self._markup.name_in(self._label))
+            self.num_calls += 1
+            self._label, self._has_arguments = "", False
+        call_ends = self._state in ("label", "arguments") and following != "arguments"
+        if call_ends and not self._has_arguments:
+            yield ToolCall(self.num_calls - 1, "{}")
+        self._enter(following)
+
+    def _enter(self, state: State) -> None:
+        self._state = state
+        self._scanner = MarkerScanner(self._after[state])
+
+    def _follow_strings(self, text: str) -> None:
+        for character in text:
+            if self._escaped:
+                self._escaped = False
+            elif character == "\\":
+                self._escaped = True
+            elif character == '"':
+                self._in_string = not self._in_string

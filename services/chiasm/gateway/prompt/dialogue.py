@@ -1,0 +1,161 @@
+"""Makes the prompt, the grammar and the parsers of one request agree."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from chiasm.errors import InvalidRequest
+from chiasm.gateway.job import Job, OutputRules, Prompt
+from chiasm.gateway.model import ServedModel
+from chiasm.gateway.prompt import grammar, tool_history
+from chiasm.gateway.prompt.conversation import Turn, render
+from chiasm.gateway.prompt.schemas import check_schema
+from chiasm.models.markup import PLAIN_TOOLS, ThoughtFormat, ToolFormat
+from chiasm.v1.decoder_pb2 import Sampling
+
+ANY_OBJECT = {"type": "object"}
+NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+BANNED = -100
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    declaration: Mapping[str, Any]  # as in a chat request
+    parameters: Mapping[str, Any] | None
+    strict: bool
+    param: str  # where its parameters stand in the client's request
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: Literal["none", "auto", "required"] = "auto"
+    only: Sequence[str] | None = None
+    several: bool = True
+
+
+@dataclass(frozen=True)
+class Dialogue:
+    turns: Sequence[Turn]
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    answer_format: grammar.Format | None = None
+    thinking: bool | None = None  # None leaves it to the model
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continuing: bool = False
+
+    def prompt(self, model: ServedModel) -> Prompt:
+        for name in self.variables.keys() & model.template.reserved_names:
+            raise InvalidRequest(f"chat_template_kwargs cannot set {name}.", "chat_template_kwargs")
+        variables = {**self.variables, "add_generation_prompt": self.add_generation_prompt}
+        if self.thinking is not None:
+            variables |= {"thinking": self.thinking, "enable_thinking": self.thinking}
+        declarations = [tool.declaration for tool in self.tools]
+        if (native := model.family.chat.tools) and native.declare:
+            variables |= native.declare(declarations) if declarations else {}
+            turns = tool_history.with_native_ids(self.turns, native)
+        else:
+            turns = tool_history.as_plain_text(self.turns, declarations if self._callable() else [])
+        return render(model, list(turns), variables, continuing=self.continuing)
+
+    def job(self, model: ServedModel, sampling: Sampling, rules: OutputRules) -> Job:
+        prompt, chat = self.prompt(model), model.family.chat
+        callable_tools = self._callable()
+        markup = (chat.tools or PLAIN_TOOLS) if callable_tools else None
+        thought, opened = self._thought(model, prompt)
+        answer = self._answer(callable_tools, markup, native=chat.tools is not None)
+        if answer and thought and (opened or thought.expected):
+            answer = grammar.after_thought(answer, thought, markup, opened=opened)
+        elif answer:
+            thought = None
+        if answer:
+            rules = constrain(sampling, rules, answer)
+        elif model.thought and self._must_stop_thought(model, prompt) and not sampling.ignore_eos:
+            sampling.structural_tag = grammar.structural_tag(grammar.without_thought(model.thought))
+        if self.tools and chat.tools and not callable_tools:
+            (opener,) = model.tokenizer.encode(model.tokenizer.mark(chat.tools.section_begin))
+            sampling.logit_bias[opener] = BANNED
+        rules = replace(
+            rules,
+            thought=thought,
+            starts_thinking=opened,
+            tools=markup,
+            parallel_calls=self.tool_choice.several,
+        )
+        return Job(prompt, sampling, rules)
+
+    def _callable(self) -> list[Tool]:
+        choice, by_name = self.tool_choice, {tool.name: tool for tool in self.tools}
+        if len(by_name) < len(self.tools):
+            raise InvalidRequest("Two tools have the same name.", "tools")
+        if not set(choice.only or ()) <= by_name.keys():
+            raise InvalidRequest("tool_choice names a tool that is not in tools.", "tool_choice")
+        tools = [by_name[name] for name in (by_name if choice.only is None else choice.only)]
+        if choice.mode == "required" and not tools:
+            raise InvalidRequest(
+                "tool_choice requires a call, but there are no tools.", "tool_choice"
+            )
+        return [] if choice.mode == "none" else tools
+
+    def _thought(self, model: ServedModel, prompt: Prompt) -> tuple[ThoughtFormat | None, bool]:
+        """The thought that may follow, and whether it is open. The prompt says, not the request."""
+        thought = model.thought
+        if thought is None or self.continuing or _ends_with(model, prompt, thought.end):
+            return None, False
+        if _ends_with(model, prompt, thought.begin):
+            return thought, True
+        return (None if self.thinking is False else thought), False
+
+    def _must_stop_thought(self, model: ServedModel, prompt: Prompt) -> bool:
+        """Thinking is off, but the template has no switch for it."""
+        thought = model.thought
+        if self.thinking is not False or thought is None or not thought.expected:
+            return False
+        return not any(_ends_with(model, prompt, marker) for marker in (thought.begin, thought.end))
+
+    def _answer(
+        self, tools: Sequence[Tool], markup: ToolFormat | None, *, native: bool
+    ) -> grammar.Format | None:
+        if markup is None:
+            return self.answer_format
+        choice = self.tool_choice
+        required = choice.mode == "required"
+        if not required and not native:
+            raise InvalidRequest(
+                'This model was not trained to decide when to call tools, so tool_choice "auto" '
+                '(the default) is not possible. Name a tool, or use "required" or "none".',
+                "tool_choice",
+                "unsupported_parameter",
+            )
+        restricted = choice.only is not None or any(tool.strict for tool in tools)
+        if not (required or restricted or self.answer_format):
+            return None
+        schemas = {t.name: _arguments(t) if required or t.strict else ANY_OBJECT for t in tools}
+        calls = grammar.tool_calls(markup, schemas, several=choice.several)
+        if required:
+            return calls
+        if self.answer_format:
+            return grammar.one_of([calls, self.answer_format])
+        return grammar.text_then_perhaps(calls, markup)
+
+
+def constrain(sampling: Sampling, rules: OutputRules, answer: grammar.Format) -> OutputRules:
+    """Gives `sampling` the grammar, and returns the rules for reading what it lets through."""
+    for name in ("ignore_eos", "min_tokens"):
+        if getattr(sampling, name):
+            raise InvalidRequest(f"{name} cannot be combined with a schema.", name)
+    sampling.structural_tag = grammar.structural_tag(answer)
+    # The grammar has counted special tokens as text, and it ends the answer itself.
+    return replace(rules, skip_special_tokens=False, end_texts=())
+
+
+def _ends_with(model: ServedModel, prompt: Prompt, marker: str) -> bool:
+    return str(prompt.content).rstrip().endswith(model.tokenizer.mark(marker))
+
+
+def _arguments(tool: Tool) -> Mapping[str, Any]:
+    if not tool.parameters:
+        return NO_ARGUMENTS
+    check_schema(tool.parameters, tool.param)
+    return tool.parameters

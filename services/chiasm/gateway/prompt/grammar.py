@@ -1,0 +1,91 @@
+"""What an answer must look like, as an xgrammar structural tag."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from chiasm.errors import InvalidRequest
+from chiasm.models.markup import ThoughtFormat, ToolFormat
+
+Format: TypeAlias = dict[str, Any]
+
+# Enough for indentation. Without a limit, a model that is in doubt writes spaces for ever.
+MAX_WHITESPACE = 12
+MAX_GRAMMAR_BYTES = 512 * 1024
+
+
+def json_value(schema: Mapping[str, Any]) -> Format:
+    return {"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": MAX_WHITESPACE}
+
+
+def regex(pattern: str) -> Format:
+    return {"type": "regex", "pattern": pattern}
+
+
+def literal(text: str) -> Format:
+    return {"type": "const_string", "value": text}
+
+
+def one_of(formats: Sequence[Format]) -> Format:
+    return {"type": "or", "elements": formats}
+
+
+def tool_calls(markup: ToolFormat, schemas: Mapping[str, Any], *, several: bool) -> Format:
+    """One call, or more, to the tools whose argument schemas are given by name."""
+    number = [literal(":"), regex("[0-9]{1,4}")] if markup.numbered else []
+    calls = one_of(
+        [
+            _sequence(
+                literal(markup.call_begin + markup.name_prefix + name),
+                *number,
+                literal(markup.arguments_begin),
+                json_value(schema),
+                literal(markup.call_end),
+            )
+            for name, schema in schemas.items()
+        ]
+    )
+    if several:
+        calls = {"type": "plus", "content": calls}
+    if not markup.section_begin:
+        return calls
+    return _sequence(literal(markup.section_begin), calls, literal(markup.section_end))
+
+
+def text_then_perhaps(calls: Format, markup: ToolFormat) -> Format:
+    """Free text, in which the only way to begin a call is to write a whole, valid one."""
+    return _sequence(_text_without(markup), {"type": "optional", "content": calls})
+
+
+def after_thought(
+    answer: Format, thought: ThoughtFormat, tools: ToolFormat | None, *, opened: bool
+) -> Format:
+    """The thought is free. Unless the prompt has opened it, the model may also skip it."""
+    begin = "" if opened else thought.begin
+    free = {"type": "tag", "begin": begin, "content": _text_without(tools), "end": thought.end}
+    thoughtful = _sequence(free, regex("[ \\n]{0,2}"), answer)
+    return thoughtful if opened else one_of([thoughtful, answer])
+
+
+def without_thought(thought: ThoughtFormat) -> Format:
+    """Any text that does not begin as a thought does."""
+    return _sequence(regex(f"[^{re.escape(thought.begin[0])}]"), _text_without(None))
+
+
+def structural_tag(answer: Format) -> str:
+    tag = json.dumps({"type": "structural_tag", "format": answer}, ensure_ascii=False)
+    if len(tag) > MAX_GRAMMAR_BYTES:
+        raise InvalidRequest(
+            f"The schemas to enforce are over {MAX_GRAMMAR_BYTES:,} bytes.", code="invalid_schema"
+        )
+    return tag
+
+
+def _sequence(*formats: Format) -> Format:
+    return {"type": "sequence", "elements": formats}
+
+
+def _text_without(tools: ToolFormat | None) -> Format:
+    markers = [tools.section_begin, tools.call_begin] if tools else []
+    return {"type": "any_text", "excludes": [marker for marker in markers if marker]}

@@ -1,0 +1,54 @@
+"""Puts tools, earlier calls and their results into the form that a model can read."""
+
+import json
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from chiasm.gateway.prompt.conversation import Turn
+from chiasm.models.markup import PLAIN_TOOLS, ToolFormat, Tools
+
+
+def with_native_ids(turns: Sequence[Turn], markup: ToolFormat) -> Iterator[Turn]:
+    """The model learns its tools' names from these ids, so clients' own would derail it."""
+    unanswered: dict[str, deque[str]] = {}  # some clients give several calls one id
+    count = 0
+    for turn in turns:
+        if turn.tool_calls:
+            calls, fresh = [], dict[str, deque[str]]()
+            for call in turn.tool_calls:
+                calls.append(replace(call, id=markup.label(call.name, count)))
+                fresh.setdefault(call.id, deque()).append(calls[-1].id)
+                count += 1
+            unanswered.update(fresh)
+            yield replace(turn, tool_calls=calls)
+        elif turn.role == "tool" and unanswered.get(turn.tool_call_id):
+            yield replace(turn, tool_call_id=unanswered[turn.tool_call_id].popleft())
+        else:
+            yield turn
+
+
+def as_plain_text(turns: Sequence[Turn], tools: Tools) -> Iterator[Turn]:
+    """For a template that knows no tools, and would drop calls and garble their results."""
+    if tools:
+        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        text = f"You can call these tools:\n{listing}\nWrite a call as {_call('NAME', '{...}')}"
+        if turns[0].role == "system":
+            yield replace(turns[0], parts=[*turns[0].parts, f"\n\n{text}"])
+            turns = turns[1:]
+        else:
+            yield Turn("system", [text])
+    names: dict[str, str] = {}
+    for turn in turns:
+        if turn.role == "tool":
+            name = names.get(turn.tool_call_id) or turn.name or "the tool"
+            yield Turn("user", [f"Result of {name}:\n", *turn.parts])
+        else:
+            names |= {call.id: call.name for call in turn.tool_calls}
+            calls = [_call(call.name, call.arguments) for call in turn.tool_calls]
+            yield replace(turn, parts=[*turn.parts, *calls], tool_calls=()) if calls else turn
+
+
+def _call(name: str, arguments: str) -> str:
+    markup = PLAIN_TOOLS
+    return f"{markup.call_begin}{name}{markup.arguments_begin}{arguments}{markup.call_end}"

@@ -1,0 +1,43 @@
+"""How models mark up thoughts and tool calls in the text that they write."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+Tools: TypeAlias = Sequence[Mapping[str, Any]]  # as in a chat request
+
+
+@dataclass(frozen=True)
+class ThoughtFormat:
+    begin: str
+    end: str
+    # Whether a grammar leaves room for a thought that the prompt has not opened. This may be a
+    # guess: either way, a thought is split from the answer and a schema is enforced.
+    expected: bool = True
+
+
+@dataclass(frozen=True)
+class ToolFormat:
+    """A call is: call_begin, its label, arguments_begin, JSON, call_end."""
+
+    call_begin: str
+    arguments_begin: str
+    call_end: str
+    section_begin: str = ""
+    section_end: str = ""
+    name_prefix: str = ""
+    numbered: bool = False  # the label ends in a colon and the call's number
+    # The template variables that declare the tools, for a template that knows tools.
+    declare: Callable[[Tools], dict[str, Any]] | None = None
+
+    def label(self, name: str, number: int) -> str:
+        return self.name_prefix + name + (f":{number}" if self.numbered else "")
+
+    def name_in(self, label: str) -> str:
+        name = label.strip().removeprefix(self.name_prefix)
+        stem, colon, number = name.rpartition(":")
+        return stem if self.numbered and colon and number.isdigit() else name
+
+
+# For models that were not trained on tools: a grammar makes them write this.
+PLAIN_TOOLS = ToolFormat('<tool_call>{"name": "', '", "arguments": ', "}</tool_call>")

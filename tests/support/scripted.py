@@ -1,0 +1,128 @@
+"""A decoder that says what a test tells it to, behind the real contract and the real services.
+
+Random weights never write a marker, a split character or an infinite log-probability.
+"""
+
+import asyncio
+import threading
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+
+from tokenizers import Tokenizer
+
+from chiasm.machine import free_port
+from chiasm.models import identity
+from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.registry import load_family
+from chiasm.models.vocabulary import load_vocabulary
+from chiasm.rpc.server import RpcServer, Service
+from chiasm.settings import Settings
+from chiasm.v1 import decoder_pb2 as pb
+from chiasm.v1.peer_pb2 import DescribeResponse
+from tests.support import processes
+
+
+class ScriptedDecoder:
+    """`starts` holds each call's first message, and `num_active` counts the calls under way."""
+
+    def __init__(self, model, max_model_len=8192, **description):
+        checkpoint = Checkpoint(str(model))
+        family = load_family(checkpoint)
+        vocabulary = load_vocabulary(checkpoint, family)
+        self.tokenizer = Tokenizer.from_str(vocabulary.tokenizer_json)
+        self.tokenizer.pre_tokenizer = _without_prefix(self.tokenizer.pre_tokenizer)
+        self.end_token = vocabulary.end_token_ids[0]
+        self.port = free_port()
+        self.address = f"127.0.0.1:{self.port}"
+        self.starts, self.num_active = [], 0
+        self._description = DescribeResponse(
+            config_id=identity.config_id(family),
+            tokenizer_id=identity.tokenizer_id(checkpoint, family),
+            fingerprint=identity.embedding_fingerprint(checkpoint, family, "float32"),
+            dtype="float32",
+            max_model_len=max_model_len,
+        )
+        self._description.MergeFrom(DescribeResponse(**description))
+        self.says("ok")
+
+    def says(self, *texts, group=1, then=None, logprob=-0.5):
+        """Choices take the texts in turn. `then` is an error to raise, or a coroutine function to
+        wait for, in place of the end token."""
+        self._scripts = [self.tokenizer.encode(text).ids for text in texts]
+        self._group, self._then, self._logprob = group, then, logprob
+        self.starts.clear()
+
+    @property
+    def prompt(self):
+        """The latest call's, as text."""
+        return self.tokenizer.decode(self.starts[-1].token_ids, skip_special_tokens=False)
+
+    async def _handle(self, stream):
+        start = (await stream.read("start")).start
+        tokens = self._scripts[len(self.starts) % len(self._scripts)]
+        tokens = tokens + [self.end_token] * (self._then is None)
+        self.starts.append(start)
+        limit, then = start.sampling.max_tokens or len(tokens), self._then
+        reason = pb.FINISH_REASON_LENGTH if limit < len(tokens) else pb.FINISH_REASON_STOP
+        tokens = tokens[:limit]
+        self.num_active += 1
+        try:
+            for first in range(0, len(tokens), self._group):
+                message = pb.Tokens(token_ids=tokens[first : first + self._group])
+                if start.sampling.HasField("top_logprobs"):
+                    count = start.sampling.top_logprobs
+                    scores = {"top_token_ids": range(65, 65 + count), "top_logprobs": [-1] * count}
+                    for _ in message.token_ids:
+                        message.logprobs.add(logprob=self._logprob, **scores)
+                if first + self._group >= len(tokens) and then is None:
+                    message.finish_reason = reason
+                await stream.write(pb.GenerateResponse(tokens=message))
+            if isinstance(then, Exception):
+                raise then
+            if then:
+                await then()
+        finally:
+            self.num_active -= 1
+
+    def __enter__(self):
+        @asynccontextmanager
+        async def load():
+            yield Service(self._description, self._handle)
+
+        async def serve():
+            contract = pb.DESCRIPTOR.services_by_name["DecoderService"]
+            server = RpcServer("decoder", contract, Settings(shutdown_timeout=0), self.port)
+            await server.run(load(), self._stop)
+
+        self._loop, self._stop = asyncio.new_event_loop(), asyncio.Event()
+        self._thread = threading.Thread(target=self._loop.run_until_complete, args=[serve()])
+        self._thread.start()
+        return self
+
+    def __exit__(self, *failure):
+        self._loop.call_soon_threadsafe(self._stop.set)
+        self._thread.join()
+
+
+def _without_prefix(pre_tokenizer):
+    """An answer does not start with the space that SentencePiece puts before a text."""
+    if hasattr(pre_tokenizer, "prepend_scheme"):
+        pre_tokenizer.prepend_scheme = "never"
+    return pre_tokenizer
+
+
+@contextmanager
+def scripted_stack(model, *, gateway=None, preprocessor=None, encoder=None):
+    """Yields the gateway, with `.decoder`, `.preprocessor`, `.encoder` and `.redis`."""
+    with ExitStack() as running:
+        start = running.enter_context
+        redis, decoder = start(processes.RedisServer()), start(ScriptedDecoder(model))
+        shared = {"redis_url": redis.url, "log_level": "debug"}
+        encoding = start(processes.Service("encoder", model, **shared, **encoder or {}))
+        options = shared | {"encoder_peers": encoding.address} | (preprocessor or {})
+        preparing = start(processes.Service("preprocessor", model, **options))
+        peers = {"preprocessor_peers": preparing.address, "decoder_peers": decoder.address}
+        front = start(processes.Gateway(model, log_level="debug", **peers, **gateway or {}))
+        front.redis, front.decoder = redis, decoder
+        front.encoder, front.preprocessor = encoding.wait_ready(), preparing.wait_ready()
+        processes.wait_until(lambda: preparing.metric("chiasm_peers", state="ready"))
+        yield front.wait_ready()
