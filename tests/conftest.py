@@ -7,6 +7,7 @@ from hypothesis import settings
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.settings import DEFAULT_MODEL
 from tests.support.checkpoints import write_checkpoint
+from tests.support.kubernetes import control_plane
 from tests.support.processes import RedisServer
 
 # The references run in this process, beside the services that they check.
@@ -49,3 +50,9 @@ def reference(tiny):
     from tests.support.references import REFERENCES
 
     return functools.cache(lambda name: REFERENCES[name](tiny(name)))
+
+
+@pytest.fixture(scope="module")
+def kubernetes(tmp_path_factory):
+    with control_plane(tmp_path_factory.mktemp("kubernetes")) as running:
+        yield running

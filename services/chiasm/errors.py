@@ -22,6 +22,10 @@ class RequestError(Exception):
     def __str__(self) -> str:
         return self.message
 
+    def detached(self) -> "RequestError":
+        """A copy without the traceback, whose frames would keep a request's buffers alive."""
+        return type(self)(self.message, self.param, self.code)
+
     def at(self, param: str) -> "RequestError":
         """The same error, naming the part of the request that caused it."""
         return type(self)(f"{param}: {self.message}", param, self.code)

@@ -8,6 +8,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from chiasm.units import Dtype
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+PEER_FORMS = "HOST:PORT, dns:///NAME:PORT or kubernetes:///SERVICE[.NAMESPACE]:PORT."
 MIB = 1024**2
 GIB = 1024**3
 
@@ -42,6 +43,9 @@ class Settings(BaseSettings):
         "info", description="The least severe messages to log."
     )
     log_format: Literal["json", "text"] = Field("json", description="The form of log lines.")
+    otlp_traces_endpoint: str | None = Field(
+        None, description="An OpenTelemetry collector's gRPC URL, such as http://collector:4317."
+    )
 
 
 class CacheSettings(Settings):

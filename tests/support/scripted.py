@@ -16,6 +16,8 @@ from chiasm.models.registry import load_family
 from chiasm.models.vocabulary import load_vocabulary
 from chiasm.rpc.server import RpcServer, Service
 from chiasm.settings import Settings
+from chiasm.telemetry.logs import request_id
+from chiasm.telemetry.traces import outgoing_headers
 from chiasm.v1 import decoder_pb2 as pb
 from chiasm.v1.peer_pb2 import DescribeResponse
 from tests.support import processes
@@ -31,9 +33,9 @@ class ScriptedDecoder:
         self.tokenizer = Tokenizer.from_str(vocabulary.tokenizer_json)
         self.tokenizer.pre_tokenizer = _without_prefix(self.tokenizer.pre_tokenizer)
         self.end_token = vocabulary.end_token_ids[0]
-        self.port = free_port()
-        self.address = f"127.0.0.1:{self.port}"
-        self.starts, self.num_active = [], 0
+        self.host, self.port = "127.0.0.1", free_port()
+        self.address = f"{self.host}:{self.port}"
+        self.starts, self.headers, self.num_active = [], {}, 0
         self._description = DescribeResponse(
             config_id=identity.config_id(family),
             tokenizer_id=identity.tokenizer_id(checkpoint, family),
@@ -61,6 +63,7 @@ class ScriptedDecoder:
         tokens = self._scripts[len(self.starts) % len(self._scripts)]
         tokens = tokens + [self.end_token] * (self._then is None)
         self.starts.append(start)
+        self.headers = {"x-request-id": request_id.get()} | outgoing_headers()
         limit, then = start.sampling.max_tokens or len(tokens), self._then
         reason = pb.FINISH_REASON_LENGTH if limit < len(tokens) else pb.FINISH_REASON_STOP
         tokens = tokens[:limit]
@@ -90,7 +93,9 @@ class ScriptedDecoder:
 
         async def serve():
             contract = pb.DESCRIPTOR.services_by_name["DecoderService"]
-            server = RpcServer("decoder", contract, Settings(shutdown_timeout=0), self.port)
+            server = RpcServer(
+                "decoder", contract, Settings(host=self.host, shutdown_timeout=0), self.port
+            )
             await server.run(load(), self._stop)
 
         self._loop, self._stop = asyncio.new_event_loop(), asyncio.Event()
@@ -111,11 +116,11 @@ def _without_prefix(pre_tokenizer):
 
 
 @contextmanager
-def scripted_stack(model, *, gateway=None, preprocessor=None, encoder=None):
+def scripted_stack(model, *, gateway=None, preprocessor=None, encoder=None, **decoder):
     """Yields the gateway, with `.decoder`, `.preprocessor`, `.encoder` and `.redis`."""
     with ExitStack() as running:
         start = running.enter_context
-        redis, decoder = start(processes.RedisServer()), start(ScriptedDecoder(model))
+        redis, decoder = start(processes.RedisServer()), start(ScriptedDecoder(model, **decoder))
         shared = {"redis_url": redis.url, "log_level": "debug"}
         encoding = start(processes.Service("encoder", model, **shared, **encoder or {}))
         options = shared | {"encoder_peers": encoding.address} | (preprocessor or {})

@@ -1,5 +1,6 @@
 """The `chiasm` command. Each subcommand imports only what it needs, when it runs."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -114,6 +115,8 @@ def tiny_model(
 
 
 def main() -> None:
+    # gRPC's C core would write a line of its own for each peer that closes a connection.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     try:
         app(prog_name="chiasm")
     except StartupError as error:

@@ -36,9 +36,11 @@ def run_service(
 
     from chiasm.telemetry.logs import configure_logs
     from chiasm.telemetry.metrics import configure_metrics
+    from chiasm.telemetry.traces import configure_traces, flush_traces
 
     configure_logs(role, settings)
     configure_metrics()
+    configure_traces(role, settings)
     status = 1
     try:
         uvloop.new_event_loop().run_until_complete(run(settings))
@@ -53,5 +55,6 @@ def run_service(
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.NoSuchProcess):
             child.kill()
+    flush_traces()
     sys.stderr.flush()
     os._exit(status)

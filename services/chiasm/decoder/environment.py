@@ -1,6 +1,7 @@
 """What must be settled before torch and vLLM are imported."""
 
 import os
+from pathlib import Path
 
 from chiasm.decoder.settings import DecoderOptions
 
@@ -16,6 +17,8 @@ def prepare_environment(options: DecoderOptions) -> None:
         # Binding assumes that the engine has the machine to itself.
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     }
+    if options.log_format == "json" and options.log_level != "debug":
+        defaults["VLLM_LOGGING_CONFIG_PATH"] = str(Path(__file__).with_name("vllm_logging.json"))
     if options.host in ("127.0.0.1", "localhost") and os.path.exists("/sys/class/net/lo"):
         defaults |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     for name, value in defaults.items():

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 # Longer than load balancers keep an idle connection, so that they are the ones to close it.
 KEEP_ALIVE_S = 75
+FLUSH_S = 5  # after the drain, for answers that are still in socket buffers
 
 
 class _Server(uvicorn.Server):
@@ -51,7 +52,7 @@ async def run(settings: GatewaySettings) -> None:
         ws="none",
         server_header=False,
         timeout_keep_alive=KEEP_ALIVE_S,
-        timeout_graceful_shutdown=1,
+        timeout_graceful_shutdown=FLUSH_S,
     )
     server = _Server(config)
     async with preprocessors.running(), decoders.running(), task_group() as group:

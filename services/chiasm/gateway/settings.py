@@ -1,6 +1,6 @@
 from pydantic import ByteSize, Field
 
-from chiasm.settings import GIB, MIB, Bytes, CommaList, Port, Settings
+from chiasm.settings import GIB, MIB, PEER_FORMS, Bytes, CommaList, Port, Settings
 
 
 class GatewayOptions(Settings):
@@ -32,9 +32,9 @@ class GatewayOptions(Settings):
 
 class GatewaySettings(GatewayOptions):
     preprocessor_peers: CommaList = Field(
-        ["127.0.0.1:8001"], description="The preprocessors: HOST:PORT."
+        ["127.0.0.1:8001"], description=f"The preprocessors: {PEER_FORMS}"
     )
-    decoder_peers: CommaList = Field(["127.0.0.1:8003"], description="The decoders: HOST:PORT.")
+    decoder_peers: CommaList = Field(["127.0.0.1:8003"], description=f"The decoders: {PEER_FORMS}")
     merge_metrics: CommaList = Field(
         [], description="Other services' metrics to show in /metrics: SERVICE=HOST:PORT."
     )

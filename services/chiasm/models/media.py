@@ -107,5 +107,5 @@ def padded(frames: Sequence[Image], shape: UnitShape) -> Pixels:
         return np.asarray(frames[0])[np.newaxis]
     pixels = np.zeros((shape.frames, shape.height, shape.width, 3), np.uint8)
     for target, frame in zip(pixels, frames, strict=True):
-        target[:height, :width] = frame
+        target[:height, :width] = np.asarray(frame)
     return pixels

@@ -1,6 +1,6 @@
 from pydantic import ByteSize, Field
 
-from chiasm.settings import GIB, MIB, Bytes, CacheSettings, CommaList, Port
+from chiasm.settings import GIB, MIB, PEER_FORMS, Bytes, CacheSettings, CommaList, Port
 
 
 class PreprocessorOptions(CacheSettings):
@@ -46,4 +46,4 @@ class PreprocessorOptions(CacheSettings):
 class PreprocessorSettings(PreprocessorOptions):
     port: Port = Field(8001, description="The gRPC port.")
     metrics_port: Port = Field(9001, description="The port of /metrics.")
-    encoder_peers: CommaList = Field(["127.0.0.1:8002"], description="The encoders: HOST:PORT.")
+    encoder_peers: CommaList = Field(["127.0.0.1:8002"], description=f"The encoders: {PEER_FORMS}")

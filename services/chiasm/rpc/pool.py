@@ -26,6 +26,8 @@ SPILLS = Counter("chiasm_peer_spills", "Calls that a peer refused or lost.", ["r
 T = TypeVar("T")
 RETRY_INTERVAL_S = 0.2
 DESCRIBE_TIMEOUT_S = 10
+# So that a request which crashes its peers does not take the whole pool down with it.
+MAX_LOST_PEERS = 3
 
 
 class Peer:
@@ -35,6 +37,7 @@ class Peer:
         self.state: Literal["ready", "down", "mismatched"] = "down"
         self.description = peer_pb2.DescribeResponse()
         self.num_calls = 0
+        self._idle = asyncio.Event()
         self._stubs: dict[type, Any] = {}
 
     def stub(self, kind: type) -> Any:
@@ -45,10 +48,19 @@ class Peer:
     @contextmanager
     def busy(self) -> Iterator[None]:
         self.num_calls += 1
+        self._idle.clear()
         try:
             yield
         finally:
             self.num_calls -= 1
+            if not self.num_calls:
+                self._idle.set()
+
+    async def retire(self) -> None:
+        """A peer that has left the list may still be finishing calls."""
+        if self.num_calls:
+            await self._idle.wait()
+        await self.channel.close()
 
 
 class Pool:
@@ -83,17 +95,19 @@ class Pool:
     async def call(self, peers: Sequence[Peer], attempt: Callable[[Peer], Awaitable[T]]) -> T:
         """Tries the peers in order, until one is neither overloaded nor lost."""
         failure: RequestError = self.unavailable()
+        num_lost = 0
         for peer in peers:
-            if peer.state != "ready":
+            if peer.state != "ready" or num_lost == MAX_LOST_PEERS:
                 continue
             try:
                 with peer.busy():
                     return await attempt(peer)
             except (Overloaded, Unavailable) as error:
                 SPILLS.labels(self.role, error.default_code).inc()
+                num_lost += isinstance(error, Unavailable)
                 if not isinstance(failure, Overloaded):
-                    failure = error
-        raise failure
+                    failure = error.detached()
+        raise failure.detached()
 
     async def _follow_sources(self) -> None:
         listed: list[set[str]] = [set() for _ in self._sources]
@@ -103,30 +117,25 @@ class Pool:
             async for latest in self._sources[index]:
                 listed[index] = latest
                 addresses = set().union(*listed)
-                for address in addresses - watchers.keys():
-                    watchers[address] = group.create_task(self._keep(Peer(address)))
-                for address in watchers.keys() - addresses:
+                for address in addresses - self._peers.keys():
+                    peer = self._peers[address] = Peer(address)
+                    watchers[address] = group.create_task(self._keep_watching(peer))
+                for address in self._peers.keys() - addresses:
                     watchers.pop(address).cancel()
+                    self._set_state(peer := self._peers.pop(address), "down")
+                    group.create_task(peer.retire())
 
         self._publish()
         async with task_group() as group:
             for index in range(len(self._sources)):
                 group.create_task(follow(index))
 
-    async def _keep(self, peer: Peer) -> None:
-        self._peers[peer.address] = peer
-        try:
-            while True:
-                with suppress(grpc.aio.AioRpcError):
-                    await self._watch(peer)
-                self._set_state(peer, "down")
-                await asyncio.sleep(RETRY_INTERVAL_S)
-        finally:
-            if self._peers.get(peer.address) is peer:
-                del self._peers[peer.address]
+    async def _keep_watching(self, peer: Peer) -> None:
+        while True:
+            with suppress(grpc.aio.AioRpcError):
+                await self._watch(peer)
             self._set_state(peer, "down")
-            # A peer that left the list may still be finishing calls, so its channel is not
-            # closed here: it goes with the last call that refers to it.
+            await asyncio.sleep(RETRY_INTERVAL_S)
 
     async def _watch(self, peer: Peer) -> None:
         """Returns when the peer stops serving."""

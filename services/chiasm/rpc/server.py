@@ -22,6 +22,7 @@ from chiasm.rpc import status
 from chiasm.rpc.options import SERVER_OPTIONS, join_address
 from chiasm.rpc.streams import REQUEST_ID_KEY, ServerStream
 from chiasm.settings import Settings
+from chiasm.telemetry import traces
 from chiasm.telemetry.logs import request_id
 from chiasm.v1 import peer_pb2, peer_pb2_grpc
 
@@ -140,23 +141,33 @@ class RpcServer:
     async def _handle(
         self, requests: AsyncIterator[Any], context: grpc.aio.ServicerContext[Any, Any]
     ) -> None:
-        metadata = dict(context.invocation_metadata() or ())
-        request_id.set(str(metadata.get(REQUEST_ID_KEY, "")))
-        outcome = "cancelled"
+        headers = {key: str(value) for key, value in context.invocation_metadata() or ()}
+        request_id.set(headers.get(REQUEST_ID_KEY, ""))
+        method, outcome = self._contract.methods[0].name, "cancelled"
+        with traces.serving(f"{self._contract.full_name}/{method}", headers) as span:
+            try:
+                error = await self._answer(context)
+                outcome = error.code if error else "ok"
+            except grpc.aio.InternalError:
+                return  # a write to a caller that has just left
+            finally:
+                CALLS.labels(method, outcome).inc()
+                traces.note_outcome(span, outcome)
+                log.debug("%s %s", method, outcome)
+        if error:
+            await status.abort(context, error)
+
+    async def _answer(self, context: grpc.aio.ServicerContext[Any, Any]) -> RequestError | None:
         try:
             with self._lifecycle.working():
                 await self._loaded().handle(ServerStream(context))
-            outcome = "ok"
         except RequestError as error:
-            outcome = error.code
             if type(error) is RequestError:
                 log.error("%s", error)
-            await status.abort(context, error)
+            return error.detached()
         except grpc.aio.InternalError:
-            pass  # a write to a caller that has just left
+            raise
         except Exception:
             log.exception("a call failed")
-            outcome = RequestError.default_code
-            await status.abort(context, RequestError(f"The {self._role} failed; see its log."))
-        finally:
-            CALLS.labels(self._contract.methods[0].name, outcome).inc()
+            return RequestError(f"The {self._role} failed; see its log.")
+        return None

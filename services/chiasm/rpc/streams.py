@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 from chiasm.errors import InvalidRequest, Unavailable
 from chiasm.rpc import status
 from chiasm.settings import MIB
+from chiasm.telemetry import traces
 from chiasm.telemetry.logs import request_id
 
 In = TypeVar("In", bound=Message)
@@ -77,7 +78,8 @@ def open_stream(
     role: str, method: grpc.aio.StreamStreamMultiCallable[Out, In]
 ) -> Iterator[ClientStream[Out, In]]:
     """Leaving the block cancels whatever the peer is still doing."""
-    call: Any = method(metadata=((REQUEST_ID_KEY, request_id.get()),))
+    headers = {REQUEST_ID_KEY: request_id.get()} | traces.outgoing_headers()
+    call: Any = method(metadata=tuple(headers.items()))
     try:
         yield ClientStream(role, call)
     finally:

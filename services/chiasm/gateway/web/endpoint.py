@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from chiasm.budget import Budget
@@ -17,6 +18,7 @@ from chiasm.gateway.job import Visit
 from chiasm.gateway.settings import GatewayOptions
 from chiasm.gateway.web.exchange import ClientGone, Exchange
 from chiasm.lifecycle import Lifecycle
+from chiasm.telemetry import traces
 
 log = logging.getLogger(__name__)
 
@@ -40,14 +42,19 @@ class Endpoint:
     admission: Admission
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        outcome = "client_gone"
-        with self.admission.held_bytes.take() as held_bytes, suppress(ClientGone):
+        outcome = "cancelled"
+        with (
+            traces.serving(f"POST {self.route}", Headers(scope=scope)) as span,
+            self.admission.held_bytes.take() as held_bytes,
+        ):
             visit = Visit(held_bytes)
             exchange = Exchange(scope, receive, send, self.admission.options, visit)
-            if error := await self._serve(exchange):
-                await exchange.send_error(error)
-            await exchange.end()
-            outcome = error.code if error else "ok"
+            with suppress(ClientGone):
+                if error := await self._serve(exchange):
+                    await exchange.send_error(error)
+                await exchange.end()
+                outcome = error.code if error else "ok"
+            traces.note_outcome(span, outcome)
         seconds = time.perf_counter() - visit.arrived
         metrics.REQUESTS.labels(self.route, outcome).inc()
         metrics.REQUEST_SECONDS.labels(self.route).observe(seconds)
@@ -62,7 +69,7 @@ class Endpoint:
         except RequestError as error:
             if error.http_status >= 500:
                 log.warning("%s", error)
-            return error
+            return error.detached()
         except ClientGone:
             raise
         except Exception:

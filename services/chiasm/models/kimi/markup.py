@@ -68,7 +68,7 @@ def _type(schema: Any, indent: str) -> str:
         return " | ".join(f'"{v}"' if isinstance(v, str) else str(v) for v in schema["enum"])
     kind = schema["type"]
     if isinstance(kind, list):
-        return " | ".join(IN_UNIONS.get(option, option) for option in kind)
+        return " | ".join(IN_UNIONS.get(option, str(option)) for option in kind)
     if kind == "object":
         return _object(schema, indent)
     if kind == "array":

@@ -1,0 +1,62 @@
+"""One OpenTelemetry trace across the services. Without an endpoint, none of this costs anything."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from opentelemetry import propagate, trace
+
+from chiasm import __version__
+from chiasm.settings import Settings
+from chiasm.telemetry.logs import request_id
+
+FLUSH_TIMEOUT_MS = 2000
+
+_tracer = trace.get_tracer("chiasm", __version__)
+
+
+def configure_traces(role: str, settings: Settings) -> None:
+    """The standard OTEL_* variables set sampling, headers and the size of the export queue."""
+    if not settings.otlp_traces_endpoint:
+        return
+    from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    provider = TracerProvider(resource=Resource.create({"service.name": f"chiasm-{role}"}))
+    exporter = OTLPSpanExporter(settings.otlp_traces_endpoint, timeout=FLUSH_TIMEOUT_MS / 1000)
+    provider.add_span_processor(BatchSpanProcessor(exporter))
+    trace.set_tracer_provider(provider)
+
+
+def flush_traces() -> None:
+    if flush := getattr(trace.get_tracer_provider(), "force_flush", None):
+        flush(FLUSH_TIMEOUT_MS)
+
+
+@contextmanager
+def serving(name: str, headers: Mapping[str, str]) -> Iterator[trace.Span]:
+    """A span for one request or call, under its caller's if the headers name one."""
+    with _tracer.start_as_current_span(
+        name,
+        propagate.extract(headers),
+        trace.SpanKind.SERVER,
+        {"chiasm.request_id": request_id.get()},
+        record_exception=False,
+        set_status_on_exception=False,
+    ) as span:
+        yield span
+
+
+def note_outcome(span: trace.Span, outcome: str) -> None:
+    """Only the error's code: its message may name a client's host or field."""
+    span.set_attribute("chiasm.outcome", outcome)
+    if outcome not in ("ok", "cancelled"):
+        span.set_status(trace.StatusCode.ERROR, outcome)
+
+
+def outgoing_headers() -> dict[str, str]:
+    headers: dict[str, str] = {}
+    propagate.get_global_textmap().inject(headers)
+    headers.pop("baggage", None)  # a client's, of any size, and of no use to our services
+    return headers

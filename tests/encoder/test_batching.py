@@ -1,0 +1,88 @@
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from chiasm.encoder import metrics
+from chiasm.encoder.batcher import Batcher
+from chiasm.encoder.model import EncoderModel, Unit
+from chiasm.errors import RequestError
+from chiasm.units import UnitShape
+from tests.support.checkpoints import write_checkpoint
+from tests.support.photos import noise
+from tests.support.towers import runner_of
+
+
+def unit(columns, seed=0):
+    """Of 2 x `columns` patches."""
+    image = noise((14 * columns, 28), seed)
+    return Unit(UnitShape(1, 28, image.width, columns // 2), memoryview(bytearray(image.tobytes())))
+
+
+async def batches_of(requests, cancel=()):
+    batches = []
+
+    def record(units):
+        batches.append([names[id(unit)] for unit in units])
+        return [None] * len(units)
+
+    units = {
+        (r, i): unit(columns) for r, sizes in requests.items() for i, columns in enumerate(sizes)
+    }
+    names = {id(unit): f"{request}{index}" for (request, index), unit in units.items()}
+    with ThreadPoolExecutor(1) as thread:
+        batcher = Batcher(record, thread, 14, max_patches=12)
+        calls = {
+            names[id(u)]: asyncio.create_task(batcher.encode(r, u)) for (r, _), u in units.items()
+        }
+        await asyncio.sleep(0)
+        assert metrics.BACKLOG._value.get() == 2 * sum(map(sum, requests.values()))
+        for name in cancel:
+            calls.pop(name).cancel()
+        running = asyncio.create_task(batcher.run())
+        await asyncio.gather(*calls.values())
+        running.cancel()
+    assert metrics.BACKLOG._value.get() == 0
+    return batches
+
+
+async def test_batches_mix_requests_in_turn_up_to_the_budget():
+    batches = await batches_of({"a": [2] * 5, "b": [2], "c": [20, 2]})
+    assert batches == [["a0", "b0"], ["c0"], ["a1", "c1", "a2"], ["a3", "a4"]]
+
+
+async def test_a_cancelled_unit_never_reaches_the_tower():
+    assert await batches_of({"a": [2, 2], "b": [2]}, cancel=["a0", "b0"]) == [["a1"]]
+
+
+def values(embedding):
+    return torch.frombuffer(embedding.data, dtype=torch.float32)
+
+
+def test_running_out_of_device_memory_splits_the_batch(tiny):
+    """A CPU cannot be made to raise a GPU's error, so the runner is wrapped."""
+    runner = runner_of(tiny("kimi-vl"))
+
+    def small_device(shapes, pixels):
+        if sum(shape.num_rows for shape in shapes) > 4:
+            raise torch.OutOfMemoryError
+        return runner(shapes, pixels)
+
+    small_device.dtype, small_device.device = runner.dtype, runner.device
+    units = [unit(4, 1), unit(4, 2), unit(10, 3), unit(2, 4), unit(6, 5)]
+    results, expected = EncoderModel(small_device).encode(units), EncoderModel(runner).encode(units)
+    assert "too little device memory" in results.pop(2).message
+    del expected[2]
+    torch.testing.assert_close(list(map(values, results)), list(map(values, expected)))
+
+
+def test_an_overflow_fails_only_its_own_unit(tmp_path):
+    dtype = torch.float16
+    # Black is 0 after this normalisation, and anything brighter overflows float16.
+    extreme = {"image_mean": [0] * 3, "image_std": [1e-6] * 3}
+    folder = write_checkpoint("kimi-vl", tmp_path, preprocessor_config=extreme)
+    black = Unit(unit(2).shape, memoryview(bytearray(28 * 28 * 3)))
+    bright, dark = EncoderModel(runner_of(folder, dtype)).encode([unit(2), black])
+    assert isinstance(bright, RequestError)
+    assert bright.code == "non_finite_embedding"
+    assert torch.frombuffer(dark.data, dtype=dtype).isfinite().all()
