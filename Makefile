@@ -1,11 +1,17 @@
 # `make serve` and `make test` each do all set-up on a fresh machine.
 MODEL ?=
 ARGS ?=
+# For `make images` and `make test-cluster`.
+REGISTRY ?= $(error Set REGISTRY, as in: make $@ REGISTRY=registry.example.com/team)
+TAG ?= $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
+IMAGES ?= small gpu
+CONTAINER ?= docker
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 BIN := .venv/bin
 
-.PHONY: serve setup test test-quick test-slow lint format stubs lock
+.PHONY: serve setup tools test test-quick test-slow test-cluster soak bench bench-stages images \
+  lint format stubs lock
 
 serve:
 	@scripts/setup
@@ -15,18 +21,50 @@ serve:
 setup:
 	@scripts/setup
 
-test: lint
+tools: setup
 	@scripts/get-redis
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	@scripts/get-kubernetes-tools
 
-# Everything that needs no engine.
+test: lint tools
+	$(BIN)/pytest -m "not slow and not cluster" $(ARGS)
+
+# Everything that needs neither an engine nor Kubernetes.
 test-quick: lint
 	@scripts/get-redis
-	$(BIN)/pytest -m "not slow and not engine" $(ARGS)
+	$(BIN)/pytest -m "not (slow or cluster or engine or kubernetes)" $(ARGS)
 
-test-slow: setup
-	@scripts/get-redis
+test-slow: tools
 	$(BIN)/pytest -m slow $(ARGS)
+
+# Installs the chart on the cluster that KUBECONFIG names. ARGS go to helm.
+test-cluster: tools
+	CHIASM_TEST_HELM_ARGS="--set image.registry=$(REGISTRY) --set-string image.tag=$(TAG) $(ARGS)" \
+	  $(BIN)/pytest -m cluster -x -rP tests/cluster
+
+soak: tools
+	SOAK_REQUESTS=1024 $(BIN)/pytest -s tests/soak
+
+# Against stock vLLM. bench-stages measures the towers, preprocessing and the gateway alone.
+bench: setup
+	@scripts/get-redis
+	$(BIN)/python -m benchmarks.versus_stock $(ARGS)
+
+bench-stages: setup
+	@scripts/get-redis
+	for stage in towers preprocessing overhead; do $(BIN)/python -m benchmarks.$$stage || exit; done
+
+# ARGS go to the image builder.
+images:
+	for kind in $(IMAGES); do \
+	  image=$(REGISTRY)/chiasm-$$kind:$(TAG); \
+	  case $$kind in \
+	    small) how="--file deploy/docker/Dockerfile" ;; \
+	    cpu) how="--file deploy/docker/Dockerfile --build-arg EXTRA=cpu" ;; \
+	    gpu) how="--file deploy/docker/Dockerfile.gpu" ;; \
+	    *) echo "IMAGES may hold small, cpu and gpu" >&2; exit 1 ;; \
+	  esac; \
+	  $(CONTAINER) build $$how --tag $$image $(ARGS) . && $(CONTAINER) push $$image || exit; \
+	done
 
 lint: setup
 	$(BIN)/ruff check .

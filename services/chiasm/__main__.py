@@ -1,3 +1,3 @@
-from chiasm.cli import main
+from chiasm.cli.commands import main
 
 main()

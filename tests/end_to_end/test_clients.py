@@ -116,7 +116,7 @@ def test_json_object_and_vllms_structured_outputs(tiny_stack, tiny):
 def test_a_schema_that_does_not_compile_is_a_400_and_harms_nothing(tiny_stack):
     stack = tiny_stack("smolvlm")
     broken = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"$ref": "#/$defs/no"}}}
-    with pytest.raises(openai.BadRequestError, match="invalid_schema"):
+    with pytest.raises(openai.BadRequestError, match="does not compile"):
         stack.chat(*HELLO, response_format=broken, stream=True)
     assert stack.chat(*HELLO).usage.completion_tokens > 0
 

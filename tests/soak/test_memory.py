@@ -1,75 +1,36 @@
 """Memory stays flat under endless distinct images. `make soak` runs the full size."""
 
-import asyncio
 import json
 import os
-from collections import Counter
+import time
+from pathlib import Path
 
-import httpx
-import numpy as np
 import psutil
 import pytest
-from PIL import Image
 
 from tests.support.checkpoints import write_checkpoint
-from tests.support.photos import data_url, file_of, image_part, user
-from tests.support.processes import RedisServer, Serve
-from tests.support.replies import CHAT
+from tests.support.processes import RedisServer, Serve, flags, run_chiasm
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow, pytest.mark.timeout(7200)]
 
-NUM_REQUESTS = int(os.environ.get("SOAK_REQUESTS", 96))
-IMAGES_PER_REQUEST, CONCURRENCY, MAX_TRIES = 32, 64, 600
+NUM_REQUESTS = int(os.environ.get("SOAK_REQUESTS", 64))
 PATCH_LIMIT = 16
 REDIS_BYTES = 8 * 2**20  # the first run fills it
 ALLOWED_GROWTH = 1.05
+SETTLING_S = 5
 
 
-def request_body(seed, num_images, max_tokens):
-    random = np.random.default_rng(seed)
-    images = (
-        Image.frombytes("RGB", (512, 512), random.bytes(512 * 512 * 3)) for _ in range(num_images)
-    )
-    parts = [image_part(data_url(file_of(image, "JPEG"), "image/jpeg")) for image in images]
-    return json.dumps({"messages": [user(*parts)], "max_tokens": max_tokens, "ignore_eos": True})
-
-
-async def run(stack, name, count, num_images, max_tokens):
-    statuses, numbers = Counter(), iter(range(count))
-
-    async def client(http):
-        for number in numbers:
-            body = request_body([*name.encode(), number], num_images, max_tokens)
-            for _ in range(MAX_TRIES):
-                response = await http.post(CHAT, content=body)
-                statuses[response.status_code] += 1
-                if response.status_code not in (429, 503):
-                    break
-                await asyncio.sleep(float(response.headers["retry-after"]))
-            assert response.status_code == 200, response.text
-
-    async with httpx.AsyncClient(base_url=stack.url, timeout=1800) as http:
-        await asyncio.gather(*(client(http) for _ in range(CONCURRENCY)))
-    assert statuses[200] == count
-    await asyncio.sleep(3)
-    return statuses
-
-
-def resident(stack):
-    launcher = psutil.Process(stack.process.pid)
+def memory(stack):
+    """Each process's resident and peak MiB."""
     sizes = {}
-    for service in launcher.children():
+    for service in psutil.Process(stack.process.pid).children():
         for process in [service, *service.children(recursive=True)]:
             role = service.cmdline()[-1].rpartition("/")[2]
-            sizes[f"{role}{'' if process is service else ' child'} {process.pid}"] = (
-                process.memory_info().rss
-            )
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            sizes[f"{role}{'' if process is service else ' child'} {process.pid}"] = [
+                int(status.split(name)[1].split()[0]) / 1024 for name in ("VmRSS:", "VmHWM:")
+            ]
     return sizes
-
-
-def peak(name):
-    status = open(f"/proc/{name.rpartition(' ')[2]}/status").read()  # noqa: SIM115
-    return int(status.split("VmHWM:")[1].split()[0]) * 1024
 
 
 @pytest.fixture(scope="module")
@@ -85,26 +46,29 @@ def stack(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("count", "num_images", "max_tokens"),
-    [(NUM_REQUESTS, IMAGES_PER_REQUEST, 1), (CONCURRENCY + NUM_REQUESTS // 16, 4, 256)],
+    ("requests", "images", "output_tokens"),
+    [(NUM_REQUESTS, 32, 1), (64 + NUM_REQUESTS // 16, 4, 256)],
     ids=["many images", "long outputs"],
 )
-async def test_a_second_run_leaves_no_process_larger(stack, count, num_images, max_tokens):
-    sizes, idle = [], resident(stack)
-    for name in ("first", "second"):
+def test_a_second_run_leaves_no_process_larger(stack, tmp_path, requests, images, output_tokens):
+    load = flags(scenario="soak", requests=requests, images=images, output_tokens=output_tokens)
+    load += flags(url=stack.url, timeout=1800, output=tmp_path / "result.json")
+    sizes = [memory(stack)]
+    for seed in (output_tokens, output_tokens + 1):
         with stack.growth("chiasm_encoded_units_total") as encoded:
-            statuses = await run(stack, f"{name} {max_tokens}", count, num_images, max_tokens)
-            print(f"{name} run: {dict(statuses)}, {encoded():.0f} units encoded")
-            assert encoded() >= count * num_images
-        sizes.append(resident(stack))
+            run = run_chiasm("loadtest", *load, "--seed", seed, timeout=3600)
+            assert run.returncode == 0, run.stdout + run.stderr
+            assert encoded() >= requests * images
+        result = json.loads((tmp_path / "result.json").read_text())
+        print({name: result[name] for name in ("completed", "retried_refusals", "duration")})
+        assert result["completed"] == requests
+        time.sleep(SETTLING_S)
+        sizes.append(memory(stack))
         assert stack.redis.client.info()["used_memory"] <= REDIS_BYTES
+
+    before, first, second = sizes
     print("MiB before, after the first run, after the second, and at the peak:")
-    for name, first in sizes[0].items():
-        print(
-            name,
-            *(f"{size / 2**20:.0f}" for size in (idle[name], first, sizes[1][name], peak(name))),
-        )
+    for name in first:
+        print(name, *map(round, (before[name][0], first[name][0], *second[name])))
     assert stack.redis.client.info()["evicted_keys"] > 0
-    assert [
-        name for name, first in sizes[0].items() if sizes[1][name] > first * ALLOWED_GROWTH
-    ] == []
+    assert [name for name in first if second[name][0] > first[name][0] * ALLOWED_GROWTH] == []

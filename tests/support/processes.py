@@ -32,9 +32,9 @@ def wait_until(condition, timeout_s=30, what="the condition"):
     return result
 
 
-def run_chiasm(*arguments, **options):
+def run_chiasm(*arguments, timeout=300, **options):
     command = [CHIASM, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
 
 
 def flags(**options):
@@ -92,9 +92,10 @@ class Process:
     def __enter__(self):
         return self
 
-    def __exit__(self, *failure):
+    def __exit__(self, failure, *_):
         self.kill()
-        print(self.log[-20000:])  # pytest shows this if the test failed
+        if failure or "PYTEST_VERSION" in os.environ:  # pytest shows this only if the test failed
+            print(self.log[-20000:])
         self._log.close()
 
 

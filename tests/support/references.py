@@ -93,10 +93,12 @@ class ProcessorReference:
 
     def score(self, parts, continuation, **options):
         inputs = self.inputs(("user", *parts), **options)
-        prompt = inputs.pop("input_ids")[0].tolist()
         del inputs["attention_mask"]
-        logits = self.model(torch.tensor([prompt + continuation]), **inputs).logits
-        return prompt, continued(logits, continuation)
+        # In two passes, or a placeholder that random weights have written would ask for an image.
+        first = self.model(**inputs, use_cache=True)
+        rest = self.model(torch.tensor([continuation]), past_key_values=first.past_key_values)
+        logits = torch.cat([first.logits, rest.logits], 1)
+        return inputs["input_ids"][0].tolist(), continued(logits, continuation)
 
 
 class SmolVlmReference(ProcessorReference):

@@ -116,17 +116,19 @@ def _without_prefix(pre_tokenizer):
 
 
 @contextmanager
-def scripted_stack(model, *, gateway=None, preprocessor=None, encoder=None, **decoder):
+def scripted_stack(
+    model, *, log_level="debug", gateway=None, preprocessor=None, encoder=None, **decoder
+):
     """Yields the gateway, with `.decoder`, `.preprocessor`, `.encoder` and `.redis`."""
     with ExitStack() as running:
         start = running.enter_context
         redis, decoder = start(processes.RedisServer()), start(ScriptedDecoder(model, **decoder))
-        shared = {"redis_url": redis.url, "log_level": "debug"}
+        shared = {"redis_url": redis.url, "log_level": log_level}
         encoding = start(processes.Service("encoder", model, **shared, **encoder or {}))
         options = shared | {"encoder_peers": encoding.address} | (preprocessor or {})
         preparing = start(processes.Service("preprocessor", model, **options))
         peers = {"preprocessor_peers": preparing.address, "decoder_peers": decoder.address}
-        front = start(processes.Gateway(model, log_level="debug", **peers, **gateway or {}))
+        front = start(processes.Gateway(model, log_level=log_level, **peers, **gateway or {}))
         front.redis, front.decoder = redis, decoder
         front.encoder, front.preprocessor = encoding.wait_ready(), preparing.wait_ready()
         processes.wait_until(lambda: preparing.metric("chiasm_peers", state="ready"))

@@ -2,9 +2,10 @@
 
 import torch
 
+from chiasm.encoder.weights import read_vision_tensors
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.layers.attention import sdpa
-from chiasm.models.layers.runner import TowerRunner, read_vision_tensors
+from chiasm.models.layers.runner import TowerRunner
 from chiasm.models.registry import load_family
 
 
@@ -16,7 +17,7 @@ def runner_of(model, dtype=torch.float32):
     checkpoint = Checkpoint(str(model))
     family = load_family(checkpoint)
     tensors = read_vision_tensors(checkpoint, family, torch.device("cpu"), dtype)
-    return TowerRunner(family, tensors, sdpa)
+    return TowerRunner(family.vision, tensors, sdpa)
 
 
 def cut(plan, *frames):

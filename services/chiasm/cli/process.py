@@ -9,6 +9,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from typing import NoReturn, TypeVar
 
+from chiasm.allocator import trim_when_idle
 from chiasm.errors import StartupError
 from chiasm.settings import Settings
 
@@ -41,6 +42,7 @@ def run_service(
     configure_logs(role, settings)
     configure_metrics()
     configure_traces(role, settings)
+    trim_when_idle()
     status = 1
     try:
         uvloop.new_event_loop().run_until_complete(run(settings))

@@ -38,10 +38,10 @@ class _Parser(FlexibleArgumentParser):
         raise StartupError(f"--engine-args: {message}")
 
 
-def build_engine_args(options: DecoderOptions, family: Family, folder: Path) -> AsyncEngineArgs:
+def parse_engine_args(text: str) -> AsyncEngineArgs:
     parser = AsyncEngineArgs.add_cli_args(_Parser())
     try:
-        given = parser.parse_args(shlex.split(options.engine_args))
+        given = parser.parse_args(shlex.split(text))
     except ValueError as error:
         raise StartupError(f"--engine-args: {error}") from None
     untouched = parser.parse_args([])
@@ -49,8 +49,14 @@ def build_engine_args(options: DecoderOptions, family: Family, folder: Path) -> 
         if getattr(given, name) != getattr(untouched, name):
             flag = name.replace("_", "-")
             raise StartupError(f"--engine-args cannot set --{flag}; Chiasm sets it")
+    return AsyncEngineArgs.from_cli_args(given)
 
-    args = AsyncEngineArgs.from_cli_args(given)
+
+def build_engine_args(
+    options: DecoderOptions, family: Family, folder: Path, gpu_share: float | None = None
+) -> AsyncEngineArgs:
+    """`gpu_share` is how much of each GPU the engine may take, unless the operator says."""
+    args = parse_engine_args(options.engine_args)
     on_cpu = current_platform.is_cpu()
     args.model = str(folder)
     args.served_model_name = options.served_model_name or options.model
@@ -69,6 +75,8 @@ def build_engine_args(options: DecoderOptions, family: Family, folder: Path) -> 
     args.enable_expert_parallel |= options.enable_expert_parallel
     if on_cpu:
         _adapt_to_cpu(args, options, family)
+    elif gpu_share and args.gpu_memory_utilization == AsyncEngineArgs.gpu_memory_utilization:
+        args.gpu_memory_utilization = gpu_share
     return args
 
 
@@ -80,6 +88,7 @@ def _adapt_to_cpu(args: AsyncEngineArgs, options: DecoderOptions, family: Family
     args.enforce_eager = True
     # Even so the expert router would be compiled, which needs a C++ compiler and 15 seconds.
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    args.scheduler_cls = args.scheduler_cls or "chiasm.decoder.vllm_scheduler.SpanKeepingScheduler"
     if "kv_lora_rank" in config:
         # The compiled rotary op silently gives wrong results for latent attention.
         args.compilation_config.custom_ops = ["all", "-rotary_embedding"]

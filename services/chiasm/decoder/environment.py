@@ -3,12 +3,14 @@
 import os
 from pathlib import Path
 
+from chiasm.decoder.plugin import OUR_ENGINE
 from chiasm.decoder.settings import DecoderOptions
 
 
 def prepare_environment(options: DecoderOptions) -> None:
     """Sets only the variables that the operator has not."""
     defaults = {
+        OUR_ENGINE: "1",
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_LOGGING_LEVEL": "DEBUG" if options.log_level == "debug" else "WARNING",
         "VLLM_LOGGING_STREAM": "ext://sys.stderr",

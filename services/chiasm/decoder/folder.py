@@ -16,7 +16,7 @@ def write_engine_folder(folder: Path, checkpoint: Checkpoint, family: Family) ->
     config["architectures"] = [ARCHITECTURE]
     config["chiasm"] = {
         "architecture": family.language.architecture,
-        "package": family.package,
+        "package": family.language.package,
         "max_unit_rows": family.media.max_unit_rows,
     }
     files = {

@@ -4,14 +4,19 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
+
+from vllm import AsyncEngineArgs
 
 from chiasm.cache.connection import RedisConnection
 from chiasm.cache.store import CacheStore
 from chiasm.decoder.engine import Engine
-from chiasm.decoder.engine_args import build_engine_args
+from chiasm.decoder.engine_args import build_engine_args, parse_engine_args
 from chiasm.decoder.folder import write_engine_folder
 from chiasm.decoder.service import DecoderService
 from chiasm.decoder.settings import DecoderOptions, DecoderSettings
+from chiasm.decoder.worker_node import WorkerNode
+from chiasm.errors import Unavailable
 from chiasm.models import identity
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.family import Family
@@ -28,35 +33,56 @@ CONTRACT = decoder_pb2.DESCRIPTOR.services_by_name["DecoderService"]
 
 async def run(settings: DecoderSettings) -> None:
     serve_metrics(settings.host, settings.metrics_port)
-    await RpcServer("decoder", CONTRACT, settings, settings.port).run(load(settings))
+    if parse_engine_args(settings.engine_args).node_rank:
+        await RpcServer("decoder-worker", CONTRACT, settings, settings.port).run(
+            _load_worker(settings)
+        )
+    else:
+        await RpcServer("decoder", CONTRACT, settings, settings.port).run(load(settings))
 
 
 @asynccontextmanager
-async def load(options: DecoderOptions) -> AsyncIterator[Service]:
-    async with RedisConnection.open(options) as redis:
-        with TemporaryDirectory(prefix="chiasm-engine-") as folder:
-            # In a thread, so that health checks are answered meanwhile.
-            family, engine, description = await asyncio.to_thread(_start, options, Path(folder))
-            with closing(engine):
-                await engine.warm_up()
-                store = CacheStore(redis, options)
-                service = DecoderService(family, description, engine, store, options)
-                yield Service(description, service.handle, engine.watch)
+async def load(options: DecoderOptions, gpu_share: float | None = None) -> AsyncIterator[Service]:
+    """The slow steps run in threads, so that health checks are answered meanwhile."""
+    async with RedisConnection.open(options) as redis, _prepare(options, gpu_share) as prepared:
+        checkpoint, family, args = prepared
+        description = await asyncio.to_thread(_describe, checkpoint, family, args.dtype)
+        with closing(await asyncio.to_thread(Engine, args)) as engine:
+            await engine.warm_up()
+            description.max_model_len = engine.max_model_len
+            store = CacheStore(redis, options)
+            service = DecoderService(family, description, engine, store, options)
+            yield Service(description, service.handle, engine.watch)
 
 
-def _start(options: DecoderOptions, folder: Path) -> tuple[Family, Engine, DescribeResponse]:
-    checkpoint = Checkpoint(options.model, options.revision)
-    family = load_family(checkpoint)
-    args = build_engine_args(options, family, folder)
-    write_engine_folder(folder, checkpoint, family)
-    description = DescribeResponse(
+@asynccontextmanager
+async def _load_worker(options: DecoderOptions) -> AsyncIterator[Service]:
+    async def refuse(stream: Any) -> None:
+        raise Unavailable("Only the first node of a decoder takes requests.")
+
+    async with _prepare(options, None) as (_, _, args):
+        with closing(await asyncio.to_thread(WorkerNode, args)) as node:
+            yield Service(DescribeResponse(), refuse, node.watch, drains_with_others=True)
+
+
+@asynccontextmanager
+async def _prepare(
+    options: DecoderOptions, gpu_share: float | None
+) -> AsyncIterator[tuple[Checkpoint, Family, AsyncEngineArgs]]:
+    with TemporaryDirectory(prefix="chiasm-engine-") as folder:
+        checkpoint = await asyncio.to_thread(Checkpoint, options.model, options.revision)
+        family = load_family(checkpoint)
+        args = build_engine_args(options, family, Path(folder), gpu_share)
+        await asyncio.to_thread(write_engine_folder, Path(folder), checkpoint, family)
+        log.info("starting vLLM in %s", args.dtype)
+        yield checkpoint, family, args
+
+
+def _describe(checkpoint: Checkpoint, family: Family, dtype: str) -> DescribeResponse:
+    return DescribeResponse(
         config_id=identity.config_id(family),
         tokenizer_id=identity.tokenizer_id(checkpoint, family),
         weights_id=identity.weights_id(checkpoint),
-        fingerprint=identity.embedding_fingerprint(checkpoint, family, args.dtype),
-        dtype=args.dtype,
+        fingerprint=identity.embedding_fingerprint(checkpoint, family, dtype),
+        dtype=dtype,
     )
-    log.info("starting vLLM in %s", args.dtype)
-    engine = Engine(args)
-    description.max_model_len = engine.max_model_len
-    return family, engine, description

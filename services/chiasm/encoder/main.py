@@ -19,6 +19,7 @@ from chiasm.v1 import encoder_pb2
 from chiasm.v1.peer_pb2 import DescribeResponse
 
 CONTRACT = encoder_pb2.DESCRIPTOR.services_by_name["EncoderService"]
+LARGE_PHOTO = (4096, 4096)
 GPU_BATCH_PATCHES = 32768
 CPU_BATCH_PATCHES = 2048  # more gains a CPU nothing, and makes small requests wait longer
 
@@ -39,6 +40,10 @@ async def load(options: EncoderOptions) -> AsyncIterator[Service]:
         max_patches = options.max_batch_patches or (
             GPU_BATCH_PATCHES if model.on_gpu else CPU_BATCH_PATCHES
         )
+        if model.on_gpu:
+            largest = family.media.plan_image(LARGE_PHOTO).layout.units[0]
+            count = max(1, max_patches // largest.num_patches(family.vision.patch_size))
+            await asyncio.wrap_future(tower_thread.submit(model.warm_up, largest, count))
         batcher = Batcher(model.encode, tower_thread, family.vision.patch_size, max_patches)
         service = EncoderService(family, description, batcher, CacheStore(redis, options))
         yield Service(description, service.handle, batcher.run)

@@ -9,11 +9,12 @@ import torch
 
 from chiasm.encoder import metrics
 from chiasm.encoder.settings import EncoderOptions
+from chiasm.encoder.weights import read_vision_tensors
 from chiasm.errors import RequestError, StartupError
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.family import Family
 from chiasm.models.layers.attention import KERNELS, choose_kernel
-from chiasm.models.layers.runner import TowerRunner, auto_dtype, read_vision_tensors
+from chiasm.models.layers.runner import TowerRunner, auto_dtype
 from chiasm.units import Embedding, TensorSpec, UnitShape
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,8 @@ class EncoderModel:
         dtype = getattr(torch, auto_dtype(device) if options.dtype == "auto" else options.dtype)
         if device.type == "cuda":
             torch.cuda.set_device(device)
+            if options.encoder_gpu_memory_fraction:
+                torch.cuda.set_per_process_memory_fraction(options.encoder_gpu_memory_fraction)
         if options.encoder_threads:
             torch.set_num_threads(options.encoder_threads)
         candidates = {name: KERNELS[name] for name in _kernel_order(options, device)}
@@ -46,7 +49,13 @@ class EncoderModel:
         metrics.KERNEL.labels(kernel).set(1)
         log.info("loading the tower on %s in %s, with %s attention", device, dtype, kernel)
         tensors = read_vision_tensors(checkpoint, family, device, dtype)
-        return cls(TowerRunner(family, tensors, KERNELS[kernel]))
+        return cls(TowerRunner(family.vision, tensors, KERNELS[kernel]))
+
+    def warm_up(self, shape: UnitShape, count: int) -> None:
+        """Runs a full batch, so that kernels load and memory is taken before any request."""
+        for result in self.encode([Unit(shape, memoryview(bytearray(shape.num_bytes)))] * count):
+            if isinstance(result, RequestError):
+                raise StartupError(f"the tower failed on a black test image: {result}")
 
     def encode(self, units: Sequence[Unit]) -> list[Embedding | RequestError]:
         """A result for each unit, so that one bad unit fails no other."""

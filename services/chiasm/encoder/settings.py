@@ -12,6 +12,9 @@ class EncoderOptions(CacheSettings, DeviceSettings):
     encoder_threads: int | None = Field(
         None, gt=0, description="CPU threads for the tower. By default, one for each core."
     )
+    encoder_gpu_memory_fraction: float | None = Field(
+        None, gt=0, le=0.8, description="Cap the tower at this share of a GPU that it shares."
+    )
     attention_kernel: Literal["auto", "flash-attn", "torch-varlen", "sdpa"] = Field(
         "auto", description="The tower's attention. One that fails its start-up check is skipped."
     )

@@ -1,3 +1,4 @@
+import gc
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -55,6 +56,7 @@ async def run(settings: GatewaySettings) -> None:
         timeout_graceful_shutdown=FLUSH_S,
     )
     server = _Server(config)
+    gc.freeze()  # or each full collection would stall every stream while it walks the libraries
     async with preprocessors.running(), decoders.running(), task_group() as group:
         group.create_task(server.serve([listener]))
         log.info("gateway listening on %s:%d", settings.host, settings.port)

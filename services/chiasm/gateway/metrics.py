@@ -2,7 +2,11 @@ from prometheus_client import Counter, Histogram
 
 from chiasm.telemetry.metrics import SECONDS_BUCKETS
 
-REQUESTS = Counter("chiasm_requests", "Finished requests, by outcome.", ["route", "outcome"])
+REQUESTS = Counter(
+    "chiasm_requests",
+    "Finished requests, by HTTP status and error code.",
+    ["route", "status", "outcome"],
+)
 TOKENS = Counter("chiasm_tokens", "Tokens of finished requests.", ["kind"])
 REQUEST_SECONDS = Histogram(
     "chiasm_request_seconds", "From arrival to the last byte.", ["route"], buckets=SECONDS_BUCKETS

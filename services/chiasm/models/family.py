@@ -2,16 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from importlib import import_module
-from types import ModuleType
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any
 
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.markup import ThoughtFormat, ToolFormat
 from chiasm.models.media import MediaRules
-
-Shapes: TypeAlias = dict[str, tuple[int, ...]]  # by tensor name
-TowerConfig = TypeVar("TowerConfig")
+from chiasm.models.shapes import Shapes
+from chiasm.models.vision import Vision
 
 
 def published_tokenizer(checkpoint: Checkpoint) -> str:
@@ -34,23 +31,10 @@ class ChatFormat:
 
 
 @dataclass(frozen=True)
-class Vision(Generic[TowerConfig]):
-    """The tower and the projector."""
-
-    config: TowerConfig  # for the family's tower module
-    tensors: Shapes
-    patch_size: int
-    head_size: int
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    # Maps a name from an older revision of the checkpoint to the one in `tensors`.
-    current_name: Callable[[str], str] = str
-
-
-@dataclass(frozen=True)
 class Language:
     """The language model, as a text-only model that vLLM knows."""
 
+    package: str  # its `language` module needs torch, and is imported on demand
     architecture: str
     config: Mapping[str, Any]  # its config.json
     tensors: Callable[[], Shapes] = field(repr=False)  # by their published names
@@ -67,12 +51,8 @@ class Language:
 @dataclass(frozen=True)
 class Family:
     name: str
-    package: str  # holds `tower` and `language`, which need torch and are imported on demand
     media: MediaRules
     chat: ChatFormat
     vision: Vision[Any]
     language: Language
     unused_tensors: tuple[str, ...] = ()  # endings of names that a checkpoint may also hold
-
-    def module(self, name: str) -> ModuleType:
-        return import_module(f"{self.package}.{name}")

@@ -4,9 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from chiasm.errors import StartupError
-from chiasm.models import aria, kimi, smolvlm
+from chiasm.models.aria.family import load_aria
+from chiasm.models.aria.tiny import tiny_aria
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.family import Family
+from chiasm.models.kimi.family import load_k25, load_vl
+from chiasm.models.kimi.markup import K25_THOUGHT, VL_THOUGHT
+from chiasm.models.kimi.tiny import tiny_k25, tiny_k25_int4, tiny_vl
+from chiasm.models.smolvlm.family import load_smolvlm
+from chiasm.models.smolvlm.tiny import tiny_smolvlm
 from chiasm.models.tiny import TinyModel
 
 
@@ -19,13 +25,13 @@ class Registration:
 
 
 FAMILIES = {
-    "kimi-vl": Registration(("kimi_vl",), kimi.load_vl, kimi.tiny_vl),
-    "kimi-k2.5": Registration(("kimi_k25",), kimi.load_k25, kimi.tiny_k25, kimi.tiny_k25_int4),
-    "aria": Registration(("aria",), aria.load, aria.tiny_aria),
-    "smolvlm": Registration(("smolvlm", "idefics3"), smolvlm.load, smolvlm.tiny_smolvlm),
+    "kimi-vl": Registration(("kimi_vl",), load_vl, tiny_vl),
+    "kimi-k2.5": Registration(("kimi_k25",), load_k25, tiny_k25, tiny_k25_int4),
+    "aria": Registration(("aria",), load_aria, tiny_aria),
+    "smolvlm": Registration(("smolvlm", "idefics3"), load_smolvlm, tiny_smolvlm),
 }
 # By the names that --reasoning-parser takes, which are vLLM's.
-THOUGHT_FORMATS = {"kimi": kimi.VL_THOUGHT, "kimi_k2": kimi.K25_THOUGHT}
+THOUGHT_FORMATS = {"kimi": VL_THOUGHT, "kimi_k2": K25_THOUGHT}
 
 
 def load_family(checkpoint: Checkpoint) -> Family:

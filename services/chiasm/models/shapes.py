@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from chiasm.errors import StartupError
-from chiasm.models.family import Shapes
+
+Shapes: TypeAlias = dict[str, tuple[int, ...]]  # by tensor name
 
 
 def linear(name: str, inputs: int, outputs: int, *, bias: bool = False) -> Shapes:
@@ -73,6 +74,10 @@ class SiglipConfig:
             patch_size=config.get("patch_size", 32),
             eps=config.get("layer_norm_eps", 1e-6),
         )
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.num_heads
 
     @property
     def side(self) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from chiasm.models.family import Shapes
+from chiasm.models.shapes import Shapes
 
 # Twice the real towers' head size of 72, which some attention kernels refuse.
 TOWER_WIDTH = 144

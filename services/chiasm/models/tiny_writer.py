@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from chiasm.cache.keys import digest
 from chiasm.errors import StartupError
 from chiasm.models.checkpoint import INDEX, SINGLE_SHARD, Checkpoint
-from chiasm.models.family import Shapes
 from chiasm.models.registry import load_family
+from chiasm.models.shapes import Shapes
 from chiasm.models.tiny import TinyModel
 
 # Sharper attention and logits than a plain initialisation gives, so that an answer depends on the

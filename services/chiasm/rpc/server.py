@@ -1,6 +1,7 @@
 """A gRPC server with health, reflection, Describe, metrics and draining."""
 
 import asyncio
+import gc
 import logging
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -44,6 +45,8 @@ class Service:
     handle: Callable[[ServerStream[Any, Any]], Awaitable[None]]
     # Runs for as long as the service does. If it raises, the service can never work again.
     keep_running: Callable[[], Awaitable[None]] = asyncio.Future
+    # Its work comes through another process, so after SIGTERM it runs on while that one drains.
+    drains_with_others: bool = False
 
 
 class RpcServer:
@@ -85,6 +88,7 @@ class RpcServer:
         async with load as self._service:
             self._service.description.role = self._role
             self._service.description.instance_id = uuid.uuid4().hex
+            gc.freeze()  # or each full collection would stall calls to walk the libraries
             await self._set_health(ready=True)
             log.info("%s ready on %s", self._role, self._address)
             running = asyncio.ensure_future(self._service.keep_running())
@@ -92,6 +96,8 @@ class RpcServer:
             await self._set_health(ready=False)
             if running.done():
                 await self._health.set(LIVENESS, NOT_SERVING)
+            elif self._service.drains_with_others:
+                await asyncio.wait([running], timeout=self._settings.shutdown_timeout)
             else:
                 await self._lifecycle.drain(self._settings.shutdown_timeout)
             # The grace lets the last replies leave. Calls that outlast it move to other peers.

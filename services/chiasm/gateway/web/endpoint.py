@@ -22,6 +22,8 @@ from chiasm.telemetry import traces
 
 log = logging.getLogger(__name__)
 
+CLIENT_CLOSED = 499  # as proxies count it
+
 Handler: TypeAlias = Callable[[Exchange, dict[str, Any]], Awaitable[None]]
 
 
@@ -42,7 +44,7 @@ class Endpoint:
     admission: Admission
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        outcome = "cancelled"
+        status, outcome = CLIENT_CLOSED, "cancelled"
         with (
             traces.serving(f"POST {self.route}", Headers(scope=scope)) as span,
             self.admission.held_bytes.take() as held_bytes,
@@ -53,10 +55,10 @@ class Endpoint:
                 if error := await self._serve(exchange):
                     await exchange.send_error(error)
                 await exchange.end()
-                outcome = error.code if error else "ok"
+                status, outcome = (error.http_status, error.code) if error else (200, "ok")
             traces.note_outcome(span, outcome)
         seconds = time.perf_counter() - visit.arrived
-        metrics.REQUESTS.labels(self.route, outcome).inc()
+        metrics.REQUESTS.labels(self.route, status, outcome).inc()
         metrics.REQUEST_SECONDS.labels(self.route).observe(seconds)
         log.info("%s %s in %.3f s", self.route, outcome, seconds)
 

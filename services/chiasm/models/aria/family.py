@@ -4,31 +4,16 @@ from functools import partial
 from typing import Any
 
 from chiasm.errors import StartupError
+from chiasm.models.aria.architecture import language_shapes, vision
 from chiasm.models.aria.media import AriaRules
 from chiasm.models.checkpoint import Checkpoint
-from chiasm.models.family import ChatFormat, Family, Language, Shapes, Vision
+from chiasm.models.family import ChatFormat, Family, Language
 from chiasm.models.shapes import (
     SiglipConfig,
-    decoder_frame,
-    gated_mlp,
-    layer_norm,
-    linear,
-    llama_attention,
 )
 
-TOWER = "vision_tower"
-PROJECTOR = "multi_modal_projector"
-LANGUAGE = "language_model."
-# The names in revisions before January 2025.
-RENAMED = {
-    "vision_tower.vision_model.": "vision_tower.",
-    ".cross_attn.ln_kv.": ".cross_attn.layer_norm_kv.",
-    "projector.ln_ffn.": "projector.layer_norm.",
-    "projector.ffn.": "projector.feed_forward.",
-}
 
-
-def load(checkpoint: Checkpoint) -> Family:
+def load_aria(checkpoint: Checkpoint) -> Family:
     config = checkpoint.config
     if config.get("vision_feature_layer", -1) != -1:
         raise StartupError("a vision_feature_layer other than the last is not supported")
@@ -45,10 +30,9 @@ def load(checkpoint: Checkpoint) -> Family:
         },
     )
     text = _as_granite(config["text_config"], config.get("tie_word_embeddings", False))
-    projector = _projector_shapes(siglip.width, rules.max_unit_rows, text["hidden_size"])
+    mean, std = (preprocessing.get(name, [0.5] * 3) for name in ("image_mean", "image_std"))
     return Family(
         name="aria",
-        package=__package__,
         media=rules,
         chat=ChatFormat(
             placeholder="<|img|>",
@@ -56,24 +40,12 @@ def load(checkpoint: Checkpoint) -> Family:
             end_texts=("<|im_end|>",),
             control_tokens=("<fim_prefix>", "<fim_suffix>"),
         ),
-        vision=Vision(
-            config=siglip,
-            tensors=siglip.shapes(TOWER) | projector,
-            patch_size=siglip.patch_size,
-            head_size=siglip.width // siglip.num_heads,
-            mean=tuple(preprocessing.get("image_mean", [0.5] * 3)),
-            std=tuple(preprocessing.get("image_std", [0.5] * 3)),
-            current_name=_current_name,
+        vision=vision(siglip, rules.max_unit_rows, text["hidden_size"], mean, std),
+        language=Language(
+            __package__, "GraniteMoeSharedForCausalLM", text, partial(language_shapes, text)
         ),
-        language=Language("GraniteMoeSharedForCausalLM", text, partial(_language_shapes, text)),
         unused_tensors=("post_layernorm.weight", "post_layernorm.bias"),
     )
-
-
-def _current_name(name: str) -> str:
-    for old, new in RENAMED.items():
-        name = name.replace(old, new)
-    return name
 
 
 def _as_granite(text: Mapping[str, Any], tied: bool) -> dict[str, Any]:
@@ -97,41 +69,3 @@ def _as_granite(text: Mapping[str, Any], tied: bool) -> dict[str, Any]:
         "residual_multiplier": 1.0,
         "logits_scaling": 1.0,
     }
-
-
-def _projector_shapes(width: int, num_queries: int, output_width: int) -> Shapes:
-    attention = f"{PROJECTOR}.cross_attn"
-    shapes: Shapes = {
-        f"{PROJECTOR}.query": (num_queries, width),
-        f"{attention}.multihead_attn.in_proj_weight": (3 * width, width),
-        f"{attention}.multihead_attn.in_proj_bias": (3 * width,),
-    }
-    for name in "qkv":
-        shapes |= linear(f"{attention}.{name}_proj", width, width)
-    return (
-        shapes
-        | linear(f"{attention}.multihead_attn.out_proj", width, width, bias=True)
-        | linear(f"{attention}.linear", width, width, bias=True)
-        | layer_norm(f"{attention}.layer_norm", width)
-        | layer_norm(f"{attention}.layer_norm_kv", width)
-        | layer_norm(f"{PROJECTOR}.layer_norm", width)
-        | linear(f"{PROJECTOR}.feed_forward.linear_in", width, output_width)
-        | linear(f"{PROJECTOR}.feed_forward.linear_out", output_width, output_width)
-    )
-
-
-def _language_shapes(text: Mapping[str, Any]) -> Shapes:
-    width, inner, experts = (
-        text["hidden_size"],
-        text["intermediate_size"],
-        text["num_local_experts"],
-    )
-    shapes = decoder_frame(f"{LANGUAGE}model", f"{LANGUAGE}lm_head", text)
-    for index in range(text["num_hidden_layers"]):
-        layer = f"{LANGUAGE}model.layers.{index}"
-        shapes |= llama_attention(f"{layer}.self_attn", text)
-        shapes |= linear(f"{layer}.mlp.router", width, experts)
-        shapes[f"{layer}.mlp.experts.fc1.weight"] = (experts, width, 2 * inner)
-        shapes[f"{layer}.mlp.experts.fc2.weight"] = (experts, inner, width)
-        shapes |= gated_mlp(f"{layer}.mlp.shared_experts", width, text["shared_intermediate_size"])
-    return shapes

@@ -3,7 +3,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from chiasm.models.aria.family import LANGUAGE
+from chiasm.models.aria.architecture import LANGUAGE
 
 EXPERTS = {"experts.fc1.weight": "input_linear", "experts.fc2.weight": "output_linear"}
 RENAMED = {

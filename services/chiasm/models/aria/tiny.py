@@ -5,7 +5,7 @@ import string
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from chiasm.models import tiny
-from chiasm.models.aria.family import TOWER
+from chiasm.models.aria.architecture import TOWER
 from chiasm.models.shapes import layer_norm
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<fim_prefix>", "<fim_middle>", "<fim_suffix>", "<fim_pad>"]

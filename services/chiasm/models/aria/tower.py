@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from chiasm.models.aria.family import PROJECTOR, TOWER
+from chiasm.models.aria.architecture import PROJECTOR, TOWER
 from chiasm.models.layers.attention import Kernel, Segments
 from chiasm.models.layers.blocks import Linear, Weights
 from chiasm.models.layers.siglip import Siglip

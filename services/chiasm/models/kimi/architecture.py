@@ -1,12 +1,12 @@
 """The sizes and the published tensors of Kimi's tower, projector and decoder."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from chiasm.errors import StartupError
-from chiasm.models.family import Shapes
-from chiasm.models.shapes import decoder_frame, gated_mlp, layer_norm, linear
+from chiasm.models.shapes import Shapes, decoder_frame, gated_mlp, layer_norm, linear
+from chiasm.models.vision import Vision
 
 LANGUAGE = "language_model."
 PATCH_EMBED = "vision_tower.patch_embed"
@@ -42,7 +42,13 @@ class MoonVitConfig:
             projector_eps=config.get("projector_ln_eps", 1e-5),
         )
 
-    def shapes(self, output_width: int) -> Shapes:
+    def vision(
+        self, output_width: int, mean: Sequence[float], std: Sequence[float]
+    ) -> Vision[Self]:
+        tensors, head_size = self._shapes(output_width), self.width // self.num_heads
+        return Vision(__package__, self, tensors, self.patch_size, head_size, mean, std)
+
+    def _shapes(self, output_width: int) -> Shapes:
         width, merged = self.width, self.width * self.merge_side**2
         shapes: Shapes = {
             f"{PATCH_EMBED}.proj.weight": (width, 3, self.patch_size, self.patch_size),

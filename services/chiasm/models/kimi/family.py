@@ -5,7 +5,7 @@ from typing import Any
 
 from chiasm.errors import StartupError
 from chiasm.models.checkpoint import Checkpoint
-from chiasm.models.family import ChatFormat, Family, Language, Vision
+from chiasm.models.family import ChatFormat, Family, Language
 from chiasm.models.kimi.architecture import LANGUAGE, MoonVitConfig, language_shapes
 from chiasm.models.kimi.markup import K25_THOUGHT, K25_TOOLS, VL_THOUGHT
 from chiasm.models.kimi.media import KimiK25Rules, KimiRules, KimiVlRules
@@ -68,7 +68,6 @@ def _family(
     named_tokens = checkpoint.json("tokenizer_config.json")["added_tokens_decoder"].values()
     return Family(
         name=name,
-        package=__package__,
         media=rules,
         chat=ChatFormat(
             placeholder="<|media_pad|>",
@@ -78,15 +77,12 @@ def _family(
             tokenizer_file=VOCABULARY_FILE,
             tokenizer_json=build_tokenizer,
         ),
-        vision=Vision(
-            config=tower,
-            tensors=tower.shapes(text["hidden_size"]),
-            patch_size=tower.patch_size,
-            head_size=tower.width // tower.num_heads,
-            mean=tuple(preprocessing["image_mean"]),
-            std=tuple(preprocessing["image_std"]),
+        vision=tower.vision(
+            text["hidden_size"], preprocessing["image_mean"], preprocessing["image_std"]
         ),
-        language=Language("DeepseekV3ForCausalLM", text, partial(language_shapes, text)),
+        language=Language(
+            __package__, "DeepseekV3ForCausalLM", text, partial(language_shapes, text)
+        ),
     )
 
 

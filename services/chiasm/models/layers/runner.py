@@ -1,16 +1,15 @@
 """A family's tower on a device: uint8 pixels in, embeddings out."""
 
 from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
-from chiasm.models.checkpoint import Checkpoint
-from chiasm.models.family import Family
-from chiasm.models.identity import vision_headers
 from chiasm.models.layers.attention import Kernel
 from chiasm.models.layers.blocks import Tower, Weights
+from chiasm.models.vision import Vision
 from chiasm.units import UnitShape
 
 
@@ -21,28 +20,14 @@ def auto_dtype(device: torch.device) -> str:
     return "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
 
 
-def read_vision_tensors(
-    checkpoint: Checkpoint, family: Family, device: torch.device, dtype: torch.dtype
-) -> dict[str, Tensor]:
-    headers = vision_headers(checkpoint, family)
-    tensors = {}
-    for shard in {header.shard for _, header in headers.values()}:
-        with safe_open(checkpoint.folder / shard, "pt") as file:
-            for name, (published, header) in headers.items():
-                if header.shard == shard:
-                    # A copy, so that nothing keeps the shard mapped.
-                    tensors[name] = file.get_tensor(published).to(device, dtype, copy=True)
-    return tensors
-
-
 class TowerRunner:
-    def __init__(self, family: Family, tensors: dict[str, Tensor], kernel: Kernel) -> None:
+    def __init__(self, vision: Vision[Any], tensors: dict[str, Tensor], kernel: Kernel) -> None:
         """Takes the tensors over. Their device and dtype become the tower's."""
-        vision = family.vision
         first = next(iter(tensors.values()))
         self.device, self.dtype = first.device, first.dtype
         self._patch_size = vision.patch_size
-        self._tower: Tower = family.module("tower").Tower(vision.config, Weights(tensors), kernel)
+        module = import_module(f"{vision.package}.tower")
+        self._tower: Tower = module.Tower(vision.config, Weights(tensors), kernel)
         self._mean = torch.tensor(vision.mean, device=self.device).view(3, 1, 1)
         self._std = torch.tensor(vision.std, device=self.device).view(3, 1, 1)
 

@@ -2,7 +2,7 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 
-from chiasm.models.smolvlm.family import TEXT_MODEL
+from chiasm.models.smolvlm.architecture import TEXT_MODEL
 
 
 def convert(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:

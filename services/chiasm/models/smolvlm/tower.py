@@ -5,7 +5,7 @@ from torch import Tensor
 from chiasm.models.layers.attention import Kernel
 from chiasm.models.layers.blocks import Weights, merge_squares
 from chiasm.models.layers.siglip import Siglip
-from chiasm.models.smolvlm.family import PROJECTOR, TOWER, TowerConfig
+from chiasm.models.smolvlm.architecture import PROJECTOR, TOWER, TowerConfig
 from chiasm.units import UnitShape
 
 

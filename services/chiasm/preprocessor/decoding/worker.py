@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from chiasm.allocator import trim_when_idle
 from chiasm.errors import InvalidRequest, RequestError
 from chiasm.preprocessor.decoding.jobs import Cut, Measure
 
@@ -48,6 +49,7 @@ def main(descriptor: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     warnings.simplefilter("ignore")  # Pillow's are about clients' files
+    trim_when_idle()
     parent = socket.socket(fileno=descriptor)
     with parent, parent.makefile("rb") as incoming, suppress(ConnectionError):
         while lengths := incoming.read(LENGTHS.size):

@@ -1,0 +1,42 @@
+"""Figures from several rounds, side by side."""
+
+import os
+import platform
+import statistics
+import time
+from pathlib import Path
+
+
+def timed(work):
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def processor():
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
+    return f"{os.cpu_count()} cores of {next(names, platform.machine())}"
+
+
+def spread(values):
+    """The median, then the least and the most."""
+    middle, least, most = (f(values) for f in (statistics.median, min, max))
+    digits = 0 if middle >= 1000 else 1 if middle >= 10 else 2
+    return f"{middle:.{digits}f} ({least:.{digits}f} to {most:.{digits}f})"
+
+
+def row(label, theirs, ours, *more, higher_is_better=False):
+    """Each ratio is from one round, and is over 1 where Chiasm is ahead."""
+    ratios = [b / a if higher_is_better else a / b for a, b in zip(theirs, ours, strict=True)]
+    print(
+        "|",
+        " | ".join([label, spread(theirs), spread(ours), spread(ratios), *more]),
+        "|",
+        flush=True,
+    )
+
+
+def heading(*columns):
+    print("\n|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")

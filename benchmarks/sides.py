@@ -1,0 +1,111 @@
+"""Stock vLLM and Chiasm, each as a list of URLs to use in turn."""
+
+import sys
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+
+import httpx
+import psutil
+import torch
+
+from chiasm.machine import free_port, num_cores
+from chiasm.models.checkpoint import Checkpoint
+from chiasm.settings import DEFAULT_MODEL
+from tests.support.processes import Process, RedisServer, Serve, flags
+
+ON_GPU = torch.cuda.is_available()
+SHARED = {"dtype": "bfloat16" if ON_GPU else "float32", "max_model_len": 4096}
+# Equal for both sides, and small enough for two engines on one device.
+MEMORY = {"kv_cache_memory_bytes": 512 * 2**20} | (
+    {"gpu_memory_utilization": 0.3} if ON_GPU else {}
+)
+
+
+def model_folder():
+    checkpoint = Checkpoint(DEFAULT_MODEL)
+    checkpoint.fetch(checkpoint.shards)
+    return checkpoint.folder
+
+
+@dataclass
+class Running:
+    urls: list[str]
+    processes: list[Process]
+    seconds_to_ready: float
+
+    def pss_bytes(self):
+        roots = [psutil.Process(process.process.pid) for process in self.processes]
+        everyone = [p for root in roots for p in (root, *root.children(recursive=True))]
+        return sum(process.memory_full_info().pss for process in everyone)
+
+
+class StockServer(Process):
+    """With its caches on, and with each setting that we found to help an engine on a CPU."""
+
+    def __init__(self, threads):
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        options = SHARED | MEMORY | {"model": model_folder(), "host": "127.0.0.1", "port": port}
+        environment = {
+            "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
+        if not ON_GPU:
+            options |= {
+                "enforce_eager": True,
+                "block_size": 32,
+                "distributed_executor_backend": "uni",
+            }
+            environment |= threads | {
+                "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+                "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+                "TORCHDYNAMO_DISABLE": "1",
+            }
+        server = [sys.executable, "-m", "vllm.entrypoints.openai.api_server"]
+        super().__init__([*server, *flags(**options)], environment)
+
+    def is_ready(self):
+        time.sleep(0.2)
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{self.url}/health").status_code == 200
+
+
+class Stock:
+    # It ignores `detail`, and this is the same thing in its words.
+    low_detail = {"mm_processor_kwargs": {"do_image_splitting": False}}
+
+    @contextmanager
+    def start(self, replicas):
+        threads = {"OMP_NUM_THREADS": str(num_cores())}
+        # Spinning threads are the quicker alone, and far the slower beside another engine.
+        threads |= {"OMP_WAIT_POLICY": "PASSIVE"} if replicas > 1 else {}
+        with ExitStack() as running:
+            began, servers = time.perf_counter(), []
+            for _ in range(replicas):
+                servers.append(running.enter_context(StockServer(threads)))
+                if ON_GPU:  # an engine must be alone while it measures the device
+                    servers[-1].wait_ready()
+            urls = [server.wait_ready().url for server in servers]
+            yield Running(urls, servers, time.perf_counter() - began)
+
+
+@dataclass
+class Chiasm:
+    """With its defaults. Redis outlives the replicas, as in a deployment."""
+
+    redis: RedisServer
+    low_detail = {}
+
+    @contextmanager
+    def start(self, replicas):
+        began = time.perf_counter()
+        options = SHARED | {"engine_args": " ".join(flags(**MEMORY)), "redis_url": self.redis.url}
+        with Serve(model_folder(), decoders=replicas, encoders=replicas, **options) as serve:
+            serve.wait_ready()
+            while serve.metric("chiasm_peers", state="down"):
+                time.sleep(0.1)
+            yield Running([serve.url], [serve, self.redis], time.perf_counter() - began)
+            serve.process.terminate()
+            serve.process.wait()

@@ -1,0 +1,146 @@
+"""Stock vLLM and Chiasm in turn, on the same cores or GPU, with SmolVLM2-256M."""
+
+import argparse
+import asyncio
+import sys
+import time
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from itertools import cycle, pairwise
+
+import torch
+
+from benchmarks import ratios, sides
+from chiasm_loadtest import arrivals, scenarios
+from chiasm_loadtest.plan import Plan, Scenario
+from chiasm_loadtest.run import Server
+from tests.support.processes import RedisServer
+
+TEXT = Plan(Scenario.TEXT, output_tokens=64)
+PHOTO = Plan(Scenario.NEW_IMAGES, image_size=(1920, 1080), output_tokens=8)
+SCREEN = Plan.of(Scenario.SCREENSHOTS, output_tokens=8)
+REPEATS = Plan(Scenario.REPEATS, detail="low", image_size=(640, 480), output_tokens=16)
+
+# Each figure's label, and whether more is better.
+FIGURES = {
+    "pause": ("Longest pause in a text stream while a new photo arrives, s", False),
+    "seen": ("First token, image seen by another replica, s", False),
+    "corner": ("First token, 1080p screenshot with one corner changed, s", False),
+    "new": ("First token, new 1080p image, s", False),
+    "text 1": ("Text-only tokens/s, 1 at once", True),
+    "text 16": ("Text-only tokens/s, 16 at once", True),
+    "repeats": ("Requests/s, 100 over 20 images, two replicas", True),
+    "memory": ("Total memory (PSS), GiB", False),
+    "ready": ("Time to ready, s", False),
+    "again": ("First token, the same request again, s", False),
+    "busy": ("First token, new photo beside a text stream, s", False),
+}
+
+
+class Client:
+    """Goes round-robin over a side's URLs."""
+
+    def __init__(self, servers, answers):
+        self._servers, self._turns, self.answers = servers, cycle(servers), answers
+
+    def body(self, plan, number=0, earlier=()):
+        return self._servers[0].body(plan, scenarios.messages(plan, number, earlier))
+
+    async def send(self, body):
+        sample = await next(self._turns).send(body, time.perf_counter())
+        assert sample.failure is None, sample.complaint
+        return sample
+
+    async def first_token(self, name, body):
+        sample = await self.send(body)
+        self.answers[name] = sample.answer
+        return sample.token_times[0]
+
+    async def per_second(self, plan, requests, concurrency):
+        async def converse(number, body, planned):
+            self.answers[plan.scenario, plan.seed, number] = (await self.send(body)).answer
+
+        began = time.perf_counter()
+        await arrivals.at_concurrency(
+            range(requests), concurrency, lambda n: self.body(plan, n), converse
+        )
+        return requests / (time.perf_counter() - began)
+
+    async def pause(self):
+        """The text stream's longest gap, and the photo's time to its first token."""
+        counting = [{"role": "user", "content": "Count on: 1, 2, 3, 4, 5, 6,"}]
+        (server,), photo, times = self._servers, self.body(PHOTO), []
+        # Only one token is allowed, so that every token has text and an event.
+        endless = replace(TEXT, output_tokens=4000, extra_body={"logit_bias": {"1000": 100}})
+        route = f"{server.url}/chat/completions"
+        async with server.session.post(route, data=server.body(endless, counting)) as stream:
+            answer = None
+            async for line in stream.content:
+                if line.startswith(b"data:"):
+                    times.append(time.perf_counter())
+                if len(times) == 10 and not answer:
+                    answer = asyncio.create_task(self.first_token("photo", photo))
+                if answer and answer.done():
+                    break
+        assert answer.done(), "the text ended before the photo was answered"
+        return max(later - earlier for earlier, later in pairwise(times[5:])), answer.result()
+
+
+async def one_replica(client, side, running):
+    warm_up = replace(REPEATS, seed=1, extra_body=side.low_detail)
+    await client.send(client.body(warm_up))
+    figures = {"ready": running.seconds_to_ready}
+    for concurrency, requests in ((1, 3), (16, 16)):
+        plan = replace(TEXT, seed=concurrency)
+        rate = await client.per_second(plan, requests, concurrency)
+        figures[f"text {concurrency}"] = rate * plan.output_tokens
+    figures["new"] = await client.first_token("new", client.body(SCREEN))
+    figures["again"] = await client.first_token("again", client.body(SCREEN))
+    figures["corner"] = await client.first_token("corner", client.body(SCREEN, 0, ["Done."]))
+    figures["pause"], figures["busy"] = await client.pause()
+    return figures | {"memory": running.pss_bytes() / 2**30}
+
+
+async def two_replicas(client, side, running):
+    """Both replicas are new. The screenshot was seen by the single one that ran before them."""
+    rate = await client.per_second(replace(REPEATS, extra_body=side.low_detail), 100, 8)
+    return {"repeats": rate, "seen": await client.first_token("seen", client.body(SCREEN))}
+
+
+async def measure(phase, side, running, answers):
+    async with AsyncExitStack() as opened:
+        servers = [await opened.enter_async_context(Server.reach(url)) for url in running.urls]
+        return await phase(Client(servers, answers), side, running)
+
+
+def one_round(side, answers):
+    figures = {}
+    for replicas, phase in ((1, one_replica), (2, two_replicas)):
+        with side.start(replicas) as running:
+            figures |= asyncio.run(measure(phase, side, running, answers))
+    print(type(side).__name__, {k: round(v, 3) for k, v in figures.items()}, file=sys.stderr)
+    return figures
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    theirs, ours, their_answers, our_answers = [], [], {}, {}
+    for _ in range(parser.parse_args().rounds):
+        theirs.append(one_round(sides.Stock(), their_answers))
+        with RedisServer() as redis:
+            ours.append(one_round(sides.Chiasm(redis), our_answers))
+
+    print(torch.cuda.get_device_name() if sides.ON_GPU else ratios.processor())
+    ratios.heading("Work", "Stock vLLM", "Chiasm", "Ratio")
+    for name, (label, more_is_better) in FIGURES.items():
+        columns = ([figures[name] for figures in side] for side in (theirs, ours))
+        ratios.row(label, *columns, higher_is_better=more_is_better)
+    differing = [name for name, answer in our_answers.items() if their_answers[name] != answer]
+    print(f"\n{len(our_answers) - len(differing)} of {len(our_answers)} answers are the same.")
+    for name in differing:
+        print(f"{name}: stock {their_answers[name]!r}, Chiasm {our_answers[name]!r}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+{{- define "chiasm.name" -}}
+{{- $name := ternary .Release.Name (printf "%s-chiasm" .Release.Name) (contains "chiasm" .Release.Name) -}}
+{{- $name | trunc 40 | trimSuffix "-" -}}
+{{- end }}
+
+{{/* The templates below take a list: the root context, then a component's name. */}}
+{{- define "chiasm.selector" -}}
+app.kubernetes.io/name: chiasm
+app.kubernetes.io/instance: {{ (first .).Release.Name }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "chiasm.metadata" -}}
+{{- $root := first . -}}
+name: {{ include "chiasm.name" $root }}-{{ last . }}
+namespace: {{ $root.Release.Namespace }}
+labels:
+  {{- include "chiasm.selector" . | nindent 2 }}
+  app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
+  app.kubernetes.io/managed-by: {{ $root.Release.Service }}
+{{- end }}
+
+{{/* Selects the pods of all four services. */}}
+{{- define "chiasm.servicePods" -}}
+matchLabels:
+  app.kubernetes.io/name: chiasm
+  app.kubernetes.io/instance: {{ .Release.Name }}
+matchExpressions:
+  - key: app.kubernetes.io/component
+    operator: In
+    values: [gateway, preprocessor, encoder, decoder, decoder-worker]
+{{- end }}
+
+{{/* The pools that are deployed, with spaces between. */}}
+{{- define "chiasm.roles" -}}
+gateway preprocessor {{ if not .Values.decoder.withEncoder }}encoder {{ end }}decoder
+{{- end }}
+
+{{- define "chiasm.port" -}}
+{{ get (dict "gateway" 8000 "preprocessor" 8001 "encoder" 8002 "decoder" 8003) . }}
+{{- end }}
+
+{{- define "chiasm.image" -}}
+{{- $root := first . -}}
+{{- $registry := required "Set image.registry to where `make images` pushed the images." $root.Values.image.registry -}}
+image: {{ $registry }}/chiasm-{{ last . }}:{{ $root.Values.image.tag | default $root.Chart.AppVersion }}
+imagePullPolicy: {{ $root.Values.image.pullPolicy }}
+{{- end }}
+
+{{- define "chiasm.peers" -}}
+{{- $root := first . -}}
+{{- $domain := ternary ".svc" "" (eq $root.Values.discovery "dns") -}}
+{{ $root.Values.discovery }}:///{{ include "chiasm.name" $root }}-{{ last . }}.{{ $root.Release.Namespace }}{{ $domain }}:{{ include "chiasm.port" (last .) }}
+{{- end }}
+
+{{- define "chiasm.mebibytes" -}}
+{{ mul (regexFind "[0-9]+" .) (ternary 1024 1 (hasSuffix "Gi" .)) }}
+{{- end }}
+
+{{- define "chiasm.wholeCpus" -}}
+{{- $text := toString . -}}
+{{ divf (trimSuffix "m" $text) (ternary 1000 1 (hasSuffix "m" $text)) | ceil | int }}
+{{- end }}
+
+{{- define "chiasm.ownRedis" -}}
+{{ if not (or .Values.redis.externalUrl .Values.redis.externalUrlSecret.name) }}true{{ end }}
+{{- end }}
+
+{{/* What Pod Security "restricted" asks of a pod, and of a container. */}}
+{{- define "chiasm.podBasics" -}}
+enableServiceLinks: false # a Service named "vllm" or "chiasm" would set variables that we read
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: { type: RuntimeDefault }
+{{- with .Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ . }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "chiasm.containerSecurity" -}}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: { drop: [ALL] }
+{{- end }}
+
+{{/* Takes a variable's name and a {name, key} of the values. */}}
+{{- define "chiasm.secretVariable" -}}
+{{- if (last .).name }}
+- name: {{ first . }}
+  valueFrom:
+    secretKeyRef: {{ toJson (last .) }}
+{{- end }}
+{{- end }}
+
+{{/* Surging needs GPUs to spare. Without them it would wait for ever, so the old pod goes first. */}}
+{{- define "chiasm.rollingUpdate" -}}
+{{- $surge := or .gpu.spare (not .gpu.count) -}}
+maxSurge: {{ ternary 1 0 $surge }}
+maxUnavailable: {{ ternary 0 1 $surge }}
+{{- end }}
+
+{{/* The label matchers that pick this release's series, given the chart's PodMonitor. */}}
+{{- define "chiasm.series" -}}
+namespace="{{ .Release.Namespace }}",chiasm_release="{{ .Release.Name }}"
+{{- end }}
+
+{{/* A pod that calls the gateway. Takes the root context, a component's name and arguments. */}}
+{{- define "chiasm.clientPod" -}}
+{{- $root := first . -}}
+{{ include "chiasm.podBasics" $root }}
+automountServiceAccountToken: false
+restartPolicy: Never
+containers:
+  - name: {{ index . 1 }}
+    {{- include "chiasm.image" (list $root "small") | nindent 4 }}
+    args: {{ last . | toStrings | toJson }}
+    env:
+      - name: CHIASM_URL
+        value: http://{{ include "chiasm.name" $root }}-gateway:{{ $root.Values.service.port }}
+      {{- include "chiasm.secretVariable" (list "CHIASM_API_KEY" $root.Values.apiKeySecret) | nindent 6 }}
+    resources:
+      requests: { cpu: 100m, memory: 128Mi }
+      limits: { memory: 2Gi }
+    {{- include "chiasm.containerSecurity" . | nindent 4 }}
+    volumeMounts: [{ name: tmp, mountPath: /tmp }]
+volumes: [{ name: tmp, emptyDir: {} }]
+{{- end }}

@@ -1,0 +1,119 @@
+{{/* The pod template of every service. Takes the root context, a role and a component's name. */}}
+{{- define "chiasm.pod" -}}
+{{- $root := first . -}}
+{{- $role := index . 1 -}}
+{{- $values := $root.Values -}}
+{{- $pool := get $values $role -}}
+{{- $port := include "chiasm.port" $role | int -}}
+{{- $watches := and (eq $values.discovery "kubernetes") (has $role (list "gateway" "preprocessor")) -}}
+{{- $alive := dict "grpc" (dict "port" $port "service" "liveness") -}}
+{{- $ready := dict "grpc" (dict "port" $port) -}}
+{{- /* A gateway is not ready without a decoder, and must not be restarted for that. */ -}}
+{{- $started := $ready -}}
+{{- if eq $role "gateway" -}}
+{{- $alive = dict "httpGet" (dict "path" "/health" "port" $port) -}}
+{{- $ready = dict "httpGet" (dict "path" "/ready" "port" $port) -}}
+{{- $started = $alive -}}
+{{- end -}}
+{{- $preStopSeconds := 5 -}}
+metadata:
+  labels:
+    {{- include "chiasm.selector" (list $root (last .)) | nindent 4 }}
+  {{- with $pool.podAnnotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
+spec:
+  {{- include "chiasm.podBasics" $root | nindent 2 }}
+  automountServiceAccountToken: {{ $watches }}
+  {{- if $watches }}
+  serviceAccountName: {{ include "chiasm.name" $root }}-discovery
+  {{- end }}
+  terminationGracePeriodSeconds: {{ add $preStopSeconds $values.shutdownSeconds 15 }}
+  {{- range $key := list "nodeSelector" "tolerations" "affinity" "runtimeClassName" "priorityClassName" }}
+  {{- with get $pool $key }}
+  {{ $key }}: {{ toJson . }}
+  {{- end }}
+  {{- end }}
+  topologySpreadConstraints:
+    - topologyKey: kubernetes.io/hostname
+      maxSkew: 1
+      whenUnsatisfiable: ScheduleAnyway
+      labelSelector:
+        matchLabels:
+          {{- include "chiasm.selector" (list $root (last .)) | nindent 10 }}
+  containers:
+    - name: {{ $role }}
+      {{- include "chiasm.image" (list $root $pool.image) | nindent 6 }}
+      args: {{ prepend $pool.extraArgs $role | toStrings | toJson }}
+      env:
+        {{- $settings := include "chiasm.settings" (list $root $role) | fromYaml }}
+        {{- with $settings.Error }}{{ fail . }}{{ end }}
+        {{- range $name, $value := $settings }}
+        {{- if $value }}
+        - { name: CHIASM_{{ $name }}, value: {{ quote $value }} }
+        {{- end }}
+        {{- end }}
+        {{- include "chiasm.secretVariable" (list "HF_TOKEN" $values.model.tokenSecret) | nindent 8 }}
+        {{- if eq $role "gateway" }}
+        {{- include "chiasm.secretVariable" (list "CHIASM_API_KEY" $values.apiKeySecret) | nindent 8 }}
+        {{- else }}
+        {{- include "chiasm.secretVariable" (list "CHIASM_REDIS_URL" $values.redis.externalUrlSecret) | nindent 8 }}
+        {{- end }}
+        {{- range $pool.extraEnv }}
+        - {{ toJson . }}
+        {{- end }}
+      ports:
+        {{- if eq $role "gateway" }}
+        - { name: http, containerPort: {{ $port }} }
+        {{- else }}
+        - { name: grpc, containerPort: {{ $port }} }
+        - { name: metrics, containerPort: {{ add $port 1000 }} }
+        {{- end }}
+        {{- if $pool.withEncoder }}
+        - { name: encoder, containerPort: {{ include "chiasm.port" "encoder" }} }
+        {{- end }}
+      startupProbe:
+        {{- toYaml $started | nindent 8 }}
+        periodSeconds: 2
+        timeoutSeconds: 2
+        failureThreshold: {{ div $values.model.startupSeconds 2 }}
+      readinessProbe:
+        {{- toYaml $ready | nindent 8 }}
+        periodSeconds: 3
+        timeoutSeconds: 3
+      livenessProbe:
+        {{- toYaml $alive | nindent 8 }}
+        periodSeconds: 10
+        timeoutSeconds: 5
+        failureThreshold: 6
+      lifecycle:
+        preStop: # callers learn that the pod is going while it still takes their calls
+          sleep: { seconds: {{ $preStopSeconds }} }
+      resources:
+        requests: { cpu: {{ quote $pool.cpu }}, memory: {{ $pool.memory }} }
+        limits:
+          memory: {{ $pool.memory }}
+          {{- if $pool.gpu.count }}
+          {{ $pool.gpu.resourceName }}: {{ $pool.gpu.count }}
+          {{- end }}
+      {{- include "chiasm.containerSecurity" . | nindent 6 }}
+      volumeMounts:
+        - { name: models, mountPath: /models }
+        - { name: tmp, mountPath: /tmp }
+        - { name: shm, mountPath: /dev/shm }
+        {{- range $pool.extraVolumeMounts }}
+        - {{ toJson . }}
+        {{- end }}
+  volumes:
+    - name: models
+      {{- if $values.model.cacheClaim }}
+      persistentVolumeClaim: { claimName: {{ $values.model.cacheClaim }} }
+      {{- else }}
+      emptyDir: {}
+      {{- end }}
+    - { name: tmp, emptyDir: {} }
+    - { name: shm, emptyDir: { medium: Memory, sizeLimit: {{ $pool.sharedMemory }} } }
+    {{- range $pool.extraVolumes }}
+    - {{ toJson . }}
+    {{- end }}
+{{- end }}

@@ -1,0 +1,77 @@
+{{/*
+A service's CHIASM_* variables, without their prefix, as YAML. Takes the root context and a role.
+The byte budgets are shares of the memory limit, by the formulas in docs/operations.md.
+*/}}
+{{- define "chiasm.settings" -}}
+{{- $root := first . }}
+{{- $role := last . }}
+{{- $values := $root.Values }}
+{{- $pool := get $values $role }}
+{{- $memory := sub (include "chiasm.mebibytes" $pool.memory) (include "chiasm.mebibytes" $pool.sharedMemory) }}
+{{- $cpus := include "chiasm.wholeCpus" $pool.cpu | int }}
+{{- $least := get (dict "gateway" 900 "preprocessor" (mul 900 $cpus) "encoder" 1900 "decoder" 2900) $role }}
+{{- if lt $memory $least }}
+{{- fail (printf "%s.memory must be at least %dMi more than its sharedMemory." $role $least) }}
+{{- end }}
+HOST: 0.0.0.0
+MODEL: {{ $values.model.name | quote }}
+REVISION: {{ $values.model.revision | quote }}
+SERVED_MODEL_NAME: {{ join "," $values.model.servedNames | quote }}
+SHUTDOWN_TIMEOUT: "{{ int $values.shutdownSeconds }}"
+OTLP_TRACES_ENDPOINT: {{ $values.otlpTracesEndpoint | quote }}
+
+{{- if eq $role "gateway" }}
+{{- $held := div (sub $memory 400) 4 }}
+PREPROCESSOR_PEERS: {{ include "chiasm.peers" (list $root "preprocessor") }}
+DECODER_PEERS: {{ include "chiasm.peers" (list $root "decoder") }}
+MAX_HELD_BYTES: {{ $held }}MiB
+MAX_BODY_BYTES: {{ min 128 $held }}MiB
+{{- else if include "chiasm.ownRedis" $root }}
+REDIS_URL: redis://{{ include "chiasm.name" $root }}-redis:6379
+{{- else if not $values.redis.externalUrlSecret.name }}
+REDIS_URL: {{ $values.redis.externalUrl | quote }}
+{{- end }}
+
+{{- if eq $role "preprocessor" }}
+ENCODER_PEERS: {{ include "chiasm.peers" (list $root "encoder") }}
+DECODE_WORKERS: "{{ $cpus }}"
+MAX_MEDIA_BYTES: {{ div $memory 8 }}MiB
+MAX_PIXEL_BYTES: {{ div $memory 5 }}MiB
+{{- /* The workers share half. Each needs 250 MiB, and up to 12 bytes for a pixel of its image. */}}
+MAX_IMAGE_PIXELS: "{{ min 100000000 (div (mul (sub (div $memory (mul 2 $cpus)) 250) 1048576) 12) }}"
+{{- end }}
+
+{{- if or (eq $role "encoder") (and (eq $role "decoder") $pool.withEncoder) }}
+MAX_QUEUED_BYTES: {{ min 2048 (div $memory 16) }}MiB
+ENCODER_THREADS: "{{ $cpus }}"
+{{- if $pool.gpu.count }}
+ENCODER_DEVICE: cuda {{- /* so that a missing driver is an error, not a slow encoder */}}
+{{- end }}
+{{- end }}
+
+{{- if has $role (list "encoder" "decoder") }}
+DTYPE: {{ $values.model.dtype }}
+{{- end }}
+
+{{- if eq $role "decoder" }}
+{{- $engineArgs := list }}
+{{- range $pool.engineArgs }}
+{{- $engineArgs = append $engineArgs (toString . | replace "'" "'\"'\"'" | squote) }}
+{{- end }}
+{{- if gt (int $pool.nodes) 1 }}
+{{- if $pool.withEncoder }}
+{{- fail "decoder.withEncoder must be false when decoder.nodes is more than 1." }}
+{{- end }}
+{{- $engineArgs = append $engineArgs (printf "--nnodes %d" (int $pool.nodes)) }}
+{{- $engineArgs = append $engineArgs "--node-rank $(LWS_WORKER_INDEX) --master-addr $(LWS_LEADER_ADDRESS)" }}
+{{- end }}
+WITH_ENCODER: "{{ $pool.withEncoder }}"
+MAX_EMBEDDING_BYTES: {{ div $memory 8 }}MiB
+MAX_MODEL_LEN: "{{ with $values.model.maxModelLen }}{{ int . }}{{ end }}"
+DECODER_THREADS: "{{ $cpus }}"
+TENSOR_PARALLEL_SIZE: "{{ max 1 $pool.gpu.count }}"
+PIPELINE_PARALLEL_SIZE: "{{ int $pool.nodes }}"
+ENABLE_EXPERT_PARALLEL: "{{ $pool.expertParallel }}"
+ENGINE_ARGS: {{ join " " $engineArgs | quote }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,61 @@
+{{- range $role := include "chiasm.roles" . | splitList " " }}
+{{- $pool := get $.Values $role }}
+{{- $severalNodes := gt (int $pool.nodes) 1 }}
+---
+{{- if $severalNodes }}
+apiVersion: leaderworkerset.x-k8s.io/v1
+kind: LeaderWorkerSet
+metadata:
+  {{- /* The controller makes a Service of this name, so it cannot be our decoder Service's. */}}
+  {{- include "chiasm.metadata" (list $ "decoder-group") | nindent 2 }}
+spec:
+  {{- if not $pool.autoscaling.enabled }}
+  replicas: {{ $pool.replicas }}
+  {{- end }}
+  startupPolicy: LeaderCreated # the leader is not ready until its workers have joined
+  rolloutStrategy:
+    type: RollingUpdate
+    rollingUpdateConfiguration:
+      {{- include "chiasm.rollingUpdate" $pool | nindent 6 }}
+  leaderWorkerTemplate:
+    size: {{ $pool.nodes }}
+    restartPolicy: RecreateGroupOnPodRestart
+    leaderTemplate:
+      {{- include "chiasm.pod" (list $ $role $role) | nindent 6 }}
+    workerTemplate:
+      {{- include "chiasm.pod" (list $ $role "decoder-worker") | nindent 6 }}
+{{- else }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "chiasm.metadata" (list $ $role) | nindent 2 }}
+spec:
+  {{- if not $pool.autoscaling.enabled }}
+  replicas: {{ $pool.replicas }}
+  {{- end }}
+  progressDeadlineSeconds: {{ add $.Values.model.startupSeconds $.Values.shutdownSeconds 600 }}
+  strategy:
+    rollingUpdate:
+      {{- include "chiasm.rollingUpdate" $pool | nindent 6 }}
+  selector:
+    matchLabels:
+      {{- include "chiasm.selector" (list $ $role) | nindent 6 }}
+  template:
+    {{- include "chiasm.pod" (list $ $role $role) | nindent 4 }}
+{{- end }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "chiasm.metadata" (list $ $role) | nindent 2 }}
+spec:
+  {{- if $severalNodes }}
+  minAvailable: {{ sub $pool.replicas 1 }} # a LeaderWorkerSet's pods have no scale to count from
+  {{- else }}
+  maxUnavailable: 1 # so that a single replica never blocks a node's drain
+  {{- end }}
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "chiasm.selector" (list $ $role) | nindent 6 }}
+{{- end }}

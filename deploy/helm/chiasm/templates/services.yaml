@@ -1,0 +1,27 @@
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "chiasm.metadata" (list . "gateway") | nindent 2 }}
+  {{- with .Values.service.annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
+spec:
+  type: {{ .Values.service.type }}
+  selector:
+    {{- include "chiasm.selector" (list . "gateway") | nindent 4 }}
+  ports:
+    - { name: http, port: {{ .Values.service.port }}, targetPort: http }
+{{- range $role := list "preprocessor" "encoder" "decoder" }}
+{{- $pods := ternary "decoder" $role (and (eq $role "encoder") $.Values.decoder.withEncoder) }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "chiasm.metadata" (list $ $role) | nindent 2 }}
+spec:
+  clusterIP: None # callers choose a pod for each call themselves
+  selector:
+    {{- include "chiasm.selector" (list $ $pods) | nindent 4 }}
+  ports:
+    - { name: grpc, port: {{ include "chiasm.port" $role }} }
+{{- end }}

@@ -1,0 +1,173 @@
+# The defaults serve SmolVLM2-256M on one GPU. The values-*.yaml files beside this one serve others.
+
+image:
+  registry: "" # required: where `make images` pushed chiasm-small, chiasm-cpu and chiasm-gpu
+  tag: "" # by default, the chart's appVersion
+  pullPolicy: IfNotPresent
+  pullSecrets: [] # names
+
+model:
+  name: HuggingFaceTB/SmolVLM2-256M-Video-Instruct # a hub id, or a folder below /models
+  revision: "" # pin a commit, or pods that start later may get other weights
+  servedNames: [] # by default, name
+  dtype: bfloat16 # stated, so that pools on different cards agree
+  maxModelLen: 0 # 0 is the model's own
+  tokenSecret: { name: "", key: token } # a Hugging Face token
+  cacheClaim: "" # a PersistentVolumeClaim for /models; without one, each pod downloads anew
+  startupSeconds: 1800 # allowed for downloading and loading
+
+apiKeySecret: { name: "", key: keys } # keys with commas between them; without it the API is open
+discovery: kubernetes # or dns, which needs no RBAC and is slower to see changes
+shutdownSeconds: 120 # that running requests get to finish
+otlpTracesEndpoint: ""
+
+# The four pools have one shape.
+gateway:
+  replicas: 1
+  image: small # small, cpu or gpu
+  cpu: 1 # requested, not limited
+  memory: 2Gi # both request and limit; the service's byte budgets follow from it
+  sharedMemory: 64Mi # /dev/shm, which counts towards memory
+  gpu:
+    count: 0
+    resourceName: nvidia.com/gpu
+    spare: false # true if a new pod finds GPUs while the old one still runs
+  autoscaling: # needs KEDA and monitoring.prometheusUrl; replicas is then the minimum
+    enabled: false
+    maxReplicas: 8
+    target: 200 # open requests a pod
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  runtimeClassName: ""
+  priorityClassName: ""
+  podAnnotations: {}
+  extraArgs: [] # flags win over what the chart derives
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
+
+# One decode worker runs for each CPU.
+preprocessor:
+  replicas: 1
+  image: small
+  cpu: 2
+  memory: 6Gi
+  sharedMemory: 64Mi
+  gpu:
+    count: 0
+    resourceName: nvidia.com/gpu
+    spare: false
+  autoscaling:
+    enabled: false
+    maxReplicas: 8
+    target: 8 # open requests a pod
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  runtimeClassName: ""
+  priorityClassName: ""
+  podAnnotations: {}
+  extraArgs: []
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
+
+# Not deployed while decoder.withEncoder is true.
+encoder:
+  replicas: 1
+  image: gpu
+  cpu: 2
+  memory: 8Gi
+  sharedMemory: 64Mi
+  gpu:
+    count: 1
+    resourceName: nvidia.com/gpu
+    spare: false
+  autoscaling:
+    enabled: false
+    maxReplicas: 8
+    target: 65536 # waiting patches a pod
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  runtimeClassName: ""
+  priorityClassName: ""
+  podAnnotations: {}
+  extraArgs: []
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
+
+# Tensor parallelism spans a pod's GPUs, and pipeline parallelism its nodes.
+decoder:
+  replicas: 1
+  image: gpu
+  cpu: 4
+  memory: 16Gi
+  sharedMemory: 1Gi
+  gpu:
+    count: 1
+    resourceName: nvidia.com/gpu
+    spare: false
+  autoscaling:
+    enabled: false
+    maxReplicas: 8
+    target: 4 # sequences waiting in the engine, a pod
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  runtimeClassName: ""
+  priorityClassName: ""
+  podAnnotations: {}
+  extraArgs: []
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
+  withEncoder: true # each decoder also runs an encoder, on its first GPU
+  nodes: 1 # pods in one decoder; more than 1 needs LeaderWorkerSet
+  expertParallel: false
+  engineArgs: [] # for vLLM: ["--max-num-seqs", "128"]
+
+redis:
+  image: redis:8.2
+  cpu: 1
+  memory: 4Gi # 70% of it is maxmemory
+  nodeSelector: {}
+  tolerations: []
+  # With either of these, no Redis is deployed. Yours needs maxmemory and an evicting policy.
+  externalUrl: ""
+  externalUrlSecret: { name: "", key: url }
+
+service:
+  type: ClusterIP
+  port: 8000
+  annotations: {}
+
+ingress:
+  enabled: false
+  className: nginx
+  host: ""
+  tlsSecret: ""
+  annotations: {} # added to those that let ingress-nginx pass large bodies and streams
+
+networkPolicy:
+  enabled: true
+
+monitoring:
+  podMonitor: false # needs the Prometheus Operator, as do the alerts
+  alerts: false
+  dashboard: false # a ConfigMap for Grafana's sidecar
+  labels: {} # that your Prometheus selects monitors and rules by
+  prometheusUrl: "" # for autoscaling
+
+test: # `helm test` asks about a picture, by default a drawn one
+  imageBase64: ""
+  question: What is in this picture?
+  expect: "" # a regular expression that the answer must hold
+
+loadtest:
+  enabled: false
+  args: [--scenario, new-images, --requests, "100", --concurrency, "8"]
+
+extraObjects: [] # templated

@@ -1,0 +1,87 @@
+"""Sends one streamed request and times it."""
+
+import asyncio
+import json
+import re
+import time
+from dataclasses import dataclass, field
+from io import BytesIO
+
+import aiohttp
+
+TOKEN_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
+REFUSALS = (429, 503)
+SERVER_TIMING = re.compile(r"([\w-]+);(?:dur|desc)=(\d+(?:\.\d+)?)")
+
+
+@dataclass
+class Sample:
+    planned: float  # by perf_counter; the other times are in seconds from it
+    sent: float = 0
+    token_times: list[float] = field(default_factory=list)  # of the events that held text
+    end: float = 0
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    answer: str = ""
+    has_media: bool = False
+    server_timing: dict[str, float] = field(default_factory=dict)
+    refusals: int = 0  # that were retried
+    failure: str | None = None  # one of a few causes
+    complaint: str = ""  # the server's or the network's own words
+
+
+async def send(
+    session: aiohttp.ClientSession, url: str, body: bytes, planned: float, retries: int = 0
+) -> Sample:
+    sample = Sample(planned, sent=time.perf_counter() - planned)
+    try:
+        while (pause := await _attempt(session, url, body, sample)) and sample.refusals < retries:
+            sample.refusals += 1
+            await asyncio.sleep(pause)
+    except TimeoutError:
+        sample.failure = "timeout"
+    except aiohttp.ClientError as error:
+        sample.failure, sample.complaint = "connection", str(error)
+    except (ValueError, AttributeError, KeyError, TypeError) as error:
+        sample.failure, sample.complaint = "malformed stream", repr(error)
+    sample.end = time.perf_counter() - planned
+    return sample
+
+
+async def _attempt(session: aiohttp.ClientSession, url: str, body: bytes, sample: Sample) -> float:
+    """Returns the seconds after which a refused request may be sent again, or 0."""
+    async with session.post(url, data=BytesIO(body)) as response:
+        if response.status == 200:
+            timings = SERVER_TIMING.findall(response.headers.get("server-timing", ""))
+            sample.server_timing = {name: float(value) for name, value in timings}
+            await _read_events(response, sample)
+            return 0
+        sample.failure = f"HTTP {response.status}"
+        sample.complaint = (await response.content.read(500)).decode(errors="replace")
+        wait = response.headers.get("retry-after", "")
+        return max(1, int(wait) if wait.isdecimal() else 1) * (response.status in REFUSALS)
+
+
+async def _read_events(response: aiohttp.ClientResponse, sample: Sample) -> None:
+    sample.failure, sample.complaint = "unfinished stream", ""
+    async for line in response.content:
+        now = time.perf_counter() - sample.planned
+        data = line.removeprefix(b"data:").strip()
+        if not line.startswith(b"data:") or data == b"[DONE]":
+            continue
+        event = json.loads(data)
+        if event.get("error"):
+            sample.failure, sample.complaint = "error event", str(event["error"])[:500]
+            return
+        for choice in event.get("choices") or ():
+            delta = choice.get("delta") or {}
+            sample.answer += delta.get("content") or ""
+            if any(map(delta.get, TOKEN_FIELDS)):
+                sample.token_times.append(now)
+            if choice.get("finish_reason"):
+                sample.failure = None
+                sample.token_times = sample.token_times or [now]  # no token had any text
+        if usage := event.get("usage"):
+            sample.prompt_tokens = usage["prompt_tokens"]
+            sample.output_tokens = usage["completion_tokens"]
+    sample.output_tokens = sample.output_tokens or len(sample.token_times)

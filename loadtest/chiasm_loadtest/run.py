@@ -1,0 +1,138 @@
+"""One plan, run against one server."""
+
+import asyncio
+import json
+import math
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
+from itertools import takewhile
+from typing import Any
+
+import aiohttp
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from chiasm_loadtest import arrivals, client, figures, memory, scenarios
+from chiasm_loadtest.plan import LoadTestError, Plan
+
+
+@dataclass
+class Server:
+    session: aiohttp.ClientSession
+    url: str  # ends in /v1
+    model: str
+    metrics_urls: Sequence[str] = ()
+    # Once set, no more requests are sent, and a run ends with the figures of those that were.
+    stop: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @classmethod
+    @asynccontextmanager
+    async def reach(
+        cls,
+        url: str,
+        model: str | None = None,
+        api_key: str = "",
+        timeout_s: float = 600,
+        wait_s: float = 0,
+    ) -> AsyncIterator["Server"]:
+        headers = {"Content-Type": "application/json"}
+        headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        async with aiohttp.ClientSession(
+            # A connection for each request: kept-alive ones pin the load to the pods first reached.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(timeout_s),
+            headers=headers,
+        ) as session:
+            first = await _first_model(session, f"{url}/v1/models", wait_s)
+            yield cls(session, f"{url}/v1", model or first)
+
+    def body(self, plan: Plan, messages: list[scenarios.Message]) -> bytes:
+        fields = {
+            "model": self.model,
+            "messages": messages,
+            "temperature": 0,
+            "max_tokens": plan.output_tokens,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            **plan.extra_body,
+        }
+        return json.dumps({k: v for k, v in fields.items() if v is not None}).encode()
+
+    async def send(self, body: bytes, planned: float, retries: int = 0) -> client.Sample:
+        return await client.send(
+            self.session, f"{self.url}/chat/completions", body, planned, retries
+        )
+
+    async def measure(self, plan: Plan) -> dict[str, Any]:
+        readings: dict[str, list[tuple[float, float]]] = {}
+        recording = asyncio.create_task(memory.record(self.metrics_urls, readings))
+        try:
+            samples = await self._send_all(plan)
+        finally:
+            recording.cancel()
+            await asyncio.wait([recording])
+        if not samples:
+            raise LoadTestError("stopped before any request was sent")
+        return {
+            "date": datetime.now(UTC).isoformat(timespec="seconds"),
+            "model_id": self.model,
+            "request_rate": plan.rate,
+            "max_concurrency": None if plan.rate else plan.concurrency,
+            "plan": asdict(plan) | {"files": len(plan.files)},
+            **figures.summarise(plan, samples),
+            "memory_bytes": readings,
+        }
+
+    async def _send_all(self, plan: Plan) -> list[client.Sample]:
+        samples: list[client.Sample] = []
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        progress = Progress(*columns, "{task.fields[news]}", console=Console(stderr=True))
+        load = f"{plan.rate:.3g} a second" if plan.rate else f"{plan.concurrency} at once"
+        bar = progress.add_task(f"{plan.scenario}, {load}", total=plan.requests, news="")
+        num_failed = 0
+
+        def build(number: int, answers: Sequence[str] = ()) -> bytes:
+            return self.body(plan, scenarios.messages(plan, number, answers))
+
+        async def converse(number: int, body: bytes, planned: float) -> None:
+            nonlocal num_failed
+            answers: list[str] = []
+            for turn in range(min(plan.turns, plan.requests - number * plan.turns)):
+                if self.stop.is_set():
+                    return
+                if turn:
+                    body = await asyncio.to_thread(build, number, answers)
+                    planned = time.perf_counter()
+                sample = await self.send(body, planned, plan.retries)
+                sample.has_media = scenarios.has_media(plan, number)
+                samples.append(sample)
+                answers.append(sample.answer)
+                num_failed += bool(sample.failure)
+                progress.update(
+                    bar, advance=1, news=f"{num_failed} failed, last {sample.end:.2f} s"
+                )
+
+        everyone = range(math.ceil(plan.requests / plan.turns))
+        numbers = takewhile(lambda _: not self.stop.is_set(), everyone)
+        with progress:
+            if plan.rate:
+                await arrivals.at_rate(numbers, plan.rate / plan.turns, plan.seed, build, converse)
+            else:
+                await arrivals.at_concurrency(numbers, plan.concurrency, build, converse)
+        return samples
+
+
+async def _first_model(session: aiohttp.ClientSession, url: str, wait_s: float) -> str:
+    deadline = time.monotonic() + wait_s
+    while True:
+        try:
+            async with session.get(url, raise_for_status=True) as response:
+                return str((await response.json())["data"][0]["id"])
+        except (aiohttp.ClientError, TimeoutError, LookupError, ValueError, TypeError) as error:
+            if time.monotonic() >= deadline:
+                raise LoadTestError(f"cannot list the models at {url}: {error}") from None
+        await asyncio.sleep(1)

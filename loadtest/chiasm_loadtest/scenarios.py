@@ -1,0 +1,73 @@
+"""The requests. Each depends only on the plan, its number and its conversation's answers."""
+
+import random
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from chiasm_loadtest import pictures
+from chiasm_loadtest.plan import Plan, Scenario
+
+Message: TypeAlias = dict[str, Any]
+
+SUBJECTS = ("colours", "shapes", "layout", "mood", "details", "edges", "contrast", "balance")
+
+
+def has_media(plan: Plan, conversation: int) -> bool:
+    return plan.scenario != Scenario.TEXT and not (
+        plan.scenario == Scenario.MIXED and conversation % 2
+    )
+
+
+def messages(plan: Plan, conversation: int, answers: Sequence[str]) -> list[Message]:
+    """The request that follows these answers."""
+    # An agent shows its latest screen. Everyone else shows their pictures at the start.
+    shown_in = len(answers) if plan.scenario == Scenario.SCREENSHOTS else 0
+    history: list[Message] = []
+    for turn in range(len(answers) + 1):
+        chance = random.Random(f"{plan.seed} question {conversation} {turn}")
+        text = f"Question {chance.randrange(10**6)}: describe the {chance.choice(SUBJECTS)}."
+        media = _media(plan, conversation, turn) if turn == shown_in else []
+        history.append({"role": "user", "content": [*media, {"type": "text", "text": text}]})
+        history += [{"role": "assistant", "content": answer} for answer in answers[turn : turn + 1]]
+    return history
+
+
+def _media(plan: Plan, conversation: int, turn: int) -> list[dict[str, Any]]:
+    if not has_media(plan, conversation):
+        return []
+    kind = "video_url" if plan.scenario == Scenario.VIDEO else "image_url"
+    slots = range(conversation * plan.images, (conversation + 1) * plan.images)
+    return [
+        {"type": kind, kind: {"url": _url(plan, s, turn), "detail": plan.detail}} for s in slots
+    ]
+
+
+def _url(plan: Plan, slot: int, turn: int) -> str:
+    seed, size = f"{plan.seed} {plan.scenario} {slot}", plan.image_size
+    match plan.scenario:
+        case Scenario.REPEATS:
+            return pictures.photo(f"{plan.seed} repeats {_repeated(plan, slot)}", size)
+        case Scenario.SCREENSHOTS:
+            return pictures.screenshot(seed, size, turn)
+        case Scenario.DOCUMENTS:
+            return pictures.page(seed, size)
+        case Scenario.VIDEO:
+            return pictures.clip(seed, size)
+        case Scenario.SOAK:
+            return pictures.noise(seed, size)
+        case Scenario.FOLDER:
+            order = random.Random(plan.seed).sample(plan.files, len(plan.files))
+            return pictures.from_file(order[slot % len(order)])
+    return pictures.photo(seed, size)
+
+
+def _repeated(plan: Plan, slot: int) -> int:
+    """Which picture a slot shows. New ones come evenly spaced, so that the share is exact."""
+
+    def num_pictures(num_slots: int) -> int:
+        return num_slots and 1 + int((num_slots - 1) * (1 - plan.repeat_share) + 1e-9)
+
+    known = num_pictures(slot)
+    if num_pictures(slot + 1) > known:
+        return known
+    return random.Random(f"{plan.seed} repeat {slot}").randrange(known)

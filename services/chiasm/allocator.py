@@ -1,0 +1,31 @@
+"""Hands freed memory back to the system, which glibc otherwise keeps at its high-water mark."""
+
+import ctypes
+import functools
+import gc
+import threading
+import time
+from collections.abc import Callable
+
+INTERVAL_S = 1
+IDLE_CPU_S = 0.05  # in an interval
+# Scrapes and probes also add up to this in the end, so it is not too small.
+WORK_CPU_S = 0.25
+
+
+@functools.cache
+def trim_when_idle() -> None:
+    """Only when idle, since a busy process would fault the same pages straight back in."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        threading.Thread(target=_keep_trimming, args=[trim], name="trim", daemon=True).start()
+
+
+def _keep_trimming(trim: Callable[[int], int]) -> None:
+    trimmed_at = time.process_time()
+    while True:
+        before = time.process_time()
+        time.sleep(INTERVAL_S)
+        if time.process_time() - before < IDLE_CPU_S and before - trimmed_at > WORK_CPU_S:
+            gc.collect()
+            trim(0)
+            trimmed_at = time.process_time()

@@ -1,0 +1,152 @@
+"""The commands. Each imports only what it needs, when it runs."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from chiasm import __version__
+from chiasm.cli.flags import settings_command
+from chiasm.cli.process import require_extra, run_service
+from chiasm.cli.settings import DecoderCommandSettings
+from chiasm.encoder.settings import EncoderSettings
+from chiasm.errors import StartupError
+from chiasm.gateway.settings import GatewaySettings
+from chiasm.launcher.settings import ServeSettings
+from chiasm.preprocessor.settings import PreprocessorSettings
+from chiasm_loadtest import command as loadtest
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    version: bool = typer.Option(
+        False, "--version", callback=_print_version, is_eager=True, help="Print the version."
+    ),
+) -> None:
+    """Serve vision-language models. Every flag is also a CHIASM_* variable."""
+
+
+@settings_command(app)
+def serve(settings: ServeSettings) -> None:
+    """Run every service on this machine."""
+    from chiasm.launcher.main import serve
+
+    require_extra("torch", "vllm")
+    serve(settings)
+
+
+@settings_command(app)
+def gateway(settings: GatewaySettings) -> None:
+    """Run the OpenAI-compatible HTTP gateway."""
+    from chiasm.gateway.main import run
+
+    run_service("gateway", settings, run)
+
+
+@settings_command(app)
+def preprocessor(settings: PreprocessorSettings) -> None:
+    """Run a preprocessor, which fetches media and cuts it into units."""
+    from chiasm.preprocessor.main import run
+
+    run_service("preprocessor", settings, run)
+
+
+@settings_command(app)
+def encoder(settings: EncoderSettings) -> None:
+    """Run a vision encoder."""
+    require_extra("torch")
+    from chiasm.encoder.main import run
+
+    run_service("encoder", settings, run)
+
+
+@settings_command(app)
+def decoder(settings: DecoderCommandSettings) -> None:
+    """Run the language model on vLLM."""
+    from chiasm.decoder.environment import prepare_environment
+
+    require_extra("torch", "vllm")
+    prepare_environment(settings)
+    if settings.with_encoder:
+        from chiasm.cli import shared_gpu
+
+        run_service("decoder", settings, shared_gpu.run)
+    else:
+        from chiasm.decoder.main import run
+
+        run_service("decoder", settings, run)
+
+
+app.add_typer(loadtest.app, name="loadtest")
+
+
+@app.command()
+def ask(
+    question: Annotated[str, typer.Argument()] = "What is in this picture?",
+    image: Annotated[
+        str | None, typer.Option(envvar="CHIASM_IMAGE", help="A file or URL; by default a drawing.")
+    ] = None,
+    detail: Annotated[str, typer.Option(envvar="CHIASM_DETAIL", help="low or auto.")] = "auto",
+    url: Annotated[str, typer.Option(envvar="CHIASM_URL")] = "http://127.0.0.1:8000",
+    api_key: Annotated[str, typer.Option(envvar="CHIASM_API_KEY")] = "",
+    expect: Annotated[
+        str, typer.Option(envvar="CHIASM_EXPECT", help="Fail unless the answer holds this regex.")
+    ] = "",
+    max_tokens: Annotated[int, typer.Option(envvar="CHIASM_MAX_TOKENS")] = 64,
+) -> None:
+    """Ask a running gateway about a picture."""
+    from chiasm.cli.ask import ask
+
+    ask(question, image, detail, url, api_key, expect, max_tokens)
+
+
+@app.command()
+def check(
+    model: Annotated[str, typer.Argument(help="A Hugging Face model id, or a folder.")],
+    revision: Annotated[
+        str | None, typer.Option(envvar="CHIASM_REVISION", help="The hub branch, tag or commit.")
+    ] = None,
+) -> None:
+    """Describe a checkpoint and check every tensor's name and shape, without its weights."""
+    from chiasm.cli.check import check
+
+    check(model, revision)
+
+
+@app.command()
+def tiny_model(
+    family: Annotated[str, typer.Argument(help="kimi-vl, kimi-k2.5, aria or smolvlm.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    seed: Annotated[int, typer.Option(envvar="CHIASM_SEED", help="Picks the weights.")] = 0,
+    int4: Annotated[bool, typer.Option(envvar="CHIASM_INT4", help="Pack experts as int4.")] = False,
+) -> None:
+    """Write a small checkpoint of a real architecture, with random weights, for tests."""
+    from chiasm.models.registry import FAMILIES
+    from chiasm.models.tiny_writer import write_tiny_model
+
+    if family not in FAMILIES:
+        raise StartupError(f"there is no family {family}; choose from {', '.join(FAMILIES)}")
+    make = FAMILIES[family].tiny_int4 if int4 else FAMILIES[family].tiny
+    if make is None:
+        raise StartupError(f"{family} has no int4 form")
+    write_tiny_model(make(), folder, seed)
+    print(f"Wrote a tiny {family} to {folder}")
+
+
+def main() -> None:
+    # gRPC's C core would write a line of its own for each peer that closes a connection.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    try:
+        app(prog_name="chiasm")
+    except StartupError as error:
+        sys.exit(f"chiasm: {error}")

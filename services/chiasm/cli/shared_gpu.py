@@ -1,0 +1,44 @@
+"""`chiasm decoder --with-encoder`: both services in one process, on one GPU."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from chiasm.cli.settings import DecoderCommandSettings
+from chiasm.concurrency import gather, stop_signal
+from chiasm.decoder import main as decoder
+from chiasm.encoder import main as encoder
+from chiasm.rpc.server import RpcServer, Service
+from chiasm.telemetry.metrics import serve_metrics
+
+DEFAULT_ENCODER_FRACTION = 0.1
+# What neither takes: the CUDA contexts, and the engine's embedding cache, which it does not count.
+RESERVED_FRACTION = 0.08
+
+
+async def run(settings: DecoderCommandSettings) -> None:
+    """The encoder is capped and warmed first, and then stays idle until the engine has measured
+    the device: vLLM fails if another user of the GPU frees memory meanwhile."""
+    share = settings.encoder_gpu_memory_fraction or DEFAULT_ENCODER_FRACTION
+    options = settings.model_copy(update={"encoder_gpu_memory_fraction": share})
+    encoder_warm, engine_started = asyncio.Event(), asyncio.Event()
+
+    @asynccontextmanager
+    async def load_encoder() -> AsyncIterator[Service]:
+        async with encoder.load(options) as service:
+            encoder_warm.set()
+            await engine_started.wait()
+            yield service
+
+    @asynccontextmanager
+    async def load_decoder() -> AsyncIterator[Service]:
+        await encoder_warm.wait()
+        async with decoder.load(options, 1 - share - RESERVED_FRACTION) as service:
+            engine_started.set()
+            yield service
+
+    serve_metrics(settings.host, settings.metrics_port)
+    stop = stop_signal()
+    encoding = RpcServer("encoder", encoder.CONTRACT, settings, settings.encoder_port)
+    decoding = RpcServer("decoder", decoder.CONTRACT, settings, settings.port)
+    await gather([encoding.run(load_encoder(), stop), decoding.run(load_decoder(), stop)])

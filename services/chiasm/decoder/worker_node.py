@@ -1,0 +1,24 @@
+"""A node other than the first of a decoder that spans several. The first drives its workers."""
+
+import asyncio
+
+from vllm import AsyncEngineArgs
+from vllm.plugins import load_general_plugins
+from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+
+from chiasm.errors import StartupError
+
+
+class WorkerNode:
+    def __init__(self, args: AsyncEngineArgs) -> None:
+        """Blocks until the nodes have found each other and this one's layers are loaded."""
+        load_general_plugins()
+        config = args.create_engine_config(headless=True)
+        self._executor = MultiprocExecutor(config, monitor_workers=False)
+
+    async def watch(self) -> None:
+        await asyncio.to_thread(self._executor.start_worker_monitor, inline=True)
+        raise StartupError("a vLLM worker has died")
+
+    def close(self) -> None:
+        self._executor.shutdown()

@@ -1,0 +1,127 @@
+"""One release's life, on the cluster that KUBECONFIG names. The tests run in order."""
+
+import base64
+import json
+import os
+import secrets
+import shlex
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.chart import CHART
+from tests.support.kubernetes import tool
+from tests.support.photos import file_of, photo
+from tests.support.processes import wait_until
+
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1800)]
+
+NAMESPACE = f"chiasm-test-{secrets.token_hex(3)}"
+OURS = "--selector app.kubernetes.io/instance=chiasm"
+CAT = base64.b64encode(file_of(photo("chelsea"), "JPEG")).decode()
+
+
+def run(line, *more, **options):
+    program, *words = line.split()
+    command = [tool(program), "--namespace", NAMESPACE, *words, *map(str, more)]
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def helm(line):
+    files = ["-f", CHART / "values-cpu.yaml", "-f", Path(__file__).with_name("values.yaml")]
+    own = shlex.split(os.environ["CHIASM_TEST_HELM_ARGS"])
+    return run(f"helm {line} chiasm", CHART, *files, "--set", f"test.imageBase64={CAT}", *own)
+
+
+def pods_of(*components):
+    selector = f"{OURS},app.kubernetes.io/component in ({','.join(components)})"
+    items = json.loads(run("kubectl get pods -o json", *selector.split(" ", 1)))["items"]
+    return {item["metadata"]["name"]: item for item in items}
+
+
+def metric(pod, port, name):
+    page = run(f"kubectl get --raw /api/v1/namespaces/{NAMESPACE}/pods/{pod}:{port}/proxy/metrics")
+    families = text_string_to_metric_families(page)
+    return sum(s.value for family in families for s in family.samples if s.name == name)
+
+
+def wait_for_requests(count):
+    def served():
+        return sum(metric(pod, 8000, "chiasm_requests_total") for pod in pods_of("gateway"))
+
+    goal = served() + count
+    wait_until(lambda: served() >= goal, 300, "requests to finish")
+
+
+@contextmanager
+def load():
+    """The chart's load-test Job, outside the release so that an upgrade leaves it running."""
+    job = helm("template --set loadtest.enabled=true --show-only templates/loadtest.yaml")
+    run("kubectl create -f -", input=job)
+    try:
+        wait_for_requests(3)
+        yield
+        wait_for_requests(6)
+        (pod,) = pods_of("loadtest")
+        run(f"kubectl exec {pod} -- sh -c", "kill 1")
+        wait_until(lambda: pods_of("loadtest")[pod]["status"]["phase"] != "Running", 120)
+        log = run(f"kubectl logs {pod}")
+    finally:
+        run("kubectl delete --cascade=foreground -f -", input=job)
+    result, _ = json.JSONDecoder().raw_decode(log[log.index("{\n") :])
+    print(f"{result['completed']} completed, failures: {result['failures']}")
+    assert result["completed"] >= 9
+    assert result["failures"] == {}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def release():
+    run(f"kubectl create namespace {NAMESPACE}")
+    try:
+        run(f"kubectl label namespace {NAMESPACE} pod-security.kubernetes.io/enforce=restricted")
+        run(f"kubectl create secret generic keys --from-literal keys={secrets.token_hex()}")
+        helm("install --wait --timeout 15m")
+        yield
+    finally:
+        print(run("kubectl get pods,events"))
+        run(f"kubectl delete namespace {NAMESPACE}")
+
+
+def test_helm_test_sees_a_cat():
+    assert "Succeeded" in run("helm test chiasm")
+
+
+def test_a_second_encoder_gets_work():
+    before = pods_of("encoder").keys()
+    with load():
+        helm("upgrade --wait --timeout 10m --set encoder.replicas=2")
+        (new,) = pods_of("encoder").keys() - before
+        wait_until(lambda: metric(new, 9002, "chiasm_encoded_units_total"), 300)
+
+
+def test_a_rolling_upgrade_and_the_loss_of_redis_fail_no_request():
+    roles = ("gateway", "preprocessor", "encoder", "decoder")
+    changed = ",".join(f"{role}.podAnnotations.round=two" for role in roles)
+    before = pods_of(*roles).keys()
+    with load():
+        helm(f"upgrade --wait --timeout 15m --set {changed}")
+        wait_until(lambda: before.isdisjoint(pods_of(*roles)), 300, "the old pods to go")
+        run("kubectl delete pod", *pods_of("redis"))
+        (encoder,) = pods_of("encoder")
+        wait_for_requests(6)
+        wait_until(lambda: metric(encoder, 9002, "chiasm_cache_up"), 120, "caching to resume")
+    for pod in pods_of(*roles).values():
+        assert pod["status"]["containerStatuses"][0]["restartCount"] == 0
+
+
+def test_uninstalling_leaves_nothing():
+    kinds = ",".join(run("kubectl api-resources --namespaced --verbs list -o name").split())
+    assert run(f"kubectl get {kinds} {OURS} -o name")
+    run("helm uninstall chiasm --wait --cascade foreground")
+    wait_until(lambda: not run(f"kubectl get {kinds} {OURS} -o name"), 200)
+    assert run("kubectl get secrets -o name").split() == ["secret/keys"]

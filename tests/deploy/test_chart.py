@@ -1,0 +1,169 @@
+"""What the chart renders, checked by the programs that will be given it."""
+
+import os
+import tomllib
+from unittest import mock
+
+import pytest
+import typer.main
+import yaml
+
+import chiasm.decoder.engine_args
+from chiasm.cli import commands
+from chiasm.rpc.discovery import SPEC
+from tests.support.chart import (
+    CHART,
+    EVERYTHING_ON,
+    VALUES_FILES,
+    containers,
+    helm,
+    of_kind,
+    pods,
+    render,
+)
+
+pytestmark = pytest.mark.kubernetes
+
+MIB = 2**20
+SECRETS = {"CHIASM_API_KEY": "one,two", "CHIASM_REDIS_URL": "rediss://:word@cache:6380"}
+FROM_LEADER_WORKER_SET = {"$(LWS_WORKER_INDEX)": "1", "$(LWS_LEADER_ADDRESS)": "leader"}
+
+
+def accepted(container):
+    """The settings or parameters that the real command line makes of a container."""
+    variables = {}
+    for variable in container["env"]:
+        value = variable.get("value") or SECRETS.get(variable["name"], "secret")
+        for reference, replacement in FROM_LEADER_WORKER_SET.items():
+            value = value.replace(reference, replacement)
+        variables[variable["name"]] = value
+    name, *arguments = container["args"]
+    command = typer.main.get_command(commands.app).commands[name]
+    with mock.patch.dict(os.environ, variables), mock.patch.object(commands, "run_service") as run:
+        context = command.make_context(name, arguments)
+        if name in ("ask", "loadtest"):
+            known, result = {parameter.envvar for parameter in command.params}, context.params
+        else:
+            command.invoke(context)
+            result = run.call_args.args[1]
+            known = {f"CHIASM_{field.upper()}" for field in type(result).model_fields}
+    # A variable that nothing reads would be ignored without a word.
+    assert variables.keys() - {"HF_TOKEN"} <= known
+    return result
+
+
+@pytest.mark.parametrize("values", [{}, EVERYTHING_ON], ids=["as it is", "everything on"])
+@pytest.mark.parametrize("file", VALUES_FILES)
+def test_the_programs_accept_what_each_values_file_gives_them(file, values):
+    linted = helm("lint --strict --kube-version 1.34.0", file, values)
+    assert linted.returncode == 0, linted.stdout
+    documents = render(file, values)
+    found = {name: accepted(c) for name, c in containers(documents).items() if name != "redis"}
+
+    decoder = found["decoder"]
+    engine = chiasm.decoder.engine_args.parse_engine_args(decoder.engine_args)
+    gpus = containers(documents)["decoder"]["resources"]["limits"].get("nvidia.com/gpu", 1)
+    assert decoder.tensor_parallel_size * decoder.pipeline_parallel_size == gpus * engine.nnodes
+    assert ("encoder" in found) != decoder.with_encoder
+    if values:
+        assert (engine.max_num_seqs, engine.compilation_config.custom_ops) == (8, ["all"])
+        assert (found["gateway"].api_key, found["gateway"].max_images) == (["one", "two"], 16)
+
+    gateway = found["gateway"]
+    for peer in (
+        gateway.preprocessor_peers + gateway.decoder_peers + found["preprocessor"].encoder_peers
+    ):
+        address = SPEC.fullmatch(peer)
+        service = of_kind(documents, "Service")[
+            address["host"].split(".")[0].removeprefix("chiasm-")
+        ]
+        target = containers(documents)[service["spec"]["selector"]["app.kubernetes.io/component"]]
+        assert int(address["port"]) in [port["containerPort"] for port in target["ports"]]
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        ({"modle": {}}, "modle"),
+        ({"encoder": {"gpu": {"cuont": 1}}}, "cuont"),
+        ({"gateway": {"withEncoder": True}}, "withEncoder"),
+        ({"redis": {"memory": "4GB"}}, "redis/memory"),
+        ({"image": {"registry": ""}}, "Set image.registry"),
+        ({"gateway": {"memory": "256Mi"}}, "gateway.memory must be at least"),
+        ({"decoder": {"nodes": 2}}, "withEncoder must be false"),
+        ({"gateway": {"autoscaling": {"enabled": True}}}, "needs monitoring.podMonitor"),
+    ],
+)
+def test_a_mistake_in_the_values_is_named(values, complaint):
+    result = helm("template --kube-version 1.34.0", "values.yaml", values)
+    assert result.returncode
+    assert complaint in result.stderr
+
+
+@pytest.mark.parametrize("gibibytes", [4, 64])
+def test_budgets_follow_memory_limits(gibibytes):
+    limit = {"memory": f"{gibibytes}Gi"}
+    values = dict.fromkeys(["gateway", "preprocessor", "encoder", "decoder", "redis"], limit)
+    found, total = containers(render("values-cpu.yaml", values)), gibibytes * 1024 * MIB
+
+    redis = found["redis"]["args"]
+    assert 0.6 < int(redis[redis.index("--maxmemory") + 1].removesuffix("mb")) * MIB / total < 0.75
+    for role, budget in [
+        ("gateway", "max_held_bytes"),
+        ("preprocessor", "max_media_bytes"),
+        ("preprocessor", "max_pixel_bytes"),
+        ("encoder", "max_queued_bytes"),
+        ("decoder", "max_embedding_bytes"),
+    ]:
+        assert 1 / 40 < getattr(accepted(found[role]), budget) / total <= 1 / 4
+
+
+@pytest.mark.parametrize(("spare", "surge"), [(False, 0), (True, 1)])
+def test_an_update_waits_for_a_new_pod_only_where_it_can_start(spare, surge):
+    pools = of_kind(render(values={"decoder": {"gpu": {"spare": spare}}}), "Deployment")
+    steps = {name: pool["spec"]["strategy"].get("rollingUpdate") for name, pool in pools.items()}
+    assert steps["gateway"] == {"maxSurge": 1, "maxUnavailable": 0}
+    assert steps["decoder"] == {"maxSurge": surge, "maxUnavailable": 1 - surge}
+
+
+def test_a_scaler_owns_its_pools_replicas():
+    documents = render("values-kimi-vl.yaml", EVERYTHING_ON)
+    scalers, pools = of_kind(documents, "ScaledObject"), of_kind(documents, "Deployment")
+    assert scalers.keys() == pools.keys() - {"redis"}
+    assert [name for name, pool in pools.items() if "replicas" in pool["spec"]] == ["redis"]
+
+
+def test_each_pool_has_its_own_cards():
+    cheap = {
+        "gpu": {"resourceName": "nvidia.com/mig-1g.10gb"},
+        "nodeSelector": {"card": "small"},
+        "tolerations": [{"key": "small", "operator": "Exists"}],
+    }
+    pools = of_kind(render("values-kimi-vl.yaml", {"encoder": cheap}), "Deployment")
+    encoder, decoder = (pools[name]["spec"]["template"]["spec"] for name in ("encoder", "decoder"))
+    assert (encoder["nodeSelector"], encoder["tolerations"]) == (*list(cheap.values())[1:],)
+    assert encoder["containers"][0]["resources"]["limits"]["nvidia.com/mig-1g.10gb"] == 1
+    assert "nodeSelector" not in decoder
+
+
+def test_an_external_redis_replaces_ours_and_dns_needs_no_rights():
+    values = {"redis": {"externalUrlSecret": {"name": "cache"}}, "discovery": "dns"}
+    documents = render(values=values)
+    assert "redis" not in containers(documents)
+    url = accepted(containers(documents)["decoder"]).redis_url
+    assert url.get_secret_value() == SECRETS["CHIASM_REDIS_URL"]
+    assert not of_kind(documents, "Role")
+    for pod in pods(documents):
+        assert (
+            pod["spec"]["automountServiceAccountToken"]
+            is pod["spec"]["enableServiceLinks"]
+            is False
+        )
+
+
+def test_the_chart_and_the_images_name_this_release():
+    root = CHART.parents[2]
+    project = tomllib.loads((root / "pyproject.toml").read_text())["project"]
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == project["version"]
+    pinned = project["optional-dependencies"]["gpu"][0].removeprefix("vllm==")
+    assert f"vllm/vllm-openai:v{pinned}" in (root / "deploy/docker/Dockerfile.gpu").read_text()

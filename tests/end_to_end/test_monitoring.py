@@ -1,0 +1,79 @@
+"""The chart's queries and the manual's metrics, against what running services export."""
+
+import json
+import re
+
+import promql_parser as promql
+import pytest
+
+from tests.support.chart import CHART, EVERYTHING_ON, of_kind, render
+from tests.support.photos import noise, user
+
+pytestmark = [pytest.mark.engine, pytest.mark.kubernetes]
+
+# What Prometheus and the chart's PodMonitor add. `chiasm serve` adds `service` itself.
+TARGET_LABELS = {"namespace": "default", "chiasm_release": "chiasm", "pod": "any"}
+
+
+@pytest.fixture(scope="module")
+def samples(tiny_stack):
+    stack = tiny_stack("smolvlm")
+    stack.chat(user(noise((64, 64), 77), detail="low"), extra={"ignore_eos": True})
+    return stack.metrics()
+
+
+def problems(query, samples):
+    selectors, grouped_by = [], set()
+
+    def visit(node):
+        if isinstance(node, promql.MatrixSelector):
+            selectors.append(node.vector_selector)
+        elif isinstance(node, promql.VectorSelector):
+            selectors.append(node)
+        elif isinstance(node, promql.AggregateExpr) and node.modifier:
+            grouped_by.update(node.modifier.labels)
+
+    promql.walk(promql.parse(query), visit)
+    assert selectors
+    for selector in selectors:
+        matchers = selector.matchers.matchers
+        wanted = {m.name: m.value for m in matchers if m.op == promql.MatchOp.Equal}
+        series = (s.labels | TARGET_LABELS for s in samples if s.name == selector.name)
+        names = grouped_by | {matcher.name for matcher in matchers}
+        if not any(
+            wanted.items() <= labels.items() and names <= labels.keys() for labels in series
+        ):
+            yield str(selector)
+
+
+def test_every_query_of_the_chart_finds_series(samples):
+    documents = render("values-kimi-vl.yaml", EVERYTHING_ON)
+    (dashboard,) = of_kind(documents, "ConfigMap")["dashboard"]["data"].values()
+    queries = [panel["targets"][0]["expr"] for panel in json.loads(dashboard)["panels"]]
+    (group,) = of_kind(documents, "PrometheusRule")["alerts"]["spec"]["groups"]
+    queries += [rule["expr"] for rule in group["rules"]]
+    for scaler in of_kind(documents, "ScaledObject").values():
+        queries.append(scaler["spec"]["triggers"][0]["metadata"]["query"])
+
+    assert len(queries) > 20
+    assert [problem for query in queries for problem in problems(query, samples)] == []
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "chiasm_requests",
+        'vllm:num_requests_waiting{model="x"}',
+        'chiasm_budget_used{budget="requests"}',
+        "sum by (tier) (rate(chiasm_requests_total[5m]))",
+    ],
+)
+def test_the_check_notices_a_wrong_name_label_or_value(samples, query):
+    assert list(problems(query, samples))
+
+
+def test_the_manual_lists_the_metrics_that_are_exported(tiny_stack):
+    page = tiny_stack("smolvlm").http.get("/metrics").text
+    exported = set(re.findall(r"# TYPE (chiasm_(?!process_)\w+)", page))
+    manual = (CHART.parents[2] / "docs/operations.md").read_text()
+    assert set(re.findall(r"`(chiasm_(?!process_)\w+)", manual)) == exported

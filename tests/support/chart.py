@@ -1,0 +1,65 @@
+"""The Helm chart, rendered by Helm itself."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import yaml
+
+from tests.support.kubernetes import tool
+
+CHART = Path(__file__).parents[2] / "deploy/helm/chiasm"
+VALUES_FILES = sorted(path.name for path in CHART.glob("values*.yaml"))
+SCALED = {"autoscaling": {"enabled": True}}
+EVERYTHING_ON = {
+    "apiKeySecret": {"name": "keys"},
+    "model": {"revision": "abc123", "tokenSecret": {"name": "hub"}, "cacheClaim": "models"},
+    "otlpTracesEndpoint": "http://collector:4317",
+    "ingress": {"enabled": True, "host": "chiasm.example.com", "tlsSecret": "tls"},
+    "monitoring": {
+        "podMonitor": True,
+        "alerts": True,
+        "dashboard": True,
+        "prometheusUrl": "http://prometheus:9090",
+    },
+    "loadtest": {"enabled": True},
+    "gateway": SCALED | {"extraArgs": ["--max-images", 16]},
+    "preprocessor": SCALED,
+    "encoder": SCALED,
+    "decoder": SCALED | {"engineArgs": ["--max-num-seqs", 8, "-cc", '{"custom_ops": ["all"]}']},
+}
+
+
+def helm(command, values_file="values.yaml", values=None, *more):
+    """`command` ends where the chart's path belongs."""
+    given = json.dumps({"image": {"registry": "registry.example.com"}} | (values or {}))
+    words = [tool("helm"), *command.split(), CHART, "-f", CHART / values_file, "-f", "-", *more]
+    return subprocess.run(words, input=given, capture_output=True, text=True, timeout=120)
+
+
+def render(values_file="values.yaml", values=None):
+    result = helm("template chiasm", values_file, values, "--kube-version", "1.34.0")
+    assert result.returncode == 0, result.stderr
+    return [document for document in yaml.safe_load_all(result.stdout) if document]
+
+
+def of_kind(documents, kind):
+    return {
+        d["metadata"]["name"].removeprefix("chiasm-"): d for d in documents if d["kind"] == kind
+    }
+
+
+def pods(node):
+    """Every pod and pod template, wherever it is nested."""
+    if isinstance(node, dict) and "containers" in node.get("spec", ()):
+        yield node
+    elif isinstance(node, dict | list):
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from pods(child)
+
+
+def containers(documents):
+    return {
+        pod["metadata"]["labels"]["app.kubernetes.io/component"]: pod["spec"]["containers"][0]
+        for pod in pods(documents)
+    }
