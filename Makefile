@@ -11,7 +11,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 BIN := .venv/bin
 
 .PHONY: serve setup tools test test-quick test-slow test-cluster soak bench bench-stages images \
-  lint format stubs lock
+  lint format stubs reference lock
 
 serve:
 	@scripts/setup
@@ -24,14 +24,15 @@ setup:
 tools: setup
 	@scripts/get-redis
 	@scripts/get-kubernetes-tools
+	@scripts/get-chromium
 
 test: lint tools
 	$(BIN)/pytest -m "not slow and not cluster" $(ARGS)
 
-# Everything that needs neither an engine nor Kubernetes.
+# Everything that needs no engine, Kubernetes or browser.
 test-quick: lint
 	@scripts/get-redis
-	$(BIN)/pytest -m "not (slow or cluster or engine or kubernetes)" $(ARGS)
+	$(BIN)/pytest -m "not (slow or cluster or engine or kubernetes or browser)" $(ARGS)
 
 test-slow: tools
 	$(BIN)/pytest -m slow $(ARGS)
@@ -73,6 +74,7 @@ lint: setup
 	$(BIN)/lint-imports
 	$(BIN)/buf lint
 	scripts/generate-stubs --check
+	$(BIN)/python scripts/generate_reference.py --check
 
 format: setup
 	$(BIN)/ruff format .
@@ -80,6 +82,9 @@ format: setup
 
 stubs: setup
 	scripts/generate-stubs
+
+reference: setup
+	$(BIN)/python scripts/generate_reference.py
 
 # Keeps the pinned versions where it can; ARGS=--upgrade moves them.
 lock:

@@ -17,9 +17,8 @@ from tests.support.processes import Process, RedisServer, Serve, flags
 ON_GPU = torch.cuda.is_available()
 SHARED = {"dtype": "bfloat16" if ON_GPU else "float32", "max_model_len": 4096}
 # Equal for both sides, and small enough for two engines on one device.
-MEMORY = {"kv_cache_memory_bytes": 512 * 2**20} | (
-    {"gpu_memory_utilization": 0.3} if ON_GPU else {}
-)
+MEMORY = {"kv_cache_memory_bytes": 512 * 2**20}
+SHARED |= {"gpu_memory_utilization": 0.3} if ON_GPU else {}
 
 
 def model_folder():

@@ -89,7 +89,7 @@ def aria_case(layers, side, heights):
     siglip = SiglipConfig(WIDTH, MLP_WIDTH, layers, HEADS, 980, 14, 1e-6)
     config = transformers.AriaConfig(
         vision_config=sizes(siglip) | {"image_size": 980},
-        text_config=NO_LANGUAGE | {"hidden_size": 2560},
+        text_config=NO_LANGUAGE | {"hidden_size": 2560, "model_type": "aria_text"},
     )
     real = (torch.arange(side)[:, None] < torch.tensor(heights)[:, None, None]).expand(-1, -1, side)
     return Case(
@@ -182,6 +182,7 @@ def main():
     parser.add_argument("--copies", type=int, default=8 if ON_GPU else 1, help="of each mix")
     parser.add_argument("--dtype", default=auto_dtype(DEVICE))
     parser.add_argument("--only", default="", help="a part of a case's name")
+    parser.add_argument("--memory-steps", type=int, default=5, help="doublings of one image")
     options = parser.parse_args()
     dtype = getattr(torch, options.dtype)
     kernels = list(usable_kernels(dtype))
@@ -209,7 +210,7 @@ def main():
             ratios.row(name, best, times, kernel, f"{rate:.3f}")
 
     ratios.heading("Patches in one Kimi image", "Peak MiB", "KiB a patch")
-    for rows in (8, 16, 32, 64):
+    for rows in (8 * 2**step for step in range(options.memory_steps)):
         peak = peak_bytes(ours(kimi(1, 2048, [(128 * 14, rows * 14)]), kernels[0], dtype))
         print(f"| {128 * rows} | {peak / 2**20:.0f} | {peak / 1024 / (128 * rows):.0f} |")
 

@@ -1,6 +1,6 @@
 # The small image, for the gateway, the preprocessor and the load test. With EXTRA=cpu it also has
 # torch and vLLM's CPU build, for encoders and decoders without a GPU.
-# The base needs Python 3.11 or newer, with venv.
+# The base must be Debian or Ubuntu, with Python 3.11 or newer and venv.
 ARG BASE_IMAGE=python:3.12-slim-bookworm
 FROM ${BASE_IMAGE}
 ARG EXTRA=
@@ -15,6 +15,10 @@ RUN python3 -m venv /opt/uv \
     && /opt/uv/bin/uv pip install --quiet --no-cache --python /opt/chiasm --compile-bytecode \
         --constraint requirements/cpu.txt --override requirements/overrides.txt \
         --requirement pyproject.toml ${EXTRA:+--extra "$EXTRA"}
+
+# vLLM's CPU kernels link to it.
+RUN [ -z "$EXTRA" ] || { apt-get update -qq && apt-get install -y -qq --no-install-recommends libnuma1 \
+    && rm -r /var/lib/apt/lists/*; }
 
 COPY . .
 RUN /opt/uv/bin/uv pip install --quiet --no-cache --python /opt/chiasm --compile-bytecode --no-deps .

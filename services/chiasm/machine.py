@@ -3,6 +3,7 @@
 import math
 import os
 import socket
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from chiasm.errors import StartupError
@@ -21,6 +22,14 @@ def num_cores() -> int:
         if quota > 0:
             return min(cores or 1, math.ceil(quota / period))
     return cores or 1
+
+
+def installed_version(package: str) -> str:
+    """Empty if it is not installed."""
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return ""
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -5,12 +5,26 @@ from typing import Annotated, Literal, TypeAlias
 from pydantic import BeforeValidator, ByteSize, Field, SecretStr
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from chiasm.errors import StartupError
 from chiasm.units import Dtype
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 PEER_FORMS = "HOST:PORT, dns:///NAME:PORT or kubernetes:///SERVICE[.NAMESPACE]:PORT."
 MIB = 1024**2
 GIB = 1024**3
+SHARED_ENCODER_FRACTION = 0.1  # of a GPU that an engine is also on
+# What neither takes: the CUDA contexts, and the engine's embedding cache, which it does not count.
+RESERVED_GPU_FRACTION = 0.08
+
+
+def engine_fraction(encoders_fraction: float, num_engines: int = 1) -> float:
+    """How much of a GPU is left for each engine."""
+    left = round((1 - encoders_fraction - RESERVED_GPU_FRACTION) / num_engines, 2)
+    if left <= 0:
+        raise StartupError(
+            "the encoders leave no room on the GPU; lower --encoder-gpu-memory-fraction"
+        )
+    return left
 
 
 def _split_commas(value: object) -> object:

@@ -6,7 +6,7 @@ encoder: { cpu: 0.1, memory: 2Gi }
 decoder: { cpu: 0.1 }
 redis: { cpu: 0.05, memory: 128Mi }
 apiKeySecret: { name: keys }
-test: { question: What animal is this?, expect: \bcat\b }
+test: { question: "What animal is this?", expect: '\bcat\b' }
 loadtest:
   args: [--scenario, repeats, --detail, low, --image-size, 320x240, --output-tokens, "4",
     --concurrency, "2", --requests, "5000", --output, /dev/stdout]

@@ -1,8 +1,10 @@
 import asyncio
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from chiasm.concurrency import in_background
 from chiasm.encoder import metrics
 from chiasm.encoder.batcher import Batcher
 from chiasm.encoder.model import EncoderModel, Unit
@@ -24,7 +26,7 @@ async def batches_of(requests, cancel=()):
 
     def record(units):
         batches.append([names[id(unit)] for unit in units])
-        return [None] * len(units)
+        return lambda: [None] * len(units)
 
     units = {
         (r, i): unit(columns) for r, sizes in requests.items() for i, columns in enumerate(sizes)
@@ -55,6 +57,15 @@ async def test_a_cancelled_unit_never_reaches_the_tower():
     assert await batches_of({"a": [2, 2], "b": [2]}, cancel=["a0", "b0"]) == [["a1"]]
 
 
+async def test_at_depth_two_a_batch_starts_before_the_last_one_is_back():
+    both_started = threading.Barrier(2, timeout=20)
+    with ThreadPoolExecutor(1) as thread:
+        batcher = Batcher(lambda _: lambda: [both_started.wait()], thread, 14, max_patches=4)
+        async with in_background(batcher.run(depth=2)):
+            results = await asyncio.gather(*(batcher.encode(name, unit(2)) for name in "ab"))
+    assert sorted(results) == [0, 1]
+
+
 def values(embedding):
     return torch.frombuffer(embedding.data, dtype=torch.float32)
 
@@ -68,9 +79,9 @@ def test_running_out_of_device_memory_splits_the_batch(tiny):
             raise torch.OutOfMemoryError
         return runner(shapes, pixels)
 
-    small_device.dtype, small_device.device = runner.dtype, runner.device
+    vars(small_device).update(vars(runner))
     units = [unit(4, 1), unit(4, 2), unit(10, 3), unit(2, 4), unit(6, 5)]
-    results, expected = EncoderModel(small_device).encode(units), EncoderModel(runner).encode(units)
+    results, expected = (EncoderModel(r).start(units)() for r in (small_device, runner))
     assert "too little device memory" in results.pop(2).message
     del expected[2]
     torch.testing.assert_close(list(map(values, results)), list(map(values, expected)))
@@ -82,7 +93,7 @@ def test_an_overflow_fails_only_its_own_unit(tmp_path):
     extreme = {"image_mean": [0] * 3, "image_std": [1e-6] * 3}
     folder = write_checkpoint("kimi-vl", tmp_path, preprocessor_config=extreme)
     black = Unit(unit(2).shape, memoryview(bytearray(28 * 28 * 3)))
-    bright, dark = EncoderModel(runner_of(folder, dtype)).encode([unit(2), black])
+    bright, dark = EncoderModel(runner_of(folder, dtype)).start([unit(2), black])()
     assert isinstance(bright, RequestError)
     assert bright.code == "non_finite_embedding"
     assert torch.frombuffer(dark.data, dtype=dtype).isfinite().all()

@@ -1,5 +1,8 @@
 """Pixels and embeddings, against each family's reference."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -83,6 +86,23 @@ def test_half_precision(tiny, reference, family, dtype, tolerance):
     expected = reference(family).embed(image, **options)
     assert actual.dtype == dtype
     assert (actual - expected).norm() < tolerance * expected.norm()
+
+
+@pytest.mark.parametrize("family", FAMILY_NAMES)
+def test_a_tower_never_waits_for_its_device(tiny, family):
+    """The meta device holds no values, so whatever would read one back raises."""
+    units = units_of(tiny(family), noise((130, 50)))
+    outputs = encode(runner_of(tiny(family), device="meta"), units)
+    assert [len(output) for output in outputs] == [shape.num_rows for shape, _ in units]
+
+
+def test_the_tower_benchmark_runs_without_our_other_dependencies():
+    absent = "pydantic blake3 num2words grpc redis prometheus_client psutil av vllm"
+    script = f"import runpy, sys; sys.modules.update(dict.fromkeys({absent.split()}));"
+    script += "runpy.run_module('benchmarks.towers', run_name='__main__')"
+    options = ["--layers", "1", "--rounds", "1", "--only", "256M", "--memory-steps", "1"]
+    output = subprocess.check_output([sys.executable, "-c", script, *options], text=True)
+    assert "| SmolVLM2-256M |" in output
 
 
 @pytest.mark.slow

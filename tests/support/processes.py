@@ -32,8 +32,8 @@ def wait_until(condition, timeout_s=30, what="the condition"):
     return result
 
 
-def run_chiasm(*arguments, timeout=300, **options):
-    command = [CHIASM, *map(str, arguments)]
+def run_chiasm(*arguments, timeout=300, program=CHIASM, **options):
+    command = [program, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
 
 
@@ -140,11 +140,11 @@ class Metrics:
 class Service(Process, Metrics):
     """A preprocessor, an encoder or a decoder."""
 
-    def __init__(self, role, model, env=None, **options):
+    def __init__(self, role, model, env=None, program=CHIASM, **options):
         self.port, self.metrics_port = options.pop("port", free_port()), free_port()
         self.address = f"{options.get('host', '127.0.0.1')}:{self.port}"
         ports = flags(port=self.port, metrics_port=self.metrics_port)
-        super().__init__([CHIASM, role, str(model), *ports, *flags(**options)], env)
+        super().__init__([program, role, str(model), *ports, *flags(**options)], env)
 
     def health(self, service=""):
         with grpc.insecure_channel(self.address) as channel, suppress(grpc.RpcError):
@@ -160,13 +160,13 @@ class Service(Process, Metrics):
 class Gateway(Process, Metrics):
     command = "gateway"
 
-    def __init__(self, model, env=None, **options):
+    def __init__(self, model, env=None, program=CHIASM, **options):
         self.model = str(model)
         self.port = self.metrics_port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
         self.http = httpx.Client(base_url=self.url, timeout=300)
-        command = [CHIASM, self.command, self.model, *flags(port=self.port, **options)]
+        command = [program, self.command, self.model, *flags(port=self.port, **options)]
         super().__init__(command, env)
 
     def is_ready(self):

@@ -13,10 +13,10 @@ def family_of(model):
     return load_family(Checkpoint(str(model)))
 
 
-def runner_of(model, dtype=torch.float32):
+def runner_of(model, dtype=torch.float32, device="cpu"):
     checkpoint = Checkpoint(str(model))
     family = load_family(checkpoint)
-    tensors = read_vision_tensors(checkpoint, family, torch.device("cpu"), dtype)
+    tensors = read_vision_tensors(checkpoint, family, torch.device(device), dtype)
     return TowerRunner(family.vision, tensors, sdpa)
 
 

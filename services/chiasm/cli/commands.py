@@ -9,7 +9,8 @@ import typer
 
 from chiasm import __version__
 from chiasm.cli.flags import settings_command
-from chiasm.cli.process import require_extra, run_service
+from chiasm.cli.installation import require_engine, require_torch
+from chiasm.cli.process import run_service
 from chiasm.cli.settings import DecoderCommandSettings
 from chiasm.encoder.settings import EncoderSettings
 from chiasm.errors import StartupError
@@ -41,7 +42,7 @@ def serve(settings: ServeSettings) -> None:
     """Run every service on this machine."""
     from chiasm.launcher.main import serve
 
-    require_extra("torch", "vllm")
+    require_engine()
     serve(settings)
 
 
@@ -64,7 +65,7 @@ def preprocessor(settings: PreprocessorSettings) -> None:
 @settings_command(app)
 def encoder(settings: EncoderSettings) -> None:
     """Run a vision encoder."""
-    require_extra("torch")
+    require_torch()
     from chiasm.encoder.main import run
 
     run_service("encoder", settings, run)
@@ -75,7 +76,7 @@ def decoder(settings: DecoderCommandSettings) -> None:
     """Run the language model on vLLM."""
     from chiasm.decoder.environment import prepare_environment
 
-    require_extra("torch", "vllm")
+    require_engine()
     prepare_environment(settings)
     if settings.with_encoder:
         from chiasm.cli import shared_gpu
@@ -97,12 +98,18 @@ def ask(
         str | None, typer.Option(envvar="CHIASM_IMAGE", help="A file or URL; by default a drawing.")
     ] = None,
     detail: Annotated[str, typer.Option(envvar="CHIASM_DETAIL", help="low or auto.")] = "auto",
-    url: Annotated[str, typer.Option(envvar="CHIASM_URL")] = "http://127.0.0.1:8000",
-    api_key: Annotated[str, typer.Option(envvar="CHIASM_API_KEY")] = "",
+    url: Annotated[
+        str, typer.Option(envvar="CHIASM_URL", help="The gateway.")
+    ] = "http://127.0.0.1:8000",
+    api_key: Annotated[
+        str, typer.Option(envvar="CHIASM_API_KEY", help="Of a list with commas, the first.")
+    ] = "",
     expect: Annotated[
         str, typer.Option(envvar="CHIASM_EXPECT", help="Fail unless the answer holds this regex.")
     ] = "",
-    max_tokens: Annotated[int, typer.Option(envvar="CHIASM_MAX_TOKENS")] = 64,
+    max_tokens: Annotated[
+        int, typer.Option(envvar="CHIASM_MAX_TOKENS", help="The longest answer.")
+    ] = 64,
 ) -> None:
     """Ask a running gateway about a picture."""
     from chiasm.cli.ask import ask

@@ -6,7 +6,6 @@ import signal
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from importlib.util import find_spec
 from typing import NoReturn, TypeVar
 
 from chiasm.allocator import trim_when_idle
@@ -16,17 +15,6 @@ from chiasm.settings import Settings
 log = logging.getLogger(__name__)
 
 SomeSettings = TypeVar("SomeSettings", bound=Settings)
-
-
-def require_extra(*modules: str) -> None:
-    for module in modules:
-        if find_spec(module) is None:
-            raise StartupError(
-                f"this command needs {module}; run `make setup` in a checkout, "
-                "which installs the cpu or the gpu extra"
-            )
-    # Spinning OpenMP threads make a token take eight times as long beside other work.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def run_service(

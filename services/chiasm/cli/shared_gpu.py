@@ -9,18 +9,19 @@ from chiasm.concurrency import gather, stop_signal
 from chiasm.decoder import main as decoder
 from chiasm.encoder import main as encoder
 from chiasm.rpc.server import RpcServer, Service
+from chiasm.settings import SHARED_ENCODER_FRACTION, engine_fraction
 from chiasm.telemetry.metrics import serve_metrics
-
-DEFAULT_ENCODER_FRACTION = 0.1
-# What neither takes: the CUDA contexts, and the engine's embedding cache, which it does not count.
-RESERVED_FRACTION = 0.08
 
 
 async def run(settings: DecoderCommandSettings) -> None:
     """The encoder is capped and warmed first, and then stays idle until the engine has measured
     the device: vLLM fails if another user of the GPU frees memory meanwhile."""
-    share = settings.encoder_gpu_memory_fraction or DEFAULT_ENCODER_FRACTION
-    options = settings.model_copy(update={"encoder_gpu_memory_fraction": share})
+    share = settings.encoder_gpu_memory_fraction or SHARED_ENCODER_FRACTION
+    fitted = {
+        "encoder_gpu_memory_fraction": share,
+        "gpu_memory_utilization": settings.gpu_memory_utilization or engine_fraction(share),
+    }
+    options = settings.model_copy(update=fitted)
     encoder_warm, engine_started = asyncio.Event(), asyncio.Event()
 
     @asynccontextmanager
@@ -33,7 +34,7 @@ async def run(settings: DecoderCommandSettings) -> None:
     @asynccontextmanager
     async def load_decoder() -> AsyncIterator[Service]:
         await encoder_warm.wait()
-        async with decoder.load(options, 1 - share - RESERVED_FRACTION) as service:
+        async with decoder.load(options) as service:
             engine_started.set()
             yield service
 

@@ -21,6 +21,7 @@ from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
+from chiasm.decoder.engine_args import AS_A_SERVER
 from chiasm.decoder.plugin import ARCHITECTURE
 from chiasm.decoder.vllm_model import ChiasmLanguageModel
 from chiasm.errors import InvalidRequest, RequestError, StartupError, Unavailable
@@ -44,7 +45,7 @@ class Engine:
         # Given only its name, vLLM would start a whole process just to inspect the class.
         ModelRegistry.register_model(ARCHITECTURE, ChiasmLanguageModel)
         try:
-            self._llm = AsyncLLM.from_engine_args(args)
+            self._llm = AsyncLLM.from_engine_args(args, usage_context=AS_A_SERVER)
         except (ValueError, RuntimeError, VLLMClientError) as error:
             reason = " ".join(str(error).split())[:500]
             raise StartupError(f"vLLM did not start: {reason}") from None

@@ -8,6 +8,7 @@ from typing import NoReturn
 import torch
 from vllm import AsyncEngineArgs
 from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from chiasm.decoder.settings import DecoderOptions
@@ -30,7 +31,10 @@ RESERVED = (
     "trust_remote_code",
     "skip_tokenizer_init",
 )
+# vLLM sizes batches for the device only in this context: on an H100, four times its fallback.
+AS_A_SERVER = UsageContext.OPENAI_API_SERVER
 CPU_MAX_MODEL_LEN = 32768
+CPU_PREFILL_STEP = 128  # tokens of one prompt in a step, while other requests are running
 
 
 class _Parser(FlexibleArgumentParser):
@@ -52,10 +56,7 @@ def parse_engine_args(text: str) -> AsyncEngineArgs:
     return AsyncEngineArgs.from_cli_args(given)
 
 
-def build_engine_args(
-    options: DecoderOptions, family: Family, folder: Path, gpu_share: float | None = None
-) -> AsyncEngineArgs:
-    """`gpu_share` is how much of each GPU the engine may take, unless the operator says."""
+def build_engine_args(options: DecoderOptions, family: Family, folder: Path) -> AsyncEngineArgs:
     args = parse_engine_args(options.engine_args)
     on_cpu = current_platform.is_cpu()
     args.model = str(folder)
@@ -75,8 +76,8 @@ def build_engine_args(
     args.enable_expert_parallel |= options.enable_expert_parallel
     if on_cpu:
         _adapt_to_cpu(args, options, family)
-    elif gpu_share and args.gpu_memory_utilization == AsyncEngineArgs.gpu_memory_utilization:
-        args.gpu_memory_utilization = gpu_share
+    elif args.gpu_memory_utilization == AsyncEngineArgs.gpu_memory_utilization:
+        args.gpu_memory_utilization = options.gpu_memory_utilization or args.gpu_memory_utilization
     return args
 
 
@@ -99,6 +100,7 @@ def _adapt_to_cpu(args: AsyncEngineArgs, options: DecoderOptions, family: Family
     else:
         # With the default, a short repeated prompt reuses nothing.
         args.block_size = args.block_size or 32
+        args.long_prefill_token_threshold = args.long_prefill_token_threshold or CPU_PREFILL_STEP
     if args.kv_cache_memory_bytes is None:
         args.kv_cache_memory_bytes = _cpu_kv_cache_bytes(args, family)
     # The engine's processes start later and inherit these variables.

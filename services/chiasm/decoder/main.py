@@ -42,9 +42,9 @@ async def run(settings: DecoderSettings) -> None:
 
 
 @asynccontextmanager
-async def load(options: DecoderOptions, gpu_share: float | None = None) -> AsyncIterator[Service]:
+async def load(options: DecoderOptions) -> AsyncIterator[Service]:
     """The slow steps run in threads, so that health checks are answered meanwhile."""
-    async with RedisConnection.open(options) as redis, _prepare(options, gpu_share) as prepared:
+    async with RedisConnection.open(options) as redis, _prepare(options) as prepared:
         checkpoint, family, args = prepared
         description = await asyncio.to_thread(_describe, checkpoint, family, args.dtype)
         with closing(await asyncio.to_thread(Engine, args)) as engine:
@@ -60,19 +60,19 @@ async def _load_worker(options: DecoderOptions) -> AsyncIterator[Service]:
     async def refuse(stream: Any) -> None:
         raise Unavailable("Only the first node of a decoder takes requests.")
 
-    async with _prepare(options, None) as (_, _, args):
+    async with _prepare(options) as (_, _, args):
         with closing(await asyncio.to_thread(WorkerNode, args)) as node:
             yield Service(DescribeResponse(), refuse, node.watch, drains_with_others=True)
 
 
 @asynccontextmanager
 async def _prepare(
-    options: DecoderOptions, gpu_share: float | None
+    options: DecoderOptions,
 ) -> AsyncIterator[tuple[Checkpoint, Family, AsyncEngineArgs]]:
     with TemporaryDirectory(prefix="chiasm-engine-") as folder:
         checkpoint = await asyncio.to_thread(Checkpoint, options.model, options.revision)
         family = load_family(checkpoint)
-        args = build_engine_args(options, family, Path(folder), gpu_share)
+        args = build_engine_args(options, family, Path(folder))
         await asyncio.to_thread(write_engine_folder, Path(folder), checkpoint, family)
         log.info("starting vLLM in %s", args.dtype)
         yield checkpoint, family, args

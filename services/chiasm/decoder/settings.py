@@ -12,6 +12,12 @@ class DecoderOptions(CacheSettings, DeviceSettings):
         1, gt=0, description="Groups of GPUs that share the layers."
     )
     enable_expert_parallel: bool = Field(False, description="Spread whole experts over the GPUs.")
+    gpu_memory_utilization: float | None = Field(
+        None,
+        gt=0,
+        le=1,
+        description="The engine's share of each GPU. By default vLLM's, or what an encoder leaves.",
+    )
     engine_args: str = Field(
         "", description='More vLLM engine arguments, as in a shell: "--max-num-seqs 64".'
     )

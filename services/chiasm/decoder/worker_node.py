@@ -6,6 +6,7 @@ from vllm import AsyncEngineArgs
 from vllm.plugins import load_general_plugins
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
 
+from chiasm.decoder.engine_args import AS_A_SERVER
 from chiasm.errors import StartupError
 
 
@@ -13,7 +14,7 @@ class WorkerNode:
     def __init__(self, args: AsyncEngineArgs) -> None:
         """Blocks until the nodes have found each other and this one's layers are loaded."""
         load_general_plugins()
-        config = args.create_engine_config(headless=True)
+        config = args.create_engine_config(AS_A_SERVER, headless=True)
         self._executor = MultiprocExecutor(config, monitor_workers=False)
 
     async def watch(self) -> None:

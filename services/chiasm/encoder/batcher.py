@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 
+from chiasm.concurrency import gather
 from chiasm.encoder import metrics
-from chiasm.encoder.model import Unit
+from chiasm.encoder.model import Pending, Unit
 from chiasm.errors import RequestError
 from chiasm.units import Embedding
 
@@ -30,12 +31,12 @@ class Batcher:
 
     def __init__(
         self,
-        encode: Callable[[Sequence[Unit]], list[Embedding | RequestError]],
+        start: Callable[[Sequence[Unit]], Pending],
         executor: Executor,
         patch_size: int,
         max_patches: int,
     ) -> None:
-        self._encode = encode
+        self._start = start
         self._executor = executor
         self._patch_size = patch_size
         self._max_patches = max_patches
@@ -61,8 +62,12 @@ class Batcher:
             raise result
         return result
 
-    async def run(self) -> None:
-        """Runs until cancelled. An exception from the tower means that the device is broken."""
+    async def run(self, depth: int = 1) -> None:
+        """Keeps up to `depth` batches under way, until it is cancelled. An exception from the
+        tower means that the device is broken."""
+        await gather(self._run_batches() for _ in range(depth))
+
+    async def _run_batches(self) -> None:
         while True:
             await self._arrived.wait()
             if batch := self._next_batch():
@@ -89,9 +94,9 @@ class Batcher:
         for waiting in batch:
             metrics.QUEUE_SECONDS.observe(time.perf_counter() - waiting.since)
         with metrics.BATCH_SECONDS.time():
-            results = await asyncio.get_running_loop().run_in_executor(
-                self._executor, self._encode, [waiting.unit for waiting in batch]
-            )
+            units = [waiting.unit for waiting in batch]
+            pending = await asyncio.wrap_future(self._executor.submit(self._start, units))
+            results = await asyncio.to_thread(pending)
         metrics.BATCH_FILL.observe(num_patches / self._max_patches)
         metrics.ENCODED_UNITS.inc(len(batch))
         metrics.ENCODED_PATCHES.inc(num_patches)

@@ -2,6 +2,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from functools import partial
 
 from chiasm.cache.connection import RedisConnection
 from chiasm.cache.store import CacheStore
@@ -21,6 +22,7 @@ from chiasm.v1.peer_pb2 import DescribeResponse
 CONTRACT = encoder_pb2.DESCRIPTOR.services_by_name["EncoderService"]
 LARGE_PHOTO = (4096, 4096)
 GPU_BATCH_PATCHES = 32768
+GPU_DEPTH = 2  # one batch is copied while another is computed
 CPU_BATCH_PATCHES = 2048  # more gains a CPU nothing, and makes small requests wait longer
 
 
@@ -44,9 +46,11 @@ async def load(options: EncoderOptions) -> AsyncIterator[Service]:
             largest = family.media.plan_image(LARGE_PHOTO).layout.units[0]
             count = max(1, max_patches // largest.num_patches(family.vision.patch_size))
             await asyncio.wrap_future(tower_thread.submit(model.warm_up, largest, count))
-        batcher = Batcher(model.encode, tower_thread, family.vision.patch_size, max_patches)
+        batcher = Batcher(model.start, tower_thread, family.vision.patch_size, max_patches)
         service = EncoderService(family, description, batcher, CacheStore(redis, options))
-        yield Service(description, service.handle, batcher.run)
+        yield Service(
+            description, service.handle, partial(batcher.run, GPU_DEPTH if model.on_gpu else 1)
+        )
 
 
 def _load_model(options: EncoderOptions) -> tuple[Family, EncoderModel, DescribeResponse]:
@@ -57,6 +61,7 @@ def _load_model(options: EncoderOptions) -> tuple[Family, EncoderModel, Describe
         config_id=identity.config_id(family),
         fingerprint=identity.embedding_fingerprint(checkpoint, family, model.dtype),
         dtype=model.dtype,
+        encoder_device=model.device,
         max_queued_bytes=options.max_queued_bytes,
     )
     return family, model, description

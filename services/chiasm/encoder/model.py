@@ -1,9 +1,10 @@
 """The tower as the service uses it: bytes in, checked embeddings out."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import TypeAlias
 
 import torch
 
@@ -19,6 +20,9 @@ from chiasm.units import Embedding, TensorSpec, UnitShape
 
 log = logging.getLogger(__name__)
 
+# Waits for a batch. Each unit has its own result, so that one bad unit fails no other.
+Pending: TypeAlias = Callable[[], list[Embedding | RequestError]]
+
 
 @dataclass(frozen=True)
 class Unit:
@@ -30,7 +34,8 @@ class EncoderModel:
     def __init__(self, runner: TowerRunner) -> None:
         self._runner = runner
         self.dtype = str(runner.dtype).removeprefix("torch.")
-        self.on_gpu = runner.device.type == "cuda"
+        self.device = runner.device.type
+        self.on_gpu = self.device == "cuda"
 
     @classmethod
     def load(
@@ -53,34 +58,42 @@ class EncoderModel:
 
     def warm_up(self, shape: UnitShape, count: int) -> None:
         """Runs a full batch, so that kernels load and memory is taken before any request."""
-        for result in self.encode([Unit(shape, memoryview(bytearray(shape.num_bytes)))] * count):
+        for result in self.start([Unit(shape, memoryview(bytearray(shape.num_bytes)))] * count)():
             if isinstance(result, RequestError):
                 raise StartupError(f"the tower failed on a black test image: {result}")
 
-    def encode(self, units: Sequence[Unit]) -> list[Embedding | RequestError]:
-        """A result for each unit, so that one bad unit fails no other."""
+    def start(self, units: Sequence[Unit]) -> Pending:
+        """On a GPU this only queues the work. Any thread may wait for it."""
         try:
-            return self._encode(units)
+            return self._start(units)
         except torch.OutOfMemoryError:
             pass  # go on outside the handler, whose traceback keeps the batch's tensors alive
         if len(units) == 1:
-            return [RequestError("The encoder has too little device memory for this image.")]
+            return lambda: [
+                RequestError("The encoder has too little device memory for this image.")
+            ]
         metrics.BATCH_SPLITS.inc()
         half = len(units) // 2
-        return self.encode(units[:half]) + self.encode(units[half:])
+        first, second = self.start(units[:half]), self.start(units[half:])
+        return lambda: first() + second()
 
-    def _encode(self, units: Sequence[Unit]) -> list[Embedding | RequestError]:
+    def _start(self, units: Sequence[Unit]) -> Pending:
         pixels = [torch.frombuffer(unit.pixels, dtype=torch.uint8) for unit in units]
         outputs = self._runner([unit.shape for unit in units], pixels)
-        finite = torch.stack([output.isfinite().all() for output in outputs]).tolist()
-        return [
-            self._to_host(output) if is_finite else self._overflow()
-            for output, is_finite in zip(outputs, finite, strict=True)
-        ]
+        checks = torch.stack([output.isfinite().all() for output in outputs])
+        download = self._runner.copier.download([checks, *outputs])
 
-    def _to_host(self, output: torch.Tensor) -> Embedding:
-        # Always a copy: a view would keep the whole batch alive.
-        data = output.to("cpu", copy=True).view(torch.uint8).flatten().numpy().data
+        def wait() -> list[Embedding | RequestError]:
+            finite, *embeddings = download()
+            return [
+                self._as_bytes(embedding) if is_finite else self._overflow()
+                for embedding, is_finite in zip(embeddings, finite.tolist(), strict=True)
+            ]
+
+        return wait
+
+    def _as_bytes(self, output: torch.Tensor) -> Embedding:
+        data = output.view(torch.uint8).flatten().numpy().data
         return Embedding(TensorSpec(output.shape[0], output.shape[1], self.dtype), data)
 
     def _overflow(self) -> RequestError:

@@ -1,7 +1,10 @@
 """A request's way through the services: prepare media, tokenise, generate."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
+
+from grpc.aio import AioRpcError
 
 from chiasm.cache.keys import digest
 from chiasm.concurrency import gather, off_loop
@@ -38,6 +41,13 @@ class Pipeline:
         if not (ready := self._decoders.ready()):
             raise self._decoders.unavailable()
         return ready[0].description
+
+    async def encoder_device(self) -> str | None:
+        """Asked anew, since encoders may have joined the preprocessor after it joined us."""
+        for peer in self._preprocessors.ready()[:1]:
+            with suppress(AioRpcError):
+                return (await peer.describe()).encoder_device or None
+        return None
 
     async def run(self, job: Job, visit: Visit, listener: Listener | None = None) -> Result:
         decoder = self.decoder_description()

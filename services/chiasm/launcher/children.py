@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import sys
+from collections.abc import Sequence
 from functools import partial
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
@@ -16,6 +17,7 @@ from pydantic import SecretStr
 from chiasm.decoder.settings import DecoderOptions
 from chiasm.encoder.settings import EncoderOptions
 from chiasm.gateway.settings import GatewayOptions
+from chiasm.launcher.gpus import place
 from chiasm.launcher.processes import Child
 from chiasm.launcher.settings import ServeSettings
 from chiasm.machine import free_port, num_cores
@@ -63,8 +65,13 @@ def private_redis(program: str, folder: Path, maxmemory: int) -> tuple[Child, st
     return Child("redis", command, os.environ, is_ready), f"unix://{path}"
 
 
-def services(settings: ServeSettings) -> dict[str, list[Child]]:
-    """By role. Only the gateway listens on --host."""
+def services(settings: ServeSettings, gpus: Sequence[str]) -> list[list[Child]]:
+    """In waves, each to be ready before the next starts. The gateway, which alone listens on
+    --host, comes last."""
+    if placement := place(settings, gpus) if gpus else None:
+        settings = placement.settings
+    elif settings.encoder_device == "auto":  # or it might pick a GPU's dtype, unlike the engine
+        settings = settings.model_copy(update={"encoder_device": "cpu"})
     peers: dict[str, list[str]] = {}
     merged_metrics: list[str] = []
 
@@ -94,12 +101,14 @@ def services(settings: ServeSettings) -> dict[str, list[Child]]:
     environment = _environment(settings, GatewayOptions, wiring)
     is_ready = partial(_gateway_ready, reachable_host(settings.host), settings.port)
     gateway = Child("gateway", _command("gateway"), environment, is_ready)
-    return {
-        "gateway": [gateway],
-        "preprocessor": preprocessors,
-        "encoder": encoders,
-        "decoder": decoders,
-    }
+    if placement is None:
+        return [[*decoders, *encoders, *preprocessors, gateway]]
+    for child, own in zip(
+        encoders + decoders, placement.encoders + placement.decoders, strict=True
+    ):
+        child.environment = {**child.environment, "CUDA_VISIBLE_DEVICES": own}
+    # An engine measures its GPU as it starts, and nothing else there may change meanwhile.
+    return [encoders, *([decoder] for decoder in decoders), [*preprocessors, gateway]]
 
 
 def reachable_host(host: str) -> str:

@@ -12,6 +12,7 @@ from rich.console import Console
 
 from chiasm.errors import StartupError
 from chiasm.launcher import children
+from chiasm.launcher.gpus import usable_gpus
 from chiasm.launcher.processes import Child, Processes
 from chiasm.launcher.settings import ServeSettings
 from chiasm.machine import listen
@@ -61,13 +62,14 @@ def _run(settings: ServeSettings, processes: Processes) -> None:
             settings = settings.model_copy(update={"redis_url": SecretStr(url)})
         else:
             console.print(NO_REDIS)
-    roles = children.services(settings)
-    _start(processes, [child for replicas in roles.values() for child in replicas])
+    waves = children.services(settings, usable_gpus())
+    for wave in waves:
+        _start(processes, wave)
     print(_welcome(settings), flush=True)
     with suppress(KeyboardInterrupt):
         _keep_running(processes)
     console.print("Stopping when running requests end. Press Ctrl-C again to stop now.")
-    processes.stop(roles["gateway"], settings.shutdown_timeout + EXIT_ALLOWANCE_S)
+    processes.stop(waves[-1][-1:], settings.shutdown_timeout + EXIT_ALLOWANCE_S)
     processes.stop(processes.running, EXIT_ALLOWANCE_S)
 
 
@@ -119,7 +121,7 @@ def _welcome(settings: ServeSettings) -> str:
     }
     key = '-H "Authorization: Bearer $KEY" ' if settings.api_key else ""
     return (
-        f"Chiasm is ready at {url}. Try:\n\n"
+        f"Chiasm is ready at {url}. Open that for the playground, or try:\n\n"
         f"  curl {url}/v1/chat/completions {key}-H 'Content-Type: application/json' "
         f"-d {shlex.quote(json.dumps(request))}\n"
     )

@@ -14,6 +14,7 @@ from chiasm.units import Embedding, TensorSpec, UnitShape
 from chiasm.v1 import encoder_pb2 as pb
 from chiasm.v1.common_pb2 import TensorChunk
 from chiasm.v1.encoder_pb2_grpc import EncoderServiceStub
+from chiasm.v1.peer_pb2 import DescribeResponse
 
 # How long a unit of an admitted request waits while every encoder is full, or is gone.
 FULL_PATIENCE_S = 300
@@ -64,6 +65,10 @@ class Encoders:
                 await asyncio.sleep(RETRY_INTERVAL_S * random.uniform(0.5, 1.5))
             finally:
                 self._num_stalled -= 1
+
+    def describe(self) -> DescribeResponse:
+        devices = (peer.description.encoder_device for peer in self._pool.ready())
+        return DescribeResponse(encoder_device=next(devices, ""))
 
     def _matching(self, fingerprint: str) -> list[Peer]:
         return [peer for peer in self._pool.ready() if peer.description.fingerprint == fingerprint]

@@ -49,6 +49,9 @@ async def load(settings: PreprocessorSettings) -> AsyncIterator[Service]:
                 pixel_bytes=Budget(settings.max_pixel_bytes, "max-pixel-bytes"),
             )
             async with encoders.running():
+                description = DescribeResponse(config_id=config_id)
                 yield Service(
-                    DescribeResponse(config_id=config_id), PreprocessorService(shared).handle
+                    description,
+                    PreprocessorService(shared).handle,
+                    current=shared.encoders.describe,
                 )

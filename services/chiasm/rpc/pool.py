@@ -45,6 +45,13 @@ class Peer:
             self._stubs[kind] = kind(self.channel)
         return self._stubs[kind]
 
+    async def describe(self) -> peer_pb2.DescribeResponse:
+        call = self.stub(peer_pb2_grpc.PeerServiceStub).Describe
+        description: peer_pb2.DescribeResponse = await call(
+            peer_pb2.DescribeRequest(), timeout=DESCRIBE_TIMEOUT_S
+        )
+        return description
+
     @contextmanager
     def busy(self) -> Iterator[None]:
         self.num_calls += 1
@@ -144,9 +151,7 @@ class Pool:
             async for update in watch:
                 if update.status != health_pb2.HealthCheckResponse.SERVING:
                     return
-                peer.description = await peer.stub(peer_pb2_grpc.PeerServiceStub).Describe(
-                    peer_pb2.DescribeRequest(), timeout=DESCRIBE_TIMEOUT_S
-                )
+                peer.description = await peer.describe()
                 self._admit(peer)
         finally:
             watch.cancel()

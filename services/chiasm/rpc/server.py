@@ -47,6 +47,8 @@ class Service:
     keep_running: Callable[[], Awaitable[None]] = asyncio.Future
     # Its work comes through another process, so after SIGTERM it runs on while that one drains.
     drains_with_others: bool = False
+    # The part of its description that changes while it runs.
+    current: Callable[[], peer_pb2.DescribeResponse] = peer_pb2.DescribeResponse
 
 
 class RpcServer:
@@ -140,7 +142,9 @@ class RpcServer:
         self, request: peer_pb2.DescribeRequest, context: grpc.aio.ServicerContext[Any, Any]
     ) -> peer_pb2.DescribeResponse:
         try:
-            return self._loaded().description
+            description = self._loaded().current()
+            description.MergeFrom(self._loaded().description)
+            return description
         except Unavailable as error:
             await status.abort(context, error)
 

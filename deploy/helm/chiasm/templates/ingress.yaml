@@ -23,9 +23,9 @@ spec:
     - host: {{ quote $host }}
       http:
         paths: # not /metrics, which needs no key
-          {{- range list "/v1" "/tokenize" }}
+          {{- range list "/v1" "/tokenize" "/playground" "/" }}
           - path: {{ . }}
-            pathType: Prefix
+            pathType: {{ ternary "Exact" "Prefix" (eq . "/") }}
             backend:
               service: { name: {{ include "chiasm.name" $ }}-gateway, port: { name: http } }
           {{- end }}

@@ -17,6 +17,7 @@ from chiasm.gateway.api import chat, completions, responses, tokenize
 from chiasm.gateway.api.fields import model_name
 from chiasm.gateway.pipeline import Pipeline
 from chiasm.gateway.settings import GatewayOptions
+from chiasm.gateway.web import playground
 from chiasm.gateway.web.endpoint import Admission, Endpoint
 from chiasm.gateway.web.exchange import error_body, error_response
 from chiasm.gateway.web.middleware import ApiKeys, RequestIds
@@ -28,7 +29,7 @@ WORK_ROUTES = {
     "/v1/completions": completions.handle,
     "/tokenize": tokenize.handle,
 }
-OPEN_ROUTES = ("/health", "/ready", "/metrics")
+OPEN_ROUTES = ("/health", "/ready", "/metrics", *playground.FILES)
 
 
 def build_app(pipeline: Pipeline, admission: Admission, other_metrics: Sequence[str]) -> ASGIApp:
@@ -37,6 +38,8 @@ def build_app(pipeline: Pipeline, admission: Admission, other_metrics: Sequence[
     for route, handler in WORK_ROUTES.items():
         endpoint = Endpoint(route, partial(handler, pipeline), admission)
         app.add_route(route, endpoint, methods=["POST"])  # type: ignore[arg-type]
+
+    playground.add_playground(app, pipeline)
 
     def card(name: str) -> dict[str, Any]:
         try:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from chiasm.models.layers.copies import to_device
+
 log = logging.getLogger(__name__)
 
 
@@ -23,7 +25,7 @@ class Segments:
     @classmethod
     def of(cls, lengths: Sequence[int], device: torch.device) -> "Segments":
         bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
-        return cls(list(lengths), bounds.to(device, non_blocking=True))
+        return cls(list(lengths), to_device(bounds, device))
 
 
 # Query, key and value are [patches, heads, head size]; then the queries' and the keys' segments.

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from chiasm.models.layers.attention import Kernel
 from chiasm.models.layers.blocks import Tower, Weights
+from chiasm.models.layers.copies import Copier, CudaCopier
 from chiasm.models.vision import Vision
 from chiasm.units import UnitShape
 
@@ -25,6 +26,7 @@ class TowerRunner:
         """Takes the tensors over. Their device and dtype become the tower's."""
         first = next(iter(tensors.values()))
         self.device, self.dtype = first.device, first.dtype
+        self.copier = (CudaCopier if self.device.type == "cuda" else Copier)(self.device)
         self._patch_size = vision.patch_size
         module = import_module(f"{vision.package}.tower")
         self._tower: Tower = module.Tower(vision.config, Weights(tensors), kernel)
@@ -33,7 +35,9 @@ class TowerRunner:
 
     @torch.inference_mode()
     def __call__(self, units: Sequence[UnitShape], pixels: Sequence[Tensor]) -> list[Tensor]:
-        """Takes each unit's uint8 pixels on the host, and leaves its embedding on the device."""
+        """Takes each unit's uint8 pixels on the host, and leaves its embedding on the device.
+
+        Nothing here waits for a GPU."""
         embeddings = self._tower(self.patches(units, pixels), units)
         return list(embeddings.split([unit.num_rows for unit in units]))
 
@@ -41,9 +45,7 @@ class TowerRunner:
         """[all patches, 3 * patch * patch], normalised in float32 and then cast."""
         patch = self._patch_size
         pieces = []
-        for unit, data in zip(units, pixels, strict=True):
-            if self.device.type == "cuda":
-                data = data.pin_memory().to(self.device, non_blocking=True)
+        for unit, data in zip(units, self.copier.upload(pixels), strict=True):
             # As in a convolution, pixels beyond the last whole patch are left out.
             rows, columns = unit.height // patch, unit.width // patch
             frames = data.view(-1, unit.height, unit.width, 3)[:, : rows * patch, : columns * patch]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from chiasm.models.layers.attention import Kernel, Segments
 from chiasm.models.layers.blocks import Block, Weights
+from chiasm.models.layers.copies import to_device
 from chiasm.models.shapes import SiglipConfig
 from chiasm.units import UnitShape
 
@@ -40,7 +41,7 @@ class Siglip:
             for unit in units
         ]
         index = torch.cat([ids.flatten() for ids in position_ids])
-        x = self._embed(patches) + self._positions[index.to(patches.device, non_blocking=True)]
+        x = self._embed(patches) + self._positions[to_device(index, patches.device)]
         for block in self._blocks:
             x = block(x, segments)
         return x, segments
