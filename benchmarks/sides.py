@@ -46,6 +46,7 @@ class StockServer(Process):
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         options = SHARED | MEMORY | {"model": model_folder(), "host": "127.0.0.1", "port": port}
+        options["trust_request_mm_kwargs"] = True
         environment = {
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_HOST_IP": "127.0.0.1",

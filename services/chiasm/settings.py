@@ -46,9 +46,6 @@ class Settings(BaseSettings):
 
     model: str = Field(DEFAULT_MODEL, description="A Hugging Face model id, or a folder.")
     revision: str | None = Field(None, description="The hub branch, tag or commit.")
-    served_model_name: CommaList = Field(
-        [], description="The model's names in the API and in metrics. By default, MODEL."
-    )
     host: str = Field("127.0.0.1", description="The address to listen on.")
     shutdown_timeout: float = Field(
         60, ge=0, description="Seconds that running requests get to finish after SIGTERM."
@@ -59,6 +56,12 @@ class Settings(BaseSettings):
     log_format: Literal["json", "text"] = Field("json", description="The form of log lines.")
     otlp_traces_endpoint: str | None = Field(
         None, description="An OpenTelemetry collector's gRPC URL, such as http://collector:4317."
+    )
+
+
+class NamingSettings(Settings):
+    served_model_name: CommaList = Field(
+        [], description="The model's names in the API and in metrics. By default, MODEL."
     )
 
 

@@ -37,7 +37,12 @@ def test_a_decoder_over_two_nodes(tiny, reference):
     def node(rank):
         place = f"--nnodes 2 --node-rank {rank} --master-addr 127.0.0.1 --master-port {port}"
         return Service(
-            "decoder", model, max_model_len=1024, pipeline_parallel_size=2, engine_args=place
+            "decoder",
+            model,
+            max_model_len=1024,
+            pipeline_parallel_size=2,
+            decoder_threads=1,
+            engine_args=place,
         )
 
     with node(0) as leader, node(1) as worker, Service("encoder", model) as encoder:

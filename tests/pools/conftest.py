@@ -24,7 +24,11 @@ class Cluster:
             return [start(Service(role, model, **shared, **options)) for _ in range(2)]
 
         self.decoders = pair(
-            "decoder", max_model_len=1024, engine_args=TIGHT_ENGINE, max_sequences=24
+            "decoder",
+            max_model_len=1024,
+            engine_args=TIGHT_ENGINE,
+            max_sequences=24,
+            decoder_threads=1,
         )
         self.encoders = pair("encoder", encoder_threads=1)
         self.preprocessors = pair(

@@ -13,7 +13,12 @@ VALUES_FILES = sorted(path.name for path in CHART.glob("values*.yaml"))
 SCALED = {"autoscaling": {"enabled": True}}
 EVERYTHING_ON = {
     "apiKeySecret": {"name": "keys"},
-    "model": {"revision": "abc123", "tokenSecret": {"name": "hub"}, "cacheClaim": "models"},
+    "model": {
+        "revision": "abc123",
+        "servedNames": ["a", "b"],
+        "tokenSecret": {"name": "hub"},
+        "cacheClaim": "models",
+    },
     "otlpTracesEndpoint": "http://collector:4317",
     "ingress": {"enabled": True, "host": "chiasm.example.com", "tlsSecret": "tls"},
     "monitoring": {

@@ -105,7 +105,7 @@ def _adapt_to_cpu(args: AsyncEngineArgs, options: DecoderOptions, family: Family
         args.kv_cache_memory_bytes = _cpu_kv_cache_bytes(args, family)
     # The engine's processes start later and inherit these variables.
     num_workers = args.tensor_parallel_size * args.pipeline_parallel_size
-    threads = options.decoder_threads or max(1, num_cores() // 2 // num_workers)
+    threads = options.decoder_threads or max(1, num_cores() // num_workers)
     os.environ["OMP_NUM_THREADS"] = str(threads)
     if num_workers == 1 and not args.distributed_executor_backend:  # saves a worker process
         args.distributed_executor_backend = "uni"

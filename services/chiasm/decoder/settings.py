@@ -1,9 +1,9 @@
 from pydantic import ByteSize, Field
 
-from chiasm.settings import GIB, Bytes, CacheSettings, DeviceSettings, Port
+from chiasm.settings import GIB, Bytes, CacheSettings, DeviceSettings, NamingSettings, Port
 
 
-class DecoderOptions(CacheSettings, DeviceSettings):
+class DecoderOptions(CacheSettings, DeviceSettings, NamingSettings):
     max_model_len: int | None = Field(
         None, gt=1, description="The context length in tokens. By default, the model's."
     )
@@ -24,7 +24,7 @@ class DecoderOptions(CacheSettings, DeviceSettings):
     decoder_threads: int | None = Field(
         None,
         gt=0,
-        description="CPU threads for a decoder without a GPU. By default, half the cores.",
+        description="Each worker's threads in a decoder without a GPU. By default they share the cores.",
     )
     max_sequences: int = Field(
         1024, gt=0, description="Sequences, running or waiting, before a decoder refuses more."

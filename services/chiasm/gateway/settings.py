@@ -1,9 +1,9 @@
 from pydantic import ByteSize, Field
 
-from chiasm.settings import GIB, MIB, PEER_FORMS, Bytes, CommaList, Port, Settings
+from chiasm.settings import GIB, MIB, PEER_FORMS, Bytes, CommaList, NamingSettings, Port
 
 
-class GatewayOptions(Settings):
+class GatewayOptions(NamingSettings):
     port: Port = Field(8000, description="The HTTP port.")
     api_key: CommaList = Field(
         [], repr=False, description="Keys that clients may present. By default, none is needed."

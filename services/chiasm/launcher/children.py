@@ -89,7 +89,9 @@ def services(settings: ServeSettings, gpus: Sequence[str]) -> list[list[Child]]:
 
     threads = settings.encoder_threads or max(1, num_cores() // settings.encoders)
     encoders = replicas("encoder", EncoderOptions, settings.encoders, encoder_threads=threads)
-    decoders = replicas("decoder", DecoderOptions, settings.decoders)
+    workers = settings.decoders * settings.tensor_parallel_size * settings.pipeline_parallel_size
+    threads = settings.decoder_threads or max(1, num_cores() // workers)
+    decoders = replicas("decoder", DecoderOptions, settings.decoders, decoder_threads=threads)
     preprocessors = replicas(
         "preprocessor", PreprocessorOptions, settings.preprocessors, encoder_peers=peers["encoder"]
     )

@@ -14,6 +14,9 @@ from pathlib import Path
 
 from chiasm.launcher import reaper
 
+# vLLM's CPU build prints this before its logging can be set, and nothing is wrong.
+NOISE = "Triton is installed, but doesn't include CPU backend."
+
 
 @dataclass(eq=False)
 class Child:
@@ -95,5 +98,5 @@ class Processes:
             for line in lines:
                 if line.startswith("chiasm: "):
                     child.complaint = line.removeprefix("chiasm: ").strip()
-                elif line.strip():
+                elif line.strip() and not line.startswith(NOISE):
                     self._show(child.name, line.rstrip())

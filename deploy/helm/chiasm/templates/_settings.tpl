@@ -16,7 +16,9 @@ The byte budgets are shares of the memory limit, by the formulas in docs/operati
 HOST: 0.0.0.0
 MODEL: {{ $values.model.name | quote }}
 REVISION: {{ $values.model.revision | quote }}
+{{- if has $role (list "gateway" "decoder") }}
 SERVED_MODEL_NAME: {{ join "," $values.model.servedNames | quote }}
+{{- end }}
 SHUTDOWN_TIMEOUT: "{{ int $values.shutdownSeconds }}"
 OTLP_TRACES_ENDPOINT: {{ $values.otlpTracesEndpoint | quote }}
 

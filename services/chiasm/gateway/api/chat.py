@@ -1,5 +1,6 @@
 """POST /v1/chat/completions"""
 
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from pydantic import Field
@@ -77,20 +78,26 @@ async def _stream(
 ) -> None:
     fields = replies.head("chatcmpl", "chat.completion.chunk", name)
     chunks = replies.Chunks(exchange, fields, request.stream_options)
-    begun: set[int] = set()
+    text_senders: dict[int, Callable[[str], Awaitable[None]] | None] = {}
+    scored = request.logprobs or request.return_token_ids
 
     async def send(result: Result, output: Output) -> None:
-        if output.index not in begun:
-            begun.add(output.index)
+        if output.index not in text_senders:
             opening = {"index": output.index, "logprobs": None, "finish_reason": None}
+            plain = opening | {"delta": {"content": replies.TEXT}}
+            text_senders[output.index] = None if scored else chunks.text_sender(plain)
             role = {"delta": {"role": "assistant", "content": ""}}
             await chunks.send(opening | role, [result], **_prompt_ids(request, result))
+        more_than_text = output.reasoning or output.tool_calls or output.finish_reason
+        if output.content and not more_than_text and (send_text := text_senders[output.index]):
+            await send_text(output.content)
+            return
         delta = _reasoning(request, output)
         if output.content:
             delta["content"] = output.content
         if output.tool_calls:
             delta["tool_calls"] = [{"index": c.index} | _call(c) for c in output.tool_calls]
-        if delta or output.finish_reason or request.logprobs or request.return_token_ids:
+        if delta or output.finish_reason or scored:
             await chunks.send(_choice(request, output) | {"delta": delta}, [result])
 
     await chunks.end([await pipeline.run(job, exchange.visit, send)])

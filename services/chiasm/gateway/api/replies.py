@@ -2,12 +2,14 @@
 
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 from chiasm.gateway.api.fields import StreamOptions
 from chiasm.gateway.job import Result, ScoredToken
-from chiasm.gateway.web.exchange import Exchange
+from chiasm.gateway.web.exchange import Exchange, to_json
+
+TEXT = "\0"
 
 
 def head(prefix: str, kind: str, model: str) -> dict[str, Any]:
@@ -44,9 +46,19 @@ class Chunks:
         self._exchange = exchange
         self._fields = fields | ({"usage": None} if options.include_usage else {})
         self._options = options
+        self._counting = options.include_usage and options.continuous_usage_stats
+
+    def text_sender(self, choice: dict[str, Any]) -> Callable[[str], Awaitable[None]] | None:
+        """Nearly all events differ only in their text, so the rest is serialised once. `choice`
+        holds TEXT where that goes."""
+        if self._counting:
+            return None
+        event = to_json({**self._fields, "choices": [choice]})
+        before, _, after = event.rpartition(to_json(TEXT))
+        return lambda text: self._exchange.send_event(f"{before}{to_json(text)}{after}")
 
     async def send(self, choice: dict[str, Any], results: Iterable[Result], **more: Any) -> None:
-        if self._options.include_usage and self._options.continuous_usage_stats:
+        if self._counting:
             more["usage"] = usage(results)
         await self._exchange.send_event({**self._fields, "choices": [choice], **more})
 

@@ -37,7 +37,10 @@ class ChoiceReader:
 
     def read(self, tokens: pb.Tokens) -> Output:
         output = Output(self._index)
-        token_ids, reason = list(tokens.token_ids), tokens.finish_reason
+        token_ids, reason = (
+            tokens.token_ids[:],
+            tokens.finish_reason,
+        )  # a slice is far quicker than list()
         ended = reason == pb.FINISH_REASON_STOP
         for position, token_id in enumerate(token_ids):
             self._num_tokens += 1

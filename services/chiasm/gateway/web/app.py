@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from chiasm.errors import NotFound, RequestError, Unavailable
 from chiasm.gateway.api import chat, completions, responses, tokenize
@@ -35,8 +35,11 @@ OPEN_ROUTES = ("/health", "/ready", "/metrics", *playground.FILES)
 def build_app(pipeline: Pipeline, admission: Admission, other_metrics: Sequence[str]) -> ASGIApp:
     app = FastAPI(openapi_url=None)
     started = int(time.time())
-    for route, handler in WORK_ROUTES.items():
-        endpoint = Endpoint(route, partial(handler, pipeline), admission)
+    endpoints = {
+        route: Endpoint(route, partial(handler, pipeline), admission)
+        for route, handler in WORK_ROUTES.items()
+    }
+    for route, endpoint in endpoints.items():  # for the router's 405s and redirects
         app.add_route(route, endpoint, methods=["POST"])  # type: ignore[arg-type]
 
     playground.add_playground(app, pipeline)
@@ -81,7 +84,12 @@ def build_app(pipeline: Pipeline, admission: Admission, other_metrics: Sequence[
         error = NotFound(f"There is no route {request.method} {request.url.path[:100]}.", code=code)
         return JSONResponse(error_body(error), failure.status_code, failure.headers)
 
-    return _guarded(app, admission.options)
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        """Past the framework, whose layers would each handle every streamed token."""
+        target: ASGIApp = endpoints.get(scope["path"], app) if scope["method"] == "POST" else app
+        await target(scope, receive, send)
+
+    return _guarded(dispatch, admission.options)
 
 
 def _guarded(app: ASGIApp, options: GatewayOptions) -> ASGIApp:

@@ -52,9 +52,7 @@ class Endpoint:
             visit = Visit(held_bytes)
             exchange = Exchange(scope, receive, send, self.admission.options, visit)
             with suppress(ClientGone):
-                if error := await self._serve(exchange):
-                    await exchange.send_error(error)
-                await exchange.end()
+                await exchange.end(error := await self._serve(exchange))
                 status, outcome = (error.http_status, error.code) if error else (200, "ok")
             traces.note_outcome(span, outcome)
         seconds = time.perf_counter() - visit.arrived
@@ -66,7 +64,7 @@ class Endpoint:
         try:
             with self.admission.lifecycle.working(), self.admission.requests.take(1):
                 body = await exchange.read_json()
-                async with in_background(exchange.raise_on_disconnect()):
+                async with in_background(exchange.watch_client()):
                     await self.handler(exchange, body)
         except RequestError as error:
             if error.http_status >= 500:

@@ -2,7 +2,10 @@
 
 import asyncio
 import json
+import math
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from starlette.datastructures import Headers
@@ -20,7 +23,7 @@ PARSING_COST = 16  # a byte of a body takes about as long as hashing this many
 VALUE_COST = 100  # and a value in a reply this many
 ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
-_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
+to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
 # Some clients split a stream into lines wherever Unicode allows it.
 _LINE_BREAKS = {0x85: "\\u0085", 0x2028: "\\u2028", 0x2029: "\\u2029"}
 
@@ -59,6 +62,7 @@ class Exchange:
         self._send = send
         self._options = options
         self._streaming = False
+        self._sending_since: float | None = None
 
     async def read_json(self) -> dict[str, Any]:
         options = self._options
@@ -85,19 +89,25 @@ class Exchange:
         """Runs work whose cost grows with the body, in a thread if the body is large."""
         return await off_loop(self.visit.held_bytes.amount * PARSING_COST, work, *args)
 
-    async def raise_on_disconnect(self) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
+    async def watch_client(self) -> None:
+        """Raises when the client has left or stopped reading. A timer for each event would cost
+        a tenth of the gateway's time."""
+        patience_s = self._options.client_timeout
+        while time.monotonic() - (self._sending_since or math.inf) < patience_s:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(patience_s / 4):
+                    if (await self._receive())["type"] == "http.disconnect":
+                        break
         raise ClientGone
 
     async def send_built(self, build: Callable[[], object], num_values: int) -> None:
         """Builds a JSON reply, in a thread if it is large, and sends it."""
-        body = await off_loop(num_values * VALUE_COST, lambda: _to_json(build()).encode())
+        body = await off_loop(num_values * VALUE_COST, lambda: to_json(build()).encode())
         await self._send_whole(body, 200, {})
 
     async def send_event(self, value: object, name: str | None = None) -> None:
         """The status line goes with the first event, so an earlier failure gets its real status."""
-        data = value if isinstance(value, str) else _to_json(value)
+        data = value if isinstance(value, str) else to_json(value)
         if not data.isascii():
             data = data.translate(_LINE_BREAKS)
         event = f"event: {name}\ndata: {data}\n\n" if name else f"data: {data}\n\n"
@@ -109,16 +119,22 @@ class Exchange:
             )
         await self._send_body(event.encode())
 
-    async def send_error(self, error: RequestError) -> None:
+    async def _send_error(self, error: RequestError) -> None:
         if self._streaming:
             event = self.error_event(error)
             await self.send_event(event, event.get("type"))
         else:
-            body = _to_json(error_body(error)).encode()
+            body = to_json(error_body(error)).encode()
             await self._send_whole(body, error.http_status, error_headers(error))
 
-    async def end(self) -> None:
-        await self._send_body(b"", more=False)
+    async def end(self, error: RequestError | None) -> None:
+        try:
+            async with asyncio.timeout(self._options.client_timeout):
+                if error:
+                    await self._send_error(error)
+                await self._send_body(b"", more=False)
+        except TimeoutError:
+            raise ClientGone from None
 
     async def _send_whole(self, body: bytes, status: int, headers: dict[str, str]) -> None:
         headers |= {"content-type": "application/json", "content-length": str(len(body))}
@@ -126,12 +142,10 @@ class Exchange:
         await self._send_body(body)
 
     async def _send_body(self, body: bytes, *, more: bool = True) -> None:
-        try:
-            # This waits while the socket's buffer is full, which holds the decoder's stream back.
-            async with asyncio.timeout(self._options.client_timeout):
-                await self._send({"type": "http.response.body", "body": body, "more_body": more})
-        except TimeoutError:
-            raise ClientGone from None
+        self._sending_since = time.monotonic()
+        # This waits while the socket's buffer is full, which holds the decoder's stream back.
+        await self._send({"type": "http.response.body", "body": body, "more_body": more})
+        self._sending_since = None
 
     def _check_size(self, num_bytes: int) -> None:
         if num_bytes > self._options.max_body_bytes:

@@ -3,7 +3,7 @@
 import hmac
 import re
 import uuid
-from collections.abc import Container, Iterable
+from collections.abc import Awaitable, Container, Iterable
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
@@ -28,10 +28,10 @@ class RequestIds:
         chosen = given if USABLE_ID.fullmatch(given) else uuid.uuid4().hex
         request_id.set(chosen)
 
-        async def send_with_id(message: Message) -> None:
+        def send_with_id(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], (b"x-request-id", chosen.encode())]
-            await send(message)
+            return send(message)
 
         await self.app(scope, receive, send_with_id)
 

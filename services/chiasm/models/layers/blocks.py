@@ -1,5 +1,6 @@
 """Inference-only layers, built straight from a checkpoint's tensors."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -10,6 +11,12 @@ from torch.nn import functional
 
 from chiasm.models.layers.attention import Kernel, Segments
 from chiasm.units import UnitShape
+
+# On a CPU, larger buffers are mapped and faulted in anew by every layer.
+CPU_MLP_ROWS = 1024
+CPU_GELU_ROWS = 256
+GELU_A = torch.tensor(math.sqrt(8 / math.pi))
+GELU_B = 0.044715 * math.sqrt(8 / math.pi)
 
 
 class Tower(Protocol):
@@ -25,6 +32,12 @@ class Linear:
 
     def __call__(self, x: Tensor) -> Tensor:
         return functional.linear(x, self.weight, self.bias)
+
+    def add_to(self, target: Tensor, x: Tensor) -> None:
+        if x.is_cpu and x.dtype == torch.float32 and self.bias is not None:
+            target.addmm_(x, self.weight.T).add_(self.bias)  # with no buffer to fault in
+        else:  # half precision must round as the references do
+            target += self(x)
 
 
 @dataclass(frozen=True)
@@ -81,10 +94,21 @@ class Block:
         """Updates `x` in place. `rotate` maps queries and keys, [patches, 2, heads, head size]."""
         qkv = self.qkv(self.attention_norm(x)).view(len(x), 3, self.num_heads, -1)
         query, key = (rotate(qkv[:, :2]) if rotate else qkv[:, :2]).unbind(1)
-        x += self.out(self.kernel(query, key, qkv[:, 2], segments, segments).flatten(1))
+        self.out.add_to(x, self.kernel(query, key, qkv[:, 2], segments, segments).flatten(1))
         del qkv, query, key
-        x += self.down(functional.gelu(self.up(self.mlp_norm(x)), approximate="tanh"))
+        for rows in x.tensor_split(math.ceil(len(x) / CPU_MLP_ROWS) if x.is_cpu else 1):
+            self.down.add_to(rows, _gelu(self.up(self.mlp_norm(rows))))
         return x
+
+
+def _gelu(x: Tensor) -> Tensor:
+    """The tanh form. It may overwrite `x`."""
+    if not (x.is_cpu and x.dtype == torch.float32):
+        return functional.gelu(x, approximate="tanh")
+    # The same function as x * sigmoid(x * (a + b * x * x)), which a CPU does four times as fast.
+    for rows in x.split(CPU_GELU_ROWS):
+        rows *= torch.addcmul(GELU_A, rows, rows, value=GELU_B).mul_(rows).sigmoid_()
+    return x
 
 
 def merge_squares(grid: Tensor, side: int) -> Tensor:
