@@ -16,12 +16,13 @@ class LookUpDiet(BaseModel):
     animal: Literal["dog", "cat", "horse"]
 
 
-question = {"type": "text", "text": "What animal is this, and what do we feed it?"}
+question = {"type": "text", "text": "What do we feed this animal?"}
 messages = [{"role": "user", "content": [picture(sys.argv[1]), question]}]
-options = {"model": client.models.list().data[0].id, "tools": [pydantic_function_tool(LookUpDiet)]}
-options |= {"temperature": 0, "parallel_tool_calls": False}
+options = {"model": client.models.list().data[0].id, "temperature": 0, "max_tokens": 100}
+options |= {"tools": [pydantic_function_tool(LookUpDiet)], "parallel_tool_calls": False}
 
-# "required" works on every family. Kimi-K2.5 can also decide by itself, with "auto".
+# "required" gives a valid call on every family, but only Kimi-K2.5 was trained on tools, and only
+# it takes "auto". The small default model often picks the wrong animal.
 reply = client.chat.completions.parse(messages=messages, tool_choice="required", **options)
 (call,) = reply.choices[0].message.tool_calls
 animal = call.function.parsed_arguments.animal
@@ -32,8 +33,6 @@ result = {
     "tool_call_id": call.id,
     "content": f"We feed a {animal} {DIETS[animal]}.",
 }
-messages += [reply.choices[0].message, result]
-reply = client.chat.completions.create(
-    messages=messages, tool_choice="none", max_tokens=60, **options
-)
+messages += [reply.choices[0].message, result, {"role": "user", "content": "So what does it eat?"}]
+reply = client.chat.completions.create(messages=messages, tool_choice="none", **options)
 print(reply.choices[0].message.content.strip())

@@ -26,5 +26,6 @@ if __name__ == "__main__":
         model=client.models.list().data[0].id,
         messages=[{"role": "user", "content": [picture(path), {"type": "text", "text": question}]}],
         temperature=0,
+        max_tokens=100,
     )
     print(reply.choices[0].message.content.strip())

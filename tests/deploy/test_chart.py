@@ -84,6 +84,7 @@ def test_the_programs_accept_what_each_values_file_gives_them(file, values):
 @pytest.mark.parametrize(
     ("values", "complaint"),
     [
+        ({"decoder": {"image": None}}, "missing property 'image'"),
         ({"modle": {}}, "modle"),
         ({"encoder": {"gpu": {"cuont": 1}}}, "cuont"),
         ({"gateway": {"withEncoder": True}}, "withEncoder"),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -52,8 +53,8 @@ def test_read_receipt(example, tmp_path):
 
 def test_call_tool(example):
     call, answer = example("call_tool", "chelsea.jpg").split("\n", 1)
-    assert call == "LookUpDiet(cat) -> fish"
-    assert answer.strip()
+    diet = re.fullmatch(r"LookUpDiet\((?:cat|dog|horse)\) -> (\w+)", call)[1]
+    assert diet in answer.lower()  # which only the tool's result can have told it
 
 
 def test_ask_fails_when_the_answer_is_not_the_expected_one(stack):

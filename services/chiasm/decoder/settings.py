@@ -24,7 +24,7 @@ class DecoderOptions(CacheSettings, DeviceSettings, NamingSettings):
     decoder_threads: int | None = Field(
         None,
         gt=0,
-        description="Each worker's threads in a decoder without a GPU. By default they share the cores.",
+        description="Threads for each worker without a GPU. By default they share the cores.",
     )
     max_sequences: int = Field(
         1024, gt=0, description="Sequences, running or waiting, before a decoder refuses more."

@@ -118,6 +118,7 @@ def _welcome(settings: ServeSettings) -> str:
         "model": settings.served_model_name[0],
         "messages": [{"role": "user", "content": "What is the capital of France?"}],
         "max_tokens": 32,
+        "temperature": 0,
     }
     key = '-H "Authorization: Bearer $KEY" ' if settings.api_key else ""
     return (

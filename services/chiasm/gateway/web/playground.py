@@ -12,6 +12,7 @@ FILES = {
     "/" if path.name == "index.html" else f"/playground/{path.name}": path
     for path in Path(__file__).with_name("static").iterdir()
 }
+TEMPERATURE = 0.2  # if the checkpoint names none: at the API's 1, a small model talks nonsense
 MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 HEADERS = {
     "cache-control": "no-cache",
@@ -34,6 +35,7 @@ def add_playground(app: FastAPI, pipeline: Pipeline) -> None:
             {
                 "model": pipeline.model.names[0],
                 "max_body_bytes": pipeline.model.options.max_body_bytes,
+                "temperature": pipeline.model.sampling_defaults.get("temperature", TEMPERATURE),
                 "encoder_device": await pipeline.encoder_device(),
             }
         )

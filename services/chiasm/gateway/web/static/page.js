@@ -8,7 +8,7 @@ const key = () => ui.key.value.trim();
 
 let history = [];
 let attachments = [];
-let maxBodyBytes = Infinity;
+let server = {};
 let detailChosen = false;
 let running = null; // the AbortController of the answer under way
 
@@ -19,9 +19,8 @@ function complain(message) {
 
 async function connect() {
   try {
-    const server = await describeServer(key());
+    server = await describeServer(key());
     ui.model.textContent = server.model;
-    maxBodyBytes = server.max_body_bytes;
     if (!detailChosen) ui.detail.value = server.encoder_device === "cpu" ? "low" : "auto";
     complain("");
   } catch (error) {
@@ -41,7 +40,7 @@ function setAttachments(list) {
 async function attach(files) {
   complain("");
   for (const file of [...files]) {
-    if ((file.size * 4) / 3 > maxBodyBytes) {
+    if ((file.size * 4) / 3 > server.max_body_bytes) {
       complain(`${file.name} is too large for this server.`);
       continue;
     }
@@ -80,7 +79,8 @@ async function send() {
       reply.add(delta);
       if (following) scroll();
     };
-    const result = await chat({ messages: [...conversation, asked] }, key(), running.signal, onDelta).catch((error) => {
+    const body = { messages: [...conversation, asked], temperature: server.temperature };
+    const result = await chat(body, key(), running.signal, onDelta).catch((error) => {
       if (error.name !== "AbortError") throw error;
       return { finishReason: "stopped" };
     });
