@@ -89,7 +89,8 @@ def remarks(result: Result) -> Iterator[str]:
         yield f"{count} failed with {cause}. {result['failure_examples'][cause]}"
     if plan["limits_ms"]:
         verdict = "Passed" if result["passed"] else "Missed"
-        yield f"{verdict}: {result['attainment']:.1%} within limits; {plan['attainment']:.1%} must be."
+        share, needed = result["attainment"], plan["attainment"]
+        yield f"{verdict}: {share:.1%} of requests met the limits, and {needed:.1%} must."
     if "sweep" in result and all(step["passed"] for step in result["sweep"]):
         yield "No step missed the limits. Raise --rate, --sweep-steps or --requests."
     if (lag := result["max_send_lag_ms"]) > NOTABLE_LAG_MS:

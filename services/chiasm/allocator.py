@@ -9,8 +9,7 @@ from collections.abc import Callable
 
 INTERVAL_S = 1
 IDLE_CPU_S = 0.05  # in an interval
-# Scrapes and probes also add up to this in the end, so it is not too small.
-WORK_CPU_S = 0.25
+WORK_CPU_S = 0.05  # between collections
 
 
 @functools.cache
@@ -21,11 +20,13 @@ def trim_when_idle() -> None:
 
 
 def _keep_trimming(trim: Callable[[int], int]) -> None:
-    trimmed_at = time.process_time()
+    collected_at = time.process_time()
     while True:
         before = time.process_time()
         time.sleep(INTERVAL_S)
-        if time.process_time() - before < IDLE_CPU_S and before - trimmed_at > WORK_CPU_S:
+        if time.process_time() - before > IDLE_CPU_S:
+            continue
+        if before - collected_at > WORK_CPU_S:
             gc.collect()
-            trim(0)
-            trimmed_at = time.process_time()
+            collected_at = time.process_time()
+        trim(0)  # every time: a request that ends frees its body with next to no work
