@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from chiasm_loadtest import pictures
 from tests.support.checkpoints import write_checkpoint
 from tests.support.processes import RedisServer, Serve, flags, run_chiasm
 
@@ -31,6 +32,20 @@ def memory(stack):
                 int(status.split(name)[1].split()[0]) / 1024 for name in ("VmRSS:", "VmHWM:")
             ]
     return sizes
+
+
+def allowed_peaks():
+    """The formulas of docs/operations.md, in MiB, with the budgets as full as this load can make
+    them. Pixels, embeddings and weights are too small here to count for more than 10."""
+    bodies = 64 * 32 * len(pictures.noise("any", (512, 512))) / 2**20
+    return {
+        "gateway": 400 + 4 * bodies,
+        "preprocessor": 150 + 1.1 * (1.75 * bodies) + 10,
+        "preprocessor child": 250 + 10,
+        "encoder": 700 + 10,
+        "decoder": 1200,
+        "decoder child": 1500 + 64 + 10,  # with its KV cache
+    }
 
 
 @pytest.fixture(scope="module")
@@ -72,3 +87,5 @@ def test_a_second_run_leaves_no_process_larger(stack, tmp_path, requests, images
         print(name, *map(round, (before[name][0], first[name][0], *second[name])))
     assert stack.redis.client.info()["evicted_keys"] > 0
     assert [name for name in first if second[name][0] > first[name][0] * ALLOWED_GROWTH] == []
+    for role, allowed in allowed_peaks().items():
+        assert max(second[name][1] for name in second if name.rpartition(" ")[0] == role) < allowed

@@ -27,7 +27,7 @@ MAX_SIDE = 65535
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, decode_threads=1)
 Image.MAX_IMAGE_PIXELS = None  # ImageFile applies the configured limit
 # Keeps up to six freed blocks of 16 MiB, or each resize would fault its output in anew.
-Image.core.set_blocks_max(6)
+Image.core.set_blocks_max(6)  # type: ignore[attr-defined]
 
 
 class ImageFile:
