@@ -197,6 +197,27 @@ def test_units_spread_over_encoders_and_spill_from_a_full_one(stack, tiny):
             assert preprocessor.metric("chiasm_peer_spills_total", cause="overloaded") > 0
 
 
+def test_units_wait_for_a_full_pool_and_the_gauges_show_it(stack, tiny):
+    model = tiny("kimi-vl")
+    with (
+        Service("encoder", model, max_queued_bytes=800_000) as narrow,
+        Service("preprocessor", model, encoder_peers=narrow.address) as preprocessor,
+        Gateway(
+            model, preprocessor_peers=preprocessor.address, decoder_peers=stack.decoder.address
+        ) as gateway,
+        ThreadPoolExecutor(2) as pool,
+    ):
+        gateway.wait_ready()
+        wait_until(lambda: preprocessor.metric("chiasm_peers", state="ready"), 120)
+        assert narrow.metric("chiasm_budget_capacity") == 800_000
+        replies = [
+            pool.submit(gateway.chat, user(*images)) for images in (LARGE[:20], LARGE[20:40])
+        ]
+        wait_until(lambda: preprocessor.metric("chiasm_preprocessor_stalled_units") > 0)
+        assert [reply.result().choices[0].message.content for reply in replies] == ["ok", "ok"]
+        assert preprocessor.metric("chiasm_preprocessor_stalled_units") == 0
+
+
 def test_services_with_other_weights_or_settings_exchange_no_work(stack, tiny, tmp_path):
     retrained = write_checkpoint("kimi-vl", tmp_path / "seed", seed=1)
     other = write_checkpoint(
