@@ -170,6 +170,22 @@ class TestSampling:
             assert tokens(extra=extra)[0]
 
 
+def test_a_seed_gives_one_answer_however_the_prompt_is_chunked(tiny_stack):
+    """Alone, a prompt is read in one step. Beside a running request, it takes several."""
+    stack, message = tiny_stack("smolvlm"), user("one two three " * 200)
+
+    def sample(salt):
+        reply = stack.chat(message, temperature=1.5, seed=3, extra={"cache_salt": salt})
+        assert reply.usage.prompt_tokens > 3 * 128
+        return reply.choices[0].token_ids
+
+    alone = sample("alone")
+    endless = {"stream": True, "max_tokens": 8000, "extra": {"ignore_eos": True}}
+    with stack.chat(*HELLO, **endless) as other:
+        next(other)
+        assert sample("beside") == alone
+
+
 def test_a_salt_separates_the_prefix_cache(tiny_stack):
     stack, message = tiny_stack("smolvlm"), user("one two three " * 30)
     replies = [stack.chat(message, extra={"cache_salt": salt}) for salt in ("a", "a", "b")]

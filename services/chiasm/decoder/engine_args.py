@@ -90,6 +90,8 @@ def _adapt_to_cpu(args: AsyncEngineArgs, options: DecoderOptions, family: Family
     # Even so the expert router would be compiled, which needs a C++ compiler and 15 seconds.
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
     args.scheduler_cls = args.scheduler_cls or "chiasm.decoder.vllm_scheduler.SpanKeepingScheduler"
+    if args.worker_cls == "auto":
+        args.worker_cls = "chiasm.decoder.vllm_worker.SeedKeepingWorker"
     if "kv_lora_rank" in config:
         # The compiled rotary op silently gives wrong results for latent attention.
         args.compilation_config.custom_ops = ["all", "-rotary_embedding"]

@@ -1,0 +1,19 @@
+"""vLLM's CPU worker, mended for seeded requests."""
+
+from typing import Any
+
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+
+class SeedKeepingWorker(CPUWorker):
+    """vLLM samples after every chunk of a prompt, and then rewinds the request's generator. A
+    CPU's cannot be rewound, and trying kills the engine. So it sits those steps out."""
+
+    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        generators = self.model_runner.input_batch.generators
+        in_prefill = self.model_runner.discard_request_mask.np
+        set_aside = {row: generators.pop(row) for row in list(generators) if in_prefill[row]}
+        try:
+            return super().sample_tokens(*args, **kwargs)
+        finally:
+            generators.update(set_aside)
