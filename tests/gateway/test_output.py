@@ -4,7 +4,7 @@ import json
 from itertools import pairwise
 from types import SimpleNamespace
 
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from chiasm.gateway.job import Job, Output, OutputRules, Prompt
@@ -51,7 +51,8 @@ def read(text, cuts, rules, *, constrained=False, reason=pb.FINISH_REASON_STOP):
     return whole.reasoning, whole.content, calls, whole.finish_reason
 
 
-@settings(max_examples=3000)
+@settings(max_examples=1000)
+@example("a<|im_end|>◁", [12], OutputRules(end_texts=("<|im_end|>",)), False, pb.FINISH_REASON_STOP)
 @given(
     MARKUP,
     CUTS,

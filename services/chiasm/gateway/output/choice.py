@@ -37,10 +37,8 @@ class ChoiceReader:
 
     def read(self, tokens: pb.Tokens) -> Output:
         output = Output(self._index)
-        token_ids, reason = (
-            tokens.token_ids[:],
-            tokens.finish_reason,
-        )  # a slice is far quicker than list()
+        token_ids = tokens.token_ids[:]  # far quicker than list()
+        reason = tokens.finish_reason
         ended = reason == pb.FINISH_REASON_STOP
         for position, token_id in enumerate(token_ids):
             self._num_tokens += 1
@@ -51,6 +49,7 @@ class ChoiceReader:
             text, end_marker = self._until_marker(self._end_of_turn, text)
             self._take_text(text, output)
             if end_marker or self._stopped:
+                self._characters.reset()  # half a character after the end is no part of the answer
                 return self._finish(output, cut_off=False)
         return self._finish(output, cut_off=not ended) if reason else output
 
