@@ -7,7 +7,7 @@ from chiasm.settings import DEFAULT_MODEL
 from tests.support.processes import RedisServer, Serve
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def stack(smolvlm):
     """`chiasm serve` with real SmolVLM2 weights, by their hub id. `stack.redis` is its cache."""
     with (
@@ -18,7 +18,7 @@ def stack(smolvlm):
         yield serve.wait_ready()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def tiny_stack(tiny):
     """Gives `chiasm serve` on a family's tiny checkpoint, with its private Redis."""
     with ExitStack() as running:

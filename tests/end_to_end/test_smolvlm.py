@@ -35,7 +35,7 @@ def test_a_cat_is_called_a_cat(stack):
         pytest.param(
             ["Compare", photo("rocket"), "and", photo("astronaut"), "in detail."], "low", id="two"
         ),
-        pytest.param([photo("chelsea"), "Describe this in detail."], None, id="tiled"),
+        pytest.param([photo("chelsea", (450, 200)), "Describe this in detail."], None, id="tiled"),
     ],
 )
 def test_prompt_and_greedy_tokens_equal_transformers(stack, smolvlm_reference, parts, detail):
