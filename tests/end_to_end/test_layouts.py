@@ -16,6 +16,7 @@ def assert_serves(model, reference, decoder, encoder_address):
         peers = {"preprocessor_peers": preprocessor.address, "decoder_peers": decoder.address}
         with Gateway(model, **peers) as gateway:
             decoder.wait_ready()
+            preprocessor.wait_ready()
             wait_until(lambda: preprocessor.metric("chiasm_peers", state="ready"))
             assert_matches(ask(gateway.wait_ready(), parts), reference, parts)
 

@@ -91,6 +91,7 @@ def test_the_base_install_runs_the_front_and_the_load_test_without_torch(
         ) as gateway,
     ):
         gateway.wait_ready()
+        preprocessor.wait_ready()
         wait_until(lambda: preprocessor.metric("chiasm_peers", state="ready"), 120)
         options = flags(url=gateway.url, scenario="video", requests=2, html="report.html")
         run = run_chiasm("loadtest", *options, program=program)

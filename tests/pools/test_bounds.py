@@ -208,6 +208,7 @@ def test_units_wait_for_a_full_pool_and_the_gauges_show_it(stack, tiny):
         ThreadPoolExecutor(2) as pool,
     ):
         gateway.wait_ready()
+        preprocessor.wait_ready()
         wait_until(lambda: preprocessor.metric("chiasm_peers", state="ready"), 120)
         assert narrow.metric("chiasm_budget_capacity") == 800_000
         replies = [
