@@ -10,8 +10,8 @@ CONTAINER ?= docker
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 BIN := .venv/bin
 
-.PHONY: serve setup tools test test-quick test-slow test-cluster soak bench bench-stages images \
-  lint format stubs reference lock
+.PHONY: serve setup tools test test-quick test-slow test-large test-cluster soak bench \
+  bench-stages images lint format stubs reference lock
 
 serve:
 	@scripts/setup
@@ -27,15 +27,18 @@ tools: setup
 	@scripts/get-chromium
 
 test: lint tools
-	$(BIN)/pytest -m "not slow and not cluster" $(ARGS)
+	$(BIN)/pytest -m "not (slow or large or cluster)" $(ARGS)
 
 # Everything that needs no engine, Kubernetes or browser.
 test-quick: lint
 	@scripts/get-redis
-	$(BIN)/pytest -m "not (slow or cluster or engine or kubernetes or browser)" $(ARGS)
+	$(BIN)/pytest -m "not (slow or large or cluster or engine or kubernetes or browser)" $(ARGS)
 
 test-slow: tools
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-large: tools
+	$(BIN)/pytest -m large $(ARGS)
 
 # Installs the chart on the cluster that KUBECONFIG names. ARGS go to helm.
 test-cluster: tools

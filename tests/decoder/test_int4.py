@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from tests.support.processes import run_chiasm
 
 
-@pytest.mark.slow
+@pytest.mark.large
 def test_packed_experts_map_onto_vllms_parameters(tmp_path):
     model, saved = tmp_path / "model", tmp_path / "parameters.pt"
     run_chiasm("tiny-model", "kimi-k2.5", model, "--int4", check=True)

@@ -8,7 +8,7 @@ from tests.support.parity import ask, assert_matches
 from tests.support.photos import noise, photo
 from tests.support.processes import RedisServer, Serve, flags, run_chiasm
 
-pytestmark = [pytest.mark.engine, pytest.mark.slow]
+pytestmark = [pytest.mark.engine, pytest.mark.large]
 
 
 @pytest.mark.parametrize(

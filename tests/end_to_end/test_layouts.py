@@ -7,7 +7,7 @@ from tests.support.parity import ask, assert_matches
 from tests.support.photos import photo
 from tests.support.processes import Gateway, Service, wait_until
 
-pytestmark = [pytest.mark.engine, pytest.mark.slow]
+pytestmark = [pytest.mark.engine, pytest.mark.large]
 
 
 def assert_serves(model, reference, decoder, encoder_address):

@@ -42,7 +42,7 @@ def test_each_scenario_meets_the_cache_as_it_should(
     assert ("text_only" in figures) == (scenario == "mixed")
 
 
-@pytest.mark.slow
+@pytest.mark.large
 def test_vllm_bench_serve_runs_unmodified_and_has_our_names(tiny_stack, tmp_path):
     stack = tiny_stack("smolvlm")
     options = flags(

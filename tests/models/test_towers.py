@@ -105,7 +105,7 @@ def test_the_tower_benchmark_runs_without_our_other_dependencies():
     assert "| SmolVLM2-256M |" in output
 
 
-@pytest.mark.slow
+@pytest.mark.large
 @pytest.mark.parametrize(
     ("family", "options"),
     [
