@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
+M_ARENA_MAX = -8  # from malloc.h
 INTERVAL_S = 1
 IDLE_CPU_S = 0.05  # in an interval
 WORK_CPU_S = 0.05  # between collections
@@ -15,7 +16,10 @@ WORK_CPU_S = 0.05  # between collections
 @functools.cache
 def trim_when_idle() -> None:
     """Only when idle, since a busy process would fault the same pages straight back in."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    libc = ctypes.CDLL(None)
+    if trim := getattr(libc, "malloc_trim", None):
+        # A trim spares the top of each thread's own arena, which can be tens of MiB.
+        libc.mallopt(M_ARENA_MAX, 1)
         threading.Thread(target=_keep_trimming, args=[trim], name="trim", daemon=True).start()
 
 

@@ -18,7 +18,9 @@ NUM_REQUESTS = int(os.environ.get("SOAK_REQUESTS", 64))
 PATCH_LIMIT = 16
 REDIS_BYTES = 8 * 2**20  # the first run fills it
 ALLOWED_GROWTH = 1.05
-SETTLING_S = 5
+# A short first run may miss the allocators' high-water marks, which the second then reaches.
+SLACK_MIB = 0 if NUM_REQUESTS >= 1024 else 12
+SETTLING_S = 10
 
 
 def memory(stack):
@@ -86,6 +88,7 @@ def test_a_second_run_leaves_no_process_larger(stack, tmp_path, requests, images
     for name in first:
         print(name, *map(round, (before[name][0], first[name][0], *second[name])))
     assert stack.redis.client.info()["evicted_keys"] > 0
-    assert [name for name in first if second[name][0] > first[name][0] * ALLOWED_GROWTH] == []
+    limits = {name: resident * ALLOWED_GROWTH + SLACK_MIB for name, (resident, _) in first.items()}
+    assert [name for name in first if second[name][0] > limits[name]] == []
     for role, allowed in allowed_peaks().items():
         assert max(second[name][1] for name in second if name.rpartition(" ")[0] == role) < allowed
