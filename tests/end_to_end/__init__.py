@@ -1,0 +1,1 @@
+"""A package, so that its shared processes stop when its tests end."""
