@@ -10,6 +10,8 @@ class SeedKeepingWorker(CPUWorker):
     CPU's cannot be rewound, and trying kills the engine. So it sits those steps out."""
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        if self.use_v2_model_runner:  # chosen where Triton has a CPU backend; it has no generators
+            return super().sample_tokens(*args, **kwargs)
         generators = self.model_runner.input_batch.generators
         in_prefill = self.model_runner.discard_request_mask.np
         set_aside = {row: generators.pop(row) for row in list(generators) if in_prefill[row]}
