@@ -3,6 +3,7 @@
 import os
 
 import grpc
+import psutil
 import pytest
 
 from chiasm.v1 import encoder_pb2 as pb
@@ -88,3 +89,18 @@ async def test_a_full_queue_refuses_new_units_but_not_joins(encoder, begin):
 async def test_work_for_another_model_is_refused(begin, fields, problem):
     with pytest.raises(grpc.aio.AioRpcError, match=problem):
         await (await begin(b"key", **fields)).read()
+
+
+async def test_memory_does_not_grow_with_each_new_size_of_image(encoder, begin):
+    async def resident_after(row_counts):
+        for num_rows in row_counts:
+            shape = UnitShape(frames=1, height=28, width=28 * num_rows, num_rows=num_rows)
+            call = await begin(os.urandom(32), shape=shape)
+            await call.read()
+            await call.write(pb.EncodeRequest(pixel_chunk=bytes(num_rows * 28 * 28 * 3)))
+            assert (await call.read()).tensor.num_rows == num_rows
+        return psutil.Process(encoder.process.pid).memory_info().rss
+
+    before = await resident_after(range(150, 130, -1))
+    after = await resident_after(range(130, 0, -1))
+    assert after - before < 40 * 2**20

@@ -15,6 +15,9 @@ def require_torch() -> None:
     _require("torch")
     # Spinning OpenMP threads make a token take eight times as long beside other work.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # oneDNN compiles kernels for each batch size. It and torch would each keep hundreds of MiB.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
 
 
 def require_engine() -> None:

@@ -18,8 +18,6 @@ def prepare_environment(options: DecoderOptions) -> None:
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
         # Binding assumes that the engine has the machine to itself.
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        # oneDNN compiles kernels for each batch size, and would keep 200 MiB or more of them.
-        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "32",
     }
     if options.log_format == "json" and options.log_level != "debug":
         defaults["VLLM_LOGGING_CONFIG_PATH"] = str(Path(__file__).with_name("vllm_logging.json"))

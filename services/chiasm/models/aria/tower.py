@@ -2,11 +2,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from chiasm.models.aria.architecture import PROJECTOR, TOWER
 from chiasm.models.layers.attention import Kernel, Segments
-from chiasm.models.layers.blocks import Linear, Weights
+from chiasm.models.layers.blocks import Weights
+from chiasm.models.layers.linear import linear_layer
 from chiasm.models.layers.siglip import Siglip
 from chiasm.models.shapes import SiglipConfig
 from chiasm.units import UnitShape
@@ -23,7 +23,7 @@ class Tower:
         # Queries, keys and values each pass a layer of their own, then the attention's.
         outer = [weights.linear(f"{attention}.{name}_proj") for name in "qkv"]
         inner = map(
-            Linear,
+            linear_layer,
             weights.tensor(f"{attention}.multihead_attn.in_proj_weight").chunk(3),
             weights.tensor(f"{attention}.multihead_attn.in_proj_bias").chunk(3),
         )
@@ -46,4 +46,4 @@ class Tower:
         query, key, value = (tensor.unflatten(1, self._heads) for tensor in (query, key, value))
         x = self._kernel(query, key, value, rows, segments).flatten(1)
         x = self._norm(self._mix(self._attention_out(x)))
-        return self._down(functional.gelu(self._up(x), approximate="tanh"))
+        return self._down(self._up.then_gelu(x))
