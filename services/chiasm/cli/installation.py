@@ -13,8 +13,11 @@ FIX = "install Chiasm with the cpu or the gpu extra by the README's command, or 
 
 def require_torch() -> None:
     _require("torch")
-    # Spinning OpenMP threads make a token take eight times as long beside other work.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # OpenMP's default spin makes a token take eight times as long beside other work, and no spin
+    # makes it take a third longer alone.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # oneDNN compiles kernels for each batch size. It and torch would each keep hundreds of MiB.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
