@@ -52,6 +52,7 @@ soak: tools
 bench: setup
 	@scripts/get-redis
 	$(BIN)/python -m benchmarks.versus_stock $(ARGS)
+	$(BIN)/python -m benchmarks.text_in_turns
 
 bench-stages: setup
 	@scripts/get-redis

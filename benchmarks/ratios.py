@@ -4,6 +4,7 @@ import os
 import platform
 import statistics
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -18,6 +19,20 @@ def processor():
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
     return f"{os.cpu_count()} cores of {next(names, platform.machine())}"
+
+
+@contextmanager
+def reporting_steal():
+    """A virtual machine's neighbours slow most the side whose threads sleep and wake most."""
+
+    def stolen_seconds():
+        stat = Path("/proc/stat")
+        return int(stat.read_text().split()[8]) / os.sysconf("SC_CLK_TCK") if stat.exists() else 0
+
+    began, before = time.perf_counter(), stolen_seconds()
+    yield
+    share = (stolen_seconds() - before) / (time.perf_counter() - began) / os.cpu_count()
+    print(f"The host kept {share:.0%} of the CPU time from this machine.", flush=True)
 
 
 def spread(values):

@@ -127,8 +127,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     theirs, ours, their_answers, our_answers = [], [], {}, {}
     for _ in range(parser.parse_args().rounds):
-        theirs.append(one_round(sides.Stock(), their_answers))
-        with RedisServer() as redis:
+        with RedisServer() as redis, ratios.reporting_steal():
+            theirs.append(one_round(sides.Stock(), their_answers))
             ours.append(one_round(sides.Chiasm(redis), our_answers))
 
     print(torch.cuda.get_device_name() if sides.ON_GPU else ratios.processor())
