@@ -7,12 +7,18 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from queue import SimpleQueue
 
 import grpc
 import psutil
 import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
+from chiasm.v1.common_pb2 import UnitShape
+from chiasm.v1.encoder_pb2 import EncodeRequest, EncodeStart
+from chiasm.v1.encoder_pb2_grpc import EncoderServiceStub
+from chiasm.v1.peer_pb2 import DescribeRequest
+from chiasm.v1.peer_pb2_grpc import PeerServiceStub
 from tests.support.checkpoints import write_checkpoint
 from tests.support.photos import file_of, image_part, noise, user
 from tests.support.processes import Gateway, Service, wait_until
@@ -197,6 +203,26 @@ def test_units_spread_over_encoders_and_spill_from_a_full_one(stack, tiny):
             assert preprocessor.metric("chiasm_peer_spills_total", cause="overloaded") > 0
 
 
+@contextmanager
+def place_held(encoder):
+    """Takes the room of one large unit, and never sends its pixels."""
+    with grpc.insecure_channel(encoder.address) as channel:
+        start = EncodeStart(
+            fingerprint=PeerServiceStub(channel).Describe(DescribeRequest()).fingerprint,
+            unit_key=b"held",
+            shape=UnitShape(frames=1, height=448, width=448, num_rows=256),
+        )
+        requests = SimpleQueue()
+        requests.put(EncodeRequest(start=start))
+        call = EncoderServiceStub(channel).Encode(iter(requests.get, None))
+        try:
+            assert next(call).HasField("pixels_wanted")
+            yield
+        finally:
+            call.cancel()
+            requests.put(None)
+
+
 def test_units_wait_for_a_full_pool_and_the_gauges_show_it(stack, tiny):
     model = tiny("kimi-vl")
     with (
@@ -205,17 +231,16 @@ def test_units_wait_for_a_full_pool_and_the_gauges_show_it(stack, tiny):
         Gateway(
             model, preprocessor_peers=preprocessor.address, decoder_peers=stack.decoder.address
         ) as gateway,
-        ThreadPoolExecutor(2) as pool,
+        ThreadPoolExecutor(1) as pool,
     ):
         gateway.wait_ready()
         preprocessor.wait_ready()
         wait_until(lambda: preprocessor.metric("chiasm_peers", state="ready"), 120)
         assert narrow.metric("chiasm_budget_capacity") == 800_000
-        replies = [
-            pool.submit(gateway.chat, user(*images)) for images in (LARGE[:20], LARGE[20:40])
-        ]
-        wait_until(lambda: preprocessor.metric("chiasm_preprocessor_stalled_units") > 0)
-        assert [reply.result().choices[0].message.content for reply in replies] == ["ok", "ok"]
+        with place_held(narrow):
+            reply = pool.submit(gateway.chat, user(LARGE[0]))
+            wait_until(lambda: preprocessor.metric("chiasm_preprocessor_stalled_units") == 1)
+        assert reply.result().choices[0].message.content == "ok"
         assert preprocessor.metric("chiasm_preprocessor_stalled_units") == 0
 
 
