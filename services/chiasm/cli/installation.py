@@ -14,7 +14,7 @@ FIX = "install Chiasm with the cpu or the gpu extra by the README's command, or 
 def require_torch() -> None:
     _require("torch")
     # OpenMP's default spin makes a token take eight times as long beside other work, and no spin
-    # makes it take a third longer alone.
+    # makes it take up to a third longer alone.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
