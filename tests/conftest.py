@@ -56,3 +56,11 @@ def reference(tiny):
 def kubernetes(tmp_path_factory):
     with control_plane(tmp_path_factory.mktemp("kubernetes")) as running:
         yield running
+
+
+@pytest.fixture(autouse=True)
+def ordinary_priority():
+    """As root, the AV1 encoder makes its caller real-time. Children would inherit that and hang."""
+    yield
+    if hasattr(os, "sched_getscheduler") and os.sched_getscheduler(0) == os.SCHED_FIFO:
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
