@@ -1,7 +1,7 @@
 """The values that pass between the services."""
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 Dtype: TypeAlias = Literal["float32", "bfloat16", "float16"]
 DTYPE_BYTES: dict[str, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -26,6 +26,13 @@ class UnitShape:
 
     def num_patches(self, patch_size: int) -> int:
         return self.frames * (self.height // patch_size) * (self.width // patch_size)
+
+
+class Grid(NamedTuple):
+    """A unit's embedding rows as cells of its picture, in reading order."""
+
+    rows: int
+    columns: int
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,38 @@
 """Keys follow content, and everything else that could change an embedding."""
 
+from collections.abc import Iterable
+
 from blake3 import blake3
 
 from chiasm.units import UnitShape
 
-# Part of every fingerprint and Redis key. Raise it when an entry's format changes, or when the
-# same file or pixels would give another result.
+# Part of every Redis key. Raise it when an entry's format changes, or when the same file or
+# pixels would give another result. Two releases then share no entry, but still work together.
 FORMAT_VERSION = 1
 
 
 def digest(*fields: str | bytes | bytearray | memoryview) -> bytes:
     """BLAKE3 over length-prefixed fields, so that no two lists of fields collide."""
+    return _hasher(fields).digest()
+
+
+def start_digest(*fields: str | bytes, last_field_bytes: int) -> blake3:
+    """As `digest`, for a last field that the caller then adds piece by piece."""
+    return _hasher(fields).update(last_field_bytes.to_bytes(8, "little"))
+
+
+def _hasher(fields: Iterable[str | bytes | bytearray | memoryview]) -> blake3:
     hasher = blake3()
     for field in fields:
         data = memoryview(field.encode() if isinstance(field, str) else field).cast("B")
         hasher.update(data.nbytes.to_bytes(8, "little"))
         hasher.update(data)
-    return hasher.digest()
+    return hasher
 
 
 def fingerprint(vision_weights_id: str, dtype: str, config_id: str) -> str:
-    return digest("fingerprint", str(FORMAT_VERSION), vision_weights_id, dtype, config_id).hex()
+    """Peers compare this, so it must not follow FORMAT_VERSION: the "1" stays for good."""
+    return digest("fingerprint", "1", vision_weights_id, dtype, config_id).hex()
 
 
 def unit_key(fingerprint: str, salt: str, shape: UnitShape, pixels: memoryview) -> bytes:

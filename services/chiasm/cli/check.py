@@ -75,7 +75,7 @@ def _image_costs(family: Family) -> Table:
     for size in COMMON_SIZES:
         layout = family.media.plan_image(size).layout
         cheap = family.media.cheapest().plan_image(size).layout
-        cached = TensorSpec(layout.num_rows, family.language.width, "bfloat16").num_bytes
+        cached = TensorSpec(layout.num_rows, family.embedding_width, "bfloat16").num_bytes
         cells = (len(layout.units), layout.num_rows, _bytes(cached), cheap.num_rows)
         table.add_row(f"{size[0]}x{size[1]}", *map(str, cells))
     return table

@@ -73,7 +73,7 @@ class DecoderService:
         specs: dict[bytes, TensorSpec] = {}
         free_from = 0
         for span in start.spans:
-            spec = TensorSpec(span.num_rows, self._family.language.width, self._description.dtype)
+            spec = TensorSpec(span.num_rows, self._family.embedding_width, self._description.dtype)
             if not 0 < span.num_rows <= self._family.media.max_unit_rows:
                 raise InvalidRequest(f"This model has no unit of {span.num_rows} rows.")
             if not free_from <= span.offset <= len(start.token_ids) - span.num_rows:

@@ -56,7 +56,7 @@ class EncoderService:
     async def handle(self, stream: Stream) -> None:
         start = (await stream.read("start")).start
         shape = self._checked_shape(start)
-        spec = TensorSpec(shape.num_rows, self._family.language.width, self._description.dtype)
+        spec = TensorSpec(shape.num_rows, self._family.embedding_width, self._description.dtype)
         while True:
             try:
                 encoded = await self._fly(stream, start.unit_key, shape, spec)

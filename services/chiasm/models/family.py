@@ -56,3 +56,8 @@ class Family:
     vision: Vision[Any]
     language: Language
     unused_tensors: tuple[str, ...] = ()  # endings of names that a checkpoint may also hold
+
+    @property
+    def embedding_width(self) -> int:
+        """Values in one row of an embedding, as it is cached and handed to the engine."""
+        return self.vision.embedding_width or self.language.width

@@ -12,9 +12,11 @@ SAMPLED_BYTES = 4096
 
 
 def config_id(family: Family) -> str:
-    vision = family.vision
+    """A release that changed this for a model would split the fleet in a rolling upgrade."""
+    media, vision = family.media, family.vision
+    settings = [media.identity, vision.config.identity, list(vision.mean), list(vision.std)]
     return digest(
-        repr((family.name, family.media, vision.config, vision.mean, vision.std)),
+        f"('{family.name}', {', '.join(map(str, settings))})",
         json.dumps(family.language.config, sort_keys=True),
     ).hex()
 

@@ -11,7 +11,8 @@ from PIL.Image import Image
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from chiasm.errors import InvalidRequest
-from chiasm.units import Layout, UnitShape
+from chiasm.models.spelling import spell
+from chiasm.units import Grid, Layout, UnitShape
 
 Pixels: TypeAlias = NDArray[np.uint8]  # [frames, height, width, 3]
 Size: TypeAlias = tuple[int, int]  # width, height
@@ -55,7 +56,13 @@ SomeOptions = TypeVar("SomeOptions", bound=Options)
 
 
 class MediaRules(ABC):
-    """A frozen dataclass of preprocessing settings. Its repr is part of the source key."""
+    """A frozen dataclass of preprocessing settings."""
+
+    @property
+    def identity(self) -> str:
+        """Every setting, for the config id and the source key. A family overrides this with
+        names of its own choice, so that renaming a field changes neither."""
+        return spell(type(self).__name__, **vars(self))
 
     @property
     def takes_video(self) -> bool:
@@ -78,6 +85,10 @@ class MediaRules(ABC):
     @abstractmethod
     def makes(self, shape: UnitShape) -> bool:
         """Whether the tower can take a unit of this shape."""
+
+    def grid(self, shape: UnitShape) -> Grid:
+        """How a unit's embedding rows lie in the picture. By default they have no places."""
+        return Grid(1, shape.num_rows)
 
     @property
     @abstractmethod

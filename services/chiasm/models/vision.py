@@ -15,7 +15,7 @@ class Vision(Generic[TowerConfig]):
     """The tower and the projector."""
 
     package: str  # its `tower` module needs torch, and is imported on demand
-    config: TowerConfig  # for that module
+    config: TowerConfig  # for that module; its `identity` spells out every setting
     tensors: Shapes
     patch_size: int
     head_size: int
@@ -23,3 +23,5 @@ class Vision(Generic[TowerConfig]):
     std: Sequence[float]
     # Maps a name from an older revision of the checkpoint to the one in `tensors`.
     current_name: Callable[[str], str] = str
+    # Values in an embedding's row, if the tower gives more than the language model's width.
+    embedding_width: int | None = None

@@ -147,7 +147,7 @@ class Preparation:
             recipe = Recipe("video", rules, options.max_video_pixels, options.max_video_frames)
             max_bytes = options.max_video_bytes
         file = await self._shared.fetcher.read(url, max_bytes, hold)
-        how = f"{recipe.kind} {rules!r}"
+        how = f"{recipe.kind} {rules.identity}"
         key = await off_loop(len(file), source_key, start.fingerprint, start.cache_salt, how, file)
         if item.expected_source_key and key != item.expected_source_key:
             raise MediaChanged(f"{item.param}: The URL's content changed during the request.")
@@ -204,7 +204,7 @@ class Preparation:
                 await self._send_inline(key, embedding)
 
     def _spec(self, shape: UnitShape) -> TensorSpec:
-        return TensorSpec(shape.num_rows, self._shared.family.language.width, self._start.dtype)
+        return TensorSpec(shape.num_rows, self._shared.family.embedding_width, self._start.dtype)
 
     def _note_decoding(self, began: float) -> None:
         """Moves the time in which some file was being decoded from "encode" to "preprocess"."""

@@ -26,7 +26,8 @@ from chiasm.models.media import (
     padded,
     parse_options,
 )
-from chiasm.units import Layout, UnitShape
+from chiasm.models.spelling import spell
+from chiasm.units import Grid, Layout, UnitShape
 
 LOW_DETAIL_PATCHES = 1024  # a square of 448 pixels, 256 tokens
 
@@ -56,9 +57,24 @@ class KimiRules(MediaRules):
             and shape == self._shape((shape.width, shape.height), shape.frames)
         )
 
+    def grid(self, shape: UnitShape) -> Grid:
+        step = self.patch_size * self.merge_side
+        return Grid(shape.height // step, shape.width // step)
+
     @property
     def max_unit_rows(self) -> int:
         return self._most_rows(self.max_patches)
+
+    def _spell(self, kind: str, **more: object) -> str:
+        return spell(
+            kind,
+            patch_size=self.patch_size,
+            merge_side=self.merge_side,
+            max_patches=self.max_patches,
+            max_side_patches=self.max_side_patches,
+            chunk_frames=self.chunk_frames,
+            **more,
+        )
 
     def _most_rows(self, max_patches: int) -> int:
         """A grid of a x b patches has (a - 1)(b - 1) within the limit, and each side is padded."""
@@ -95,6 +111,10 @@ class KimiVlOptions(Options):
 
 
 class KimiVlRules(KimiRules):
+    @property
+    def identity(self) -> str:
+        return self._spell("KimiVlRules")
+
     def with_options(self, options: Mapping[str, object]) -> Self:
         given = parse_options(KimiVlOptions, options).in_token_limit
         return replace(self, max_patches=_lowered("in_token_limit", given, self.max_patches))
@@ -117,6 +137,15 @@ class KimiK25Rules(KimiRules):
     max_frame_patches: int = 4096
     fps: float = 2
     max_frames: int | None = None
+
+    @property
+    def identity(self) -> str:
+        return self._spell(
+            "KimiK25Rules",
+            max_frame_patches=self.max_frame_patches,
+            fps=self.fps,
+            max_frames=self.max_frames,
+        )
 
     @property
     def takes_video(self) -> bool:

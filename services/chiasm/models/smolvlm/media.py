@@ -23,7 +23,8 @@ from chiasm.models.media import (
     padded,
     parse_options,
 )
-from chiasm.units import Layout, UnitShape
+from chiasm.models.spelling import spell
+from chiasm.units import Grid, Layout, UnitShape
 
 FENCE = "<fake_token_around_image>"
 OVERVIEW = f"{FENCE}<global-img>"
@@ -63,6 +64,19 @@ class SmolVlmRules(MediaRules):
             max_frames=video.get("max_frames", 0),
         )
 
+    @property
+    def identity(self) -> str:
+        return spell(
+            "SmolVlmRules",
+            longest_edge=self.longest_edge,
+            tile_size=self.tile_size,
+            tile_rows=self.tile_rows,
+            split=self.split,
+            resample=f"<Resampling.{self.resample.name}: {self.resample.value}>",
+            fps=self.fps,
+            max_frames=self.max_frames,
+        )
+
     def with_options(self, options: Mapping[str, object]) -> Self:
         given = parse_options(SmolVlmOptions, options)
         if (given.max_frames or 0) > self.max_frames:
@@ -83,6 +97,10 @@ class SmolVlmRules(MediaRules):
 
     def makes(self, shape: UnitShape) -> bool:
         return shape == self._tile
+
+    def grid(self, shape: UnitShape) -> Grid:
+        side = math.isqrt(shape.num_rows)
+        return Grid(side, side)
 
     @property
     def max_unit_rows(self) -> int:
