@@ -68,9 +68,19 @@ class Hold:
         self._budget._add(amount, self.amount + amount)
         self.amount += amount
 
+    def grow_if_spare(self, amount: int) -> bool:
+        """Grows only while half of the budget stays free for work that cannot do without."""
+        spare = self._budget.used + amount <= self._budget.capacity // 2
+        if spare:
+            self.grow(amount)
+        return spare
+
+    def shrink(self, amount: int) -> None:
+        self._budget._remove(amount)
+        self.amount -= amount
+
     def release(self) -> None:
-        self._budget._remove(self.amount)
-        self.amount = 0
+        self.shrink(self.amount)
 
     def __enter__(self) -> Self:
         return self

@@ -4,7 +4,7 @@ import asyncio
 import signal
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, Self, TypeVar
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -48,6 +48,64 @@ async def in_background(job: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
         try:
             yield
         finally:
+            task.cancel()
+
+
+class Tasks:
+    """Background tasks that end with a block. Unlike a TaskGroup's, their failures do not cancel
+    the block, so it may be inside an async generator."""
+
+    def __init__(self, on_failure: Callable[[BaseException], None]) -> None:
+        self._on_failure = on_failure
+        self._running: set[asyncio.Task[None]] = set()
+
+    def start(self, job: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        task = asyncio.create_task(job)
+        self._running.add(task)
+        task.add_done_callback(self._finished)
+        return task
+
+    def _finished(self, task: "asyncio.Task[None]") -> None:
+        self._running.remove(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._on_failure(error)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *failure: object) -> None:
+        for task in self._running:
+            task.cancel()
+        if self._running:
+            await asyncio.wait(self._running)
+
+
+class Backlog(Generic[T]):
+    """Distinct items that are added one by one, and taken in batches."""
+
+    def __init__(self) -> None:
+        self._items: dict[T, None] = {}
+        self._filled = asyncio.Event()
+
+    def add(self, item: T) -> None:
+        self._items[item] = None
+        self._filled.set()
+
+    async def take(self, linger_s: float = 0) -> list[T]:
+        """Waits for an item, and then `linger_s` for others to join it."""
+        await self._filled.wait()
+        await asyncio.sleep(linger_s)
+        items, self._items = self._items, {}
+        self._filled.clear()
+        return list(items)
+
+
+async def first_of(*jobs: Coroutine[Any, Any, object]) -> None:
+    """Runs the jobs until one of them ends or fails, and cancels the others."""
+    async with task_group() as group:
+        tasks = [group.create_task(job) for job in jobs]
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in tasks:
             task.cancel()
 
 

@@ -12,6 +12,9 @@ class RequestError(Exception):
 
     http_status: ClassVar[int] = 500
     default_code: ClassVar[str] = "internal_error"
+    # The role of the peer that is to blame, on an error as it arrives from that peer. Copies
+    # do not keep it, so no other peer is blamed when the error is passed on.
+    peer_role: str | None = None
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message, param, code)
@@ -70,3 +73,7 @@ class Unavailable(RequestError):
 
     http_status = 503
     default_code = "unavailable"
+
+
+class UpstreamUnavailable(Unavailable):
+    """A service waited in vain for another one. Its other replicas would wait for the same."""

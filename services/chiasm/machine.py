@@ -2,7 +2,9 @@
 
 import math
 import os
+import resource
 import socket
+from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
@@ -22,6 +24,13 @@ def num_cores() -> int:
         if quota > 0:
             return min(cores or 1, math.ceil(quota / period))
     return cores or 1
+
+
+def raise_open_file_limit() -> None:
+    """Containers often start at 1,024, and each connection and staged embedding is a file."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # some systems name a hard limit that they will not grant
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def installed_version(package: str) -> str:

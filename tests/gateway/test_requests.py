@@ -107,6 +107,7 @@ def test_spellings_of_a_body(smol, spell):
     body = spell(json.dumps({"messages": messages}, ensure_ascii=False))
     headers = {"content-type": "application/x-www-form-urlencoded"}  # curl's default
     assert smol.http.post(CHAT, content=body, headers=headers).status_code == 200
+    expected.spans[0].encoding = False  # the image is known by now
     assert smol.decoder.starts[-2:] == [expected, expected]
 
 

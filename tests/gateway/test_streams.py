@@ -60,7 +60,7 @@ def test_each_choice_has_its_own_state_and_seed(k25):
         answer("one ", reasoning="a"),
         answer(reasoning="still thinking"),
     ]
-    assert sorted(start.sampling.seed for start in k25.decoder.starts[:3]) == [7, 8, 9]
+    assert (k25.decoder.starts[0].num_choices, k25.decoder.starts[0].sampling.seed) == (3, 7)
 
 
 @pytest.mark.parametrize("logprob", [float("-inf"), float("nan")])

@@ -7,7 +7,6 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from queue import SimpleQueue
 
 import grpc
 import psutil
@@ -15,11 +14,8 @@ import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 from chiasm.v1.common_pb2 import UnitShape
-from chiasm.v1.encoder_pb2 import EncodeRequest, EncodeStart
-from chiasm.v1.encoder_pb2_grpc import EncoderServiceStub
-from chiasm.v1.peer_pb2 import DescribeRequest
-from chiasm.v1.peer_pb2_grpc import PeerServiceStub
 from tests.support.checkpoints import write_checkpoint
+from tests.support.encoders import pixels_withheld
 from tests.support.photos import file_of, image_part, noise, user
 from tests.support.processes import Gateway, Service, wait_until
 from tests.support.replies import CHAT, HELLO, error_of
@@ -28,6 +24,7 @@ from tests.support.web import web_server
 
 ENCODED = "chiasm_encoded_units_total"
 LARGE = [noise((448, 448), seed) for seed in range(256)]
+LARGE_UNIT = UnitShape(frames=1, height=448, width=448, num_rows=256)
 
 
 @pytest.fixture(scope="module")
@@ -203,26 +200,6 @@ def test_units_spread_over_encoders_and_spill_from_a_full_one(stack, tiny):
             assert preprocessor.metric("chiasm_peer_spills_total", cause="overloaded") > 0
 
 
-@contextmanager
-def place_held(encoder):
-    """Takes the room of one large unit, and never sends its pixels."""
-    with grpc.insecure_channel(encoder.address) as channel:
-        start = EncodeStart(
-            fingerprint=PeerServiceStub(channel).Describe(DescribeRequest()).fingerprint,
-            unit_key=b"held",
-            shape=UnitShape(frames=1, height=448, width=448, num_rows=256),
-        )
-        requests = SimpleQueue()
-        requests.put(EncodeRequest(start=start))
-        call = EncoderServiceStub(channel).Encode(iter(requests.get, None))
-        try:
-            assert next(call).HasField("pixels_wanted")
-            yield
-        finally:
-            call.cancel()
-            requests.put(None)
-
-
 def test_units_wait_for_a_full_pool_and_the_gauges_show_it(stack, tiny):
     model = tiny("kimi-vl")
     with (
@@ -237,7 +214,7 @@ def test_units_wait_for_a_full_pool_and_the_gauges_show_it(stack, tiny):
         preprocessor.wait_ready()
         wait_until(lambda: preprocessor.metric("chiasm_peers", state="ready"), 120)
         assert narrow.metric("chiasm_budget_capacity") == 800_000
-        with place_held(narrow):
+        with pixels_withheld(narrow, b"held", LARGE_UNIT):
             reply = pool.submit(gateway.chat, user(LARGE[0]))
             wait_until(lambda: preprocessor.metric("chiasm_preprocessor_stalled_units") == 1)
         assert reply.result().choices[0].message.content == "ok"
@@ -257,7 +234,8 @@ def test_services_with_other_weights_or_settings_exchange_no_work(stack, tiny, t
             wait_until(lambda: gateway.metric("chiasm_peers", state="mismatched") == 2)
             assert "its config_id is" in gateway.log
             assert "its weights_id is fine-tuned" in gateway.log
-            gateway.chat(*HELLO, n=8)
+            for number in range(8):
+                gateway.chat(user(f"Conversation {number}"))
             assert [len(decoder.starts) for decoder in (first, second, late)] == [8, 0, 0]
             response = gateway.http.post(CHAT, json={"messages": [user(noise((56, 56)))]})
             assert error_of(response, 503)["code"] == "fingerprint_mismatch"

@@ -140,11 +140,11 @@ class Metrics:
 class Service(Process, Metrics):
     """A preprocessor, an encoder or a decoder."""
 
-    def __init__(self, role, model, env=None, program=CHIASM, **options):
+    def __init__(self, role, model, env=None, program=CHIASM, prefix=(), **options):
         self.port, self.metrics_port = options.pop("port", free_port()), free_port()
         self.address = f"{options.get('host', '127.0.0.1')}:{self.port}"
         ports = flags(port=self.port, metrics_port=self.metrics_port)
-        super().__init__([program, role, str(model), *ports, *flags(**options)], env)
+        super().__init__([*prefix, program, role, str(model), *ports, *flags(**options)], env)
 
     def health(self, service=""):
         with grpc.insecure_channel(self.address) as channel, suppress(grpc.RpcError):

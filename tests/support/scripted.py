@@ -9,6 +9,7 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager
 
 from tokenizers import Tokenizer
 
+from chiasm.concurrency import gather
 from chiasm.machine import free_port
 from chiasm.models import identity
 from chiasm.models.checkpoint import Checkpoint
@@ -26,7 +27,7 @@ from tests.support import processes
 class ScriptedDecoder:
     """`starts` holds each call's first message, and `num_active` counts the calls under way."""
 
-    def __init__(self, model, max_model_len=8192, **description):
+    def __init__(self, model, max_model_len=8192, on_demand=True, **description):
         checkpoint = Checkpoint(str(model))
         family = load_family(checkpoint)
         vocabulary = load_vocabulary(checkpoint, family)
@@ -42,6 +43,7 @@ class ScriptedDecoder:
             fingerprint=identity.embedding_fingerprint(checkpoint, family, "float32"),
             dtype="float32",
             max_model_len=max_model_len,
+            on_demand=on_demand,
         )
         self._description.MergeFrom(DescribeResponse(**description))
         self.says("ok")
@@ -52,6 +54,7 @@ class ScriptedDecoder:
         self._scripts = [self.tokenizer.encode(text).ids for text in texts]
         self._group, self._then, self._logprob = group, then, logprob
         self.starts.clear()
+        self._num_choices = 0
 
     @property
     def prompt(self):
@@ -60,31 +63,41 @@ class ScriptedDecoder:
 
     async def _handle(self, stream):
         start = (await stream.read("start")).start
-        tokens = self._scripts[len(self.starts) % len(self._scripts)]
-        tokens = tokens + [self.end_token] * (self._then is None)
         self.starts.append(start)
         self.headers = {"x-request-id": request_id.get()} | outgoing_headers()
-        limit, then = start.sampling.max_tokens or len(tokens), self._then
-        reason = pb.FINISH_REASON_LENGTH if limit < len(tokens) else pb.FINISH_REASON_STOP
-        tokens = tokens[:limit]
+        first, self._num_choices = self._num_choices, self._num_choices + start.num_choices
+        scripts = [self._scripts[n % len(self._scripts)] for n in range(first, self._num_choices)]
         self.num_active += 1
         try:
-            for first in range(0, len(tokens), self._group):
-                message = pb.Tokens(token_ids=tokens[first : first + self._group])
-                if start.sampling.HasField("top_logprobs"):
-                    count = start.sampling.top_logprobs
-                    scores = {"top_token_ids": range(65, 65 + count), "top_logprobs": [-1] * count}
-                    for _ in message.token_ids:
-                        message.logprobs.add(logprob=self._logprob, **scores)
-                if first + self._group >= len(tokens) and then is None:
-                    message.finish_reason = reason
-                await stream.write(pb.GenerateResponse(tokens=message))
-            if isinstance(then, Exception):
-                raise then
-            if then:
-                await then()
+            # As an engine does, it waits for the units that are still being encoded.
+            if new := {span.unit_key for span in start.spans if span.encoding}:
+                await stream.write(pb.GenerateResponse(wanted=pb.Wanted(unit_keys=new)))
+                for _ in new:
+                    await stream.read("ready")
+            await gather(self._say(stream, start, *numbered) for numbered in enumerate(scripts))
         finally:
             self.num_active -= 1
+
+    async def _say(self, stream, start, choice, tokens):
+        then = self._then
+        tokens = tokens + [self.end_token] * (then is None)
+        limit = start.sampling.max_tokens or len(tokens)
+        reason = pb.FINISH_REASON_LENGTH if limit < len(tokens) else pb.FINISH_REASON_STOP
+        tokens = tokens[:limit]
+        for first in range(0, len(tokens), self._group):
+            message = pb.Tokens(token_ids=tokens[first : first + self._group], choice=choice)
+            if start.sampling.HasField("top_logprobs"):
+                count = start.sampling.top_logprobs
+                scores = {"top_token_ids": range(65, 65 + count), "top_logprobs": [-1] * count}
+                for _ in message.token_ids:
+                    message.logprobs.add(logprob=self._logprob, **scores)
+            if first + self._group >= len(tokens) and then is None:
+                message.finish_reason = reason
+            await stream.write(pb.GenerateResponse(tokens=message))
+        if isinstance(then, Exception):
+            raise then
+        if then:
+            await then()
 
     def __enter__(self):
         @asynccontextmanager

@@ -15,7 +15,7 @@ from redis.exceptions import AuthenticationError, RedisClusterException, RedisEr
 
 from chiasm.concurrency import in_background
 from chiasm.errors import StartupError
-from chiasm.settings import CacheSettings
+from chiasm.settings import MIB, CacheSettings
 
 log = logging.getLogger(__name__)
 
@@ -163,4 +163,5 @@ class RedisConnection:
             "password": password.get_secret_value() if password else None,
             # One retry replaces a pooled connection that a restart of Redis has closed.
             "retry": Retry(NoBackoff(), 1),
+            "socket_read_size": MIB,  # the default takes 32 reads for each part of an embedding
         }

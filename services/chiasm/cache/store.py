@@ -9,25 +9,29 @@ key can differ in the last bit and must never be mixed. Each checksum covers the
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import astuple, dataclass
 
+from blake3 import blake3
 from prometheus_client import Counter
 
 from chiasm.cache.connection import CacheDown, Command, RedisConnection
-from chiasm.cache.keys import FORMAT_VERSION, digest
+from chiasm.cache.keys import FORMAT_VERSION, digest, start_digest
 from chiasm.concurrency import off_loop
 from chiasm.settings import MIB, CacheSettings
 from chiasm.units import Embedding, Layout, TensorSpec, UnitShape
 
 BYTES = Counter("chiasm_cache_bytes", "Embedding bytes moved to or from Redis.", ["direction"])
 DAMAGED = Counter("chiasm_cache_damaged_entries", "Entries that failed their checksum.")
+for _direction in ("read", "write"):
+    BYTES.labels(_direction)
 
 PREFIX = f"chiasm:{FORMAT_VERSION}"
 CHECKSUM_BYTES = 32
 PART_BYTES = MIB  # small enough that no command blocks Redis
 CALL_BYTES = 4 * MIB  # what one pipeline moves
+PARTS_PER_CALL = CALL_BYTES // PART_BYTES
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ class CacheStore:
             ("SET", name, data[start : start + PART_BYTES], "EX", self._ttl_s)
             for name, start in _parts(checksum, data.nbytes)
         ]
-        step = CALL_BYTES // PART_BYTES
+        step = PARTS_PER_CALL
         calls = [writes[start : start + step] for start in range(0, len(writes), step)]
         calls.append([("SET", _unit_name(key), checksum, "EX", self._ttl_s)])
         try:
@@ -69,36 +73,37 @@ class CacheStore:
     async def get_units(self, specs: Mapping[bytes, TensorSpec]) -> dict[bytes, Embedding]:
         """The embeddings that are present, whole and of the given shape."""
         found: dict[bytes, Embedding] = {}
-        with suppress(CacheDown):
-            checksums = await self._checksums(list(specs))
-            buffers = {key: bytearray(specs[key].num_bytes) for key in checksums}
-            calls: list[list[tuple[bytes, str, memoryview]]] = []
-            room = 0
-            for key, buffer in buffers.items():
-                for name, start in _parts(checksums[key], len(buffer)):
-                    target = memoryview(buffer)[start : start + PART_BYTES]
-                    if len(target) > room:
-                        calls.append([])
-                        room = CALL_BYTES
-                    calls[-1].append((key, name, target))
-                    room -= len(target)
-            evicted: set[bytes] = set()
-            # One call at a time, so that a large request leaves connections for the others.
-            for call in calls:
-                parts = await self._redis.run([self._read(name) for _, name, _ in call])
-                for (key, _, target), part in zip(call, parts, strict=True):
-                    if isinstance(part, bytes) and len(part) == len(target):
-                        target[:] = part
-                    else:
-                        evicted.add(key)
-            for key in buffers.keys() - evicted:
-                embedding = Embedding(specs[key], memoryview(buffers[key]))
-                if checksums[key] == await off_loop(len(buffers[key]), _checksum, key, embedding):
-                    BYTES.labels("read").inc(len(buffers[key]))
-                    found[key] = embedding
-                else:
-                    DAMAGED.inc()
+        for key, spec in specs.items():
+            data = bytearray()
+            if await self.read_unit(key, spec, data.extend):
+                found[key] = Embedding(spec, memoryview(data))
         return found
+
+    async def read_unit(self, key: bytes, spec: TensorSpec, write: Callable[[bytes], None]) -> bool:
+        """Gives `write` the embedding's parts in order. Returns whether they were all there and
+        sound; if not, what was written is of no use."""
+        hasher = _start_checksum(key, spec)
+        try:
+            if (checksum := (await self._checksums([key])).get(key)) is None:
+                return False
+            parts = _parts(checksum, spec.num_bytes)
+            # One call at a time, so that a large unit leaves connections for the others.
+            for first in range(0, len(parts), PARTS_PER_CALL):
+                call = parts[first : first + PARTS_PER_CALL]
+                replies = await self._redis.run([self._read(name) for name, _ in call])
+                for (_, start), part in zip(call, replies, strict=True):
+                    size = min(PART_BYTES, spec.num_bytes - start)
+                    if not isinstance(part, bytes) or len(part) != size:
+                        return False
+                    hasher.update(part)
+                    write(part)
+        except CacheDown:
+            return False
+        if hasher.digest() != checksum:
+            DAMAGED.inc()
+            return False
+        BYTES.labels("read").inc(spec.num_bytes)
+        return True
 
     async def present_units(self, specs: Mapping[bytes, TensorSpec]) -> set[bytes]:
         """The units whose every part exists. Renews their expiry without reading them."""
@@ -152,7 +157,12 @@ class CacheStore:
 
 
 def _checksum(key: bytes, embedding: Embedding) -> bytes:
-    return digest(key, repr(astuple(embedding.spec)), embedding.data)
+    return _start_checksum(key, embedding.spec).update(embedding.data).digest()
+
+
+def _start_checksum(key: bytes, spec: TensorSpec) -> blake3:
+    shape = f"({spec.num_rows}, {spec.width}, '{spec.dtype}')"
+    return start_digest(key, shape, last_field_bytes=spec.num_bytes)
 
 
 def _unit_name(key: bytes) -> str:

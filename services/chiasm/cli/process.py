@@ -10,6 +10,7 @@ from typing import NoReturn, TypeVar
 
 from chiasm.allocator import trim_when_idle
 from chiasm.errors import StartupError
+from chiasm.machine import raise_open_file_limit
 from chiasm.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ def run_service(
     configure_metrics()
     configure_traces(role, settings)
     trim_when_idle()
+    raise_open_file_limit()
     status = 1
     try:
         uvloop.new_event_loop().run_until_complete(run(settings))

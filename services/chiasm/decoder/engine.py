@@ -1,8 +1,7 @@
 """vLLM's async engine, behind the decoder's contract."""
 
 import asyncio
-import uuid
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import Any
 
@@ -11,25 +10,29 @@ from vllm import AsyncEngineArgs, ModelRegistry, SamplingParams
 from vllm.exceptions import VLLMClientError
 from vllm.inputs.engine import mm_input, tokens_input
 from vllm.multimodal.inputs import (
+    MultiModalBatchedField,
     MultiModalFieldElem,
     MultiModalKwargsItem,
     MultiModalKwargsItems,
-    MultiModalSharedField,
     PlaceholderRange,
 )
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
+from chiasm.concurrency import off_loop
 from chiasm.decoder.engine_args import AS_A_SERVER
 from chiasm.decoder.plugin import ARCHITECTURE
+from chiasm.decoder.spans import span_grid, span_name
+from chiasm.decoder.vllm_connector import HandoverSettings
 from chiasm.decoder.vllm_model import ChiasmLanguageModel
 from chiasm.errors import InvalidRequest, RequestError, StartupError, Unavailable
 from chiasm.units import Embedding
 from chiasm.v1 import decoder_pb2 as pb
 
-# The modality whose items vLLM splices into the prompt as they are.
-PASS_THROUGH = "prompt_embeds"
+# Not "prompt_embeds": vLLM leaves those items out when it asks a model for its positions.
+MODALITY = "image"
+SEED_RANGE = 2**63
 # vLLM merges the outputs that a slow reader has not taken; this keeps each message small.
 MAX_TOKENS_PER_MESSAGE = 512
 FINISH_REASONS = {
@@ -51,8 +54,9 @@ class Engine:
             raise StartupError(f"vLLM did not start: {reason}") from None
         config = self._llm.vllm_config
         self.max_model_len: int = config.model_config.max_model_len
-        # This process, the engine core and each worker hold a request's embeddings until it ends.
-        self.embedding_copies: int = config.parallel_config.world_size + 2
+        self.has_chunked_prefill: bool = config.scheduler_config.enable_chunked_prefill
+        self.has_prefix_cache: bool = config.cache_config.enable_prefix_caching
+        self.staging_capacity = HandoverSettings.of(config).capacity
 
     async def warm_up(self) -> None:
         config = self._llm.vllm_config
@@ -63,15 +67,19 @@ class Engine:
             # Later stages allocate their input buffers in the warm-up, which eager mode skips.
             await self._llm.collective_rpc("execute_dummy_batch")
 
+    async def prompt(self, start: pb.GenerateStart) -> Any:
+        """The prompt as vLLM takes it. The spans must have been checked."""
+        return await off_loop(len(start.token_ids) * 16, _prompt, start)
+
     async def generate(
-        self, start: pb.GenerateStart, embeddings: Mapping[bytes, Embedding]
+        self, prompt: Any, sampling: pb.Sampling, call_id: str, choice: int
     ) -> AsyncGenerator[pb.Tokens, None]:
-        """The spans must have been checked: a wrong shape kills the engine."""
+        """The engine claims the prompt's units under `call_id`, as it reaches them."""
         try:
-            prompt, params = _prompt(start, embeddings), _sampling_params(start.sampling)
-            async with aclosing(self._llm.generate(prompt, params, uuid.uuid4().hex)) as outputs:
+            params, request_id = _sampling_params(sampling, choice), f"{call_id}-{choice}"
+            async with aclosing(self._llm.generate(prompt, params, request_id)) as outputs:
                 async for output in outputs:
-                    for tokens in _messages(output, start.sampling.top_logprobs):
+                    for tokens in _messages(output, sampling.top_logprobs, choice):
                         yield tokens
         except VLLMClientError as error:
             raise InvalidRequest(str(error)) from None
@@ -94,31 +102,33 @@ def as_tensor(embedding: Embedding) -> torch.Tensor:
     return flat.view(spec.num_rows, spec.width)
 
 
-def _prompt(start: pb.GenerateStart, embeddings: Mapping[bytes, Embedding]) -> Any:
-    token_ids, salt = list(start.token_ids), start.cache_salt or None
+def _prompt(start: pb.GenerateStart) -> Any:
+    token_ids, salt = start.token_ids[:], start.cache_salt or None
     if not start.spans:
         return tokens_input(token_ids, cache_salt=salt)
-    field = MultiModalSharedField(batch_size=1)
+    # Fields that stay on the CPU reach the workers even for spans that the prefix cache covers.
+    field = MultiModalBatchedField(keep_on_cpu=True)
+    grids = [span_grid(span) for span in start.spans]
     items = {
-        key: MultiModalKwargsItem({"embedding": MultiModalFieldElem(as_tensor(embedding), field)})
-        for key, embedding in embeddings.items()
+        grid: MultiModalKwargsItem({"grid": MultiModalFieldElem(torch.tensor(grid), field)})
+        for grid in set(grids)
     }
     return mm_input(
         token_ids,
-        MultiModalKwargsItems({PASS_THROUGH: [items[span.unit_key] for span in start.spans]}),
-        # The prefix cache knows a span by this. vLLM answers nothing to a known name with
-        # another length, so the length is part of the name.
-        {PASS_THROUGH: [f"{span.unit_key.hex()}-{span.num_rows}" for span in start.spans]},
-        {PASS_THROUGH: [PlaceholderRange(span.offset, span.num_rows) for span in start.spans]},
+        MultiModalKwargsItems({MODALITY: [items[grid] for grid in grids]}),
+        {MODALITY: [span_name(span) for span in start.spans]},
+        {MODALITY: [PlaceholderRange(span.offset, span.num_rows) for span in start.spans]},
         cache_salt=salt,
     )
 
 
-def _sampling_params(sampling: pb.Sampling) -> SamplingParams:
+def _sampling_params(sampling: pb.Sampling, choice: int) -> SamplingParams:
     def given(name: str, default: Any = None) -> Any:
         return getattr(sampling, name) if sampling.HasField(name) else default  # type: ignore[arg-type]
 
-    tag = sampling.structural_tag
+    tag, seed = sampling.structural_tag, given("seed")
+    if choice and seed is not None:  # or all choices would be the same
+        seed = (seed + choice) % SEED_RANGE
     return SamplingParams(
         max_tokens=given("max_tokens"),
         min_tokens=sampling.min_tokens,
@@ -129,7 +139,7 @@ def _sampling_params(sampling: pb.Sampling) -> SamplingParams:
         presence_penalty=sampling.presence_penalty,
         frequency_penalty=sampling.frequency_penalty,
         repetition_penalty=given("repetition_penalty", 1.0),
-        seed=given("seed"),
+        seed=seed,
         logit_bias=dict(sampling.logit_bias) or None,
         stop_token_ids=list(sampling.stop_token_ids),
         ignore_eos=sampling.ignore_eos,
@@ -140,7 +150,7 @@ def _sampling_params(sampling: pb.Sampling) -> SamplingParams:
     )
 
 
-def _messages(output: Any, num_alternatives: int) -> Iterator[pb.Tokens]:
+def _messages(output: Any, num_alternatives: int, choice: int) -> Iterator[pb.Tokens]:
     (sequence,) = output.outputs
     if sequence.finish_reason == "abort":
         raise Unavailable("The decoder's engine aborted the request.")
@@ -150,7 +160,9 @@ def _messages(output: Any, num_alternatives: int) -> Iterator[pb.Tokens]:
     for first in range(0, max(1, len(token_ids)), MAX_TOKENS_PER_MESSAGE):
         end = first + MAX_TOKENS_PER_MESSAGE
         message = pb.Tokens(
-            token_ids=token_ids[first:end], num_cached_tokens=output.num_cached_tokens
+            token_ids=token_ids[first:end],
+            num_cached_tokens=output.num_cached_tokens,
+            choice=choice,
         )
         for token_id, scores in zip(message.token_ids, (sequence.logprobs or [])[first:end]):  # noqa: B905
             likeliest = sorted(scores, key=lambda other: scores[other].rank)[:num_alternatives]

@@ -2,21 +2,27 @@
 
 import os
 import shlex
+from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
 import torch
 from vllm import AsyncEngineArgs
+from vllm.config import ECTransferConfig
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from chiasm.decoder.engine_link import SOCKET_NAME
 from chiasm.decoder.settings import DecoderOptions
+from chiasm.decoder.shared_memory import open_files_folder
+from chiasm.decoder.vllm_connector import HandoverSettings, StagingConnector
 from chiasm.errors import StartupError
 from chiasm.machine import num_cores
 from chiasm.models.family import Family
 from chiasm.models.layers.runner import auto_dtype
 from chiasm.settings import GIB, MIB
+from chiasm.units import TensorSpec
 
 # The hand-over of embeddings depends on these, and the fingerprint on the dtype.
 RESERVED = (
@@ -30,6 +36,7 @@ RESERVED = (
     "language_model_only",
     "trust_remote_code",
     "skip_tokenizer_init",
+    "ec_transfer_config",
 )
 # vLLM sizes batches for the device only in this context: on an H100, four times its fallback.
 AS_A_SERVER = UsageContext.OPENAI_API_SERVER
@@ -74,11 +81,32 @@ def build_engine_args(options: DecoderOptions, family: Family, folder: Path) -> 
     args.tensor_parallel_size = max(args.tensor_parallel_size, options.tensor_parallel_size)
     args.pipeline_parallel_size = max(args.pipeline_parallel_size, options.pipeline_parallel_size)
     args.enable_expert_parallel |= options.enable_expert_parallel
+    _connect_to_staging(args, options, family, folder)
     if on_cpu:
         _adapt_to_cpu(args, options, family)
     elif args.gpu_memory_utilization == AsyncEngineArgs.gpu_memory_utilization:
         args.gpu_memory_utilization = options.gpu_memory_utilization or args.gpu_memory_utilization
     return args
+
+
+def _connect_to_staging(
+    args: AsyncEngineArgs, options: DecoderOptions, family: Family, folder: Path
+) -> None:
+    settings = HandoverSettings(
+        socket_path=str(folder / SOCKET_NAME),
+        files_folder=open_files_folder(),
+        capacity=options.max_embedding_bytes // args.data_parallel_size,
+        width=family.embedding_width,
+        row_bytes=TensorSpec(1, family.embedding_width, args.dtype).num_bytes,
+        scheduler_cls=args.scheduler_cls,
+    )
+    args.scheduler_cls = "chiasm.decoder.vllm_scheduler.build_scheduler"
+    args.ec_transfer_config = ECTransferConfig(
+        ec_connector=StagingConnector.__name__,
+        ec_connector_module_path=StagingConnector.__module__,
+        ec_role="ec_consumer",
+        ec_connector_extra_config=asdict(settings),
+    )
 
 
 def _adapt_to_cpu(args: AsyncEngineArgs, options: DecoderOptions, family: Family) -> None:
@@ -89,7 +117,6 @@ def _adapt_to_cpu(args: AsyncEngineArgs, options: DecoderOptions, family: Family
     args.enforce_eager = True
     # Even so the expert router would be compiled, which needs a C++ compiler and 15 seconds.
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
-    args.scheduler_cls = args.scheduler_cls or "chiasm.decoder.vllm_scheduler.SpanKeepingScheduler"
     if args.worker_cls == "auto":
         args.worker_cls = "chiasm.decoder.vllm_worker.SeedKeepingWorker"
     if "kv_lora_rank" in config:

@@ -8,13 +8,14 @@ from typing import Any
 
 from vllm import AsyncEngineArgs
 
-from chiasm.cache.connection import RedisConnection
-from chiasm.cache.store import CacheStore
 from chiasm.decoder.engine import Engine
 from chiasm.decoder.engine_args import build_engine_args, parse_engine_args
+from chiasm.decoder.engine_link import serve_schedulers
 from chiasm.decoder.folder import write_engine_folder
+from chiasm.decoder.handover import Handover
 from chiasm.decoder.service import DecoderService
 from chiasm.decoder.settings import DecoderOptions, DecoderSettings
+from chiasm.decoder.staging import StagingArea
 from chiasm.decoder.worker_node import WorkerNode
 from chiasm.errors import Unavailable
 from chiasm.models import identity
@@ -44,15 +45,16 @@ async def run(settings: DecoderSettings) -> None:
 @asynccontextmanager
 async def load(options: DecoderOptions) -> AsyncIterator[Service]:
     """The slow steps run in threads, so that health checks are answered meanwhile."""
-    async with RedisConnection.open(options) as redis, _prepare(options) as prepared:
+    async with StagingArea.open(options) as area, _prepare(options) as prepared:
         checkpoint, family, args = prepared
         description = await asyncio.to_thread(_describe, checkpoint, family, args.dtype)
+        handover, folder = Handover(area), Path(args.model)
         with closing(await asyncio.to_thread(Engine, args)) as engine:
             await engine.warm_up()
             description.max_model_len = engine.max_model_len
-            store = CacheStore(redis, options)
-            service = DecoderService(family, description, engine, store, options)
-            yield Service(description, service.handle, engine.watch)
+            service = DecoderService(family, description, engine, handover, options)
+            async with serve_schedulers(folder, handover.serve_claim):
+                yield Service(description, service.handle, engine.watch)
 
 
 @asynccontextmanager
@@ -85,4 +87,5 @@ def _describe(checkpoint: Checkpoint, family: Family, dtype: str) -> DescribeRes
         weights_id=identity.weights_id(checkpoint),
         fingerprint=identity.embedding_fingerprint(checkpoint, family, dtype),
         dtype=dtype,
+        on_demand=True,
     )

@@ -1,34 +1,25 @@
-"""One sequence's way through a decoder: check, admit, gather embeddings, generate."""
+"""One prompt's way through a decoder: check, admit, and generate as its units are staged."""
 
 import asyncio
-from collections.abc import Mapping
-from contextlib import aclosing
-from typing import TypeAlias
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, aclosing
 
-from prometheus_client import Counter
-
-from chiasm.budget import Budget
-from chiasm.cache.store import CacheStore
-from chiasm.concurrency import off_loop
-from chiasm.decoder.engine import Engine, as_tensor
+from chiasm.budget import USED, Budget, Hold
+from chiasm.concurrency import gather, in_background
+from chiasm.decoder.caller import Caller, Stream
+from chiasm.decoder.engine import Engine
 from chiasm.decoder.grammar import check_grammar
+from chiasm.decoder.handover import CallUnits, Handover
 from chiasm.decoder.settings import DecoderOptions
-from chiasm.errors import InvalidRequest, RequestError, Unavailable
+from chiasm.decoder.spans import PromptUnit, checked_units
+from chiasm.errors import TooLarge
 from chiasm.models.family import Family
-from chiasm.rpc import wire
-from chiasm.rpc.streams import ServerStream
-from chiasm.units import Embedding, TensorSpec
 from chiasm.v1 import decoder_pb2 as pb
-from chiasm.v1.common_pb2 import TensorChunk
 from chiasm.v1.peer_pb2 import DescribeResponse
 
-SPANS = Counter(
-    "chiasm_decoder_units",
-    "Distinct units in prompts, by origin: cache, inline, or repaired after an eviction.",
-    ["origin"],
-)
-
-Stream: TypeAlias = ServerStream[pb.GenerateRequest, pb.GenerateResponse]
+# A call without `on_demand` keeps all of its units staged, beside the engine's window. Each of its
+# bytes counts this many times, so that such calls add at most a third to the budget.
+UP_FRONT_COST = 3
 
 
 class DecoderService:
@@ -37,84 +28,71 @@ class DecoderService:
         family: Family,
         description: DescribeResponse,
         engine: Engine,
-        store: CacheStore,
+        handover: Handover,
         options: DecoderOptions,
     ) -> None:
         self._family = family
         self._description = description
         self._engine = engine
-        self._store = store
+        self._handover = handover
+        self._options = options
         self._sequences = Budget(options.max_sequences, "max-sequences")
         self._prefill_tokens = Budget(options.max_prefill_tokens, "max-prefill-tokens")
-        self._embedding_bytes = Budget(options.max_embedding_bytes, "max-embedding-bytes")
+        self._up_front_bytes = Budget(options.max_embedding_bytes, "max-embedding-bytes")
+        USED.labels("max-embedding-bytes").set_function(lambda: handover.area.num_bytes)
 
     async def handle(self, stream: Stream) -> None:
         start = (await stream.read("start")).start
-        specs = self._checked_specs(start)
-        span_bytes = sum(specs[span.unit_key].num_bytes for span in start.spans)
-        with (
-            self._sequences.take(1),
-            self._prefill_tokens.take(len(start.token_ids)) as prefill,
-            self._embedding_bytes.take(span_bytes * self._engine.embedding_copies),
-        ):
+        units = checked_units(start, self._family, self._description)
+        self._check_fit(units)
+        num_choices = max(1, start.num_choices)
+        async with AsyncExitStack() as held:
+            held.enter_context(self._sequences.take(num_choices))
+            prefill = held.enter_context(self._prefill_tokens.take(len(start.token_ids)))
             if start.sampling.structural_tag:
                 await asyncio.to_thread(check_grammar, start.sampling.structural_tag)
-            embeddings = await self._gather(stream, start, specs) if specs else {}
-            async with aclosing(self._engine.generate(start, embeddings)) as outputs:
+            area = self._handover.area
+            caller = Caller(stream, area, num_choices, self._options.embedding_timeout)
+            call = CallUnits(units, caller, area)
+            if units:
+                await held.enter_async_context(self._handover.offering(call))
+            if units and not start.on_demand:
+                num_bytes = sum(unit.spec.num_bytes for unit in units)
+                held.enter_context(self._up_front_bytes.take(num_bytes * UP_FRONT_COST))
+                await held.enter_async_context(call.all_staged())
+            elif units or num_choices > 1:
+                await held.enter_async_context(in_background(caller.converse()))
+            await self._generate(stream, start, call.id, caller, prefill)
+
+    async def _generate(
+        self, stream: Stream, start: pb.GenerateStart, call_id: str, caller: Caller, prefill: Hold
+    ) -> None:
+        prompt = await self._engine.prompt(start)
+        prefilled = asyncio.Event()
+
+        async def generate(choice: int) -> None:
+            if choice and self._engine.has_prefix_cache:  # it then finds the prompt computed
+                await prefilled.wait()
+            outputs = self._engine.generate(prompt, start.sampling, call_id, choice)
+            async with aclosing(outputs):
                 async for tokens in outputs:
-                    if prefill.amount:
+                    if not prefilled.is_set():
+                        prefilled.set()
                         prefill.release()
+                    if choice in caller.stopped_choices:
+                        return
                     await stream.write(pb.GenerateResponse(tokens=tokens))
 
-    def _checked_specs(self, start: pb.GenerateStart) -> dict[bytes, TensorSpec]:
-        """Each distinct unit's shape. vLLM trusts spans, so nothing unsound may pass."""
-        if start.spans and start.fingerprint != self._description.fingerprint:
-            raise Unavailable("This decoder has another fingerprint.", code="fingerprint_mismatch")
-        specs: dict[bytes, TensorSpec] = {}
-        free_from = 0
-        for span in start.spans:
-            spec = TensorSpec(span.num_rows, self._family.embedding_width, self._description.dtype)
-            if not 0 < span.num_rows <= self._family.media.max_unit_rows:
-                raise InvalidRequest(f"This model has no unit of {span.num_rows} rows.")
-            if not free_from <= span.offset <= len(start.token_ids) - span.num_rows:
-                raise InvalidRequest("Spans must lie in the prompt, in order, without overlap.")
-            if specs.setdefault(span.unit_key, spec) != spec:
-                raise InvalidRequest("Two spans with one key differ in length.")
-            free_from = span.offset + span.num_rows
-        return specs
+        await gather(map(generate, range(max(1, start.num_choices))))
 
-    async def _gather(
-        self, stream: Stream, start: pb.GenerateStart, specs: Mapping[bytes, TensorSpec]
-    ) -> dict[bytes, Embedding]:
-        """Takes what the cache has and holds on to it, then asks the caller for the rest."""
-        inline = {span.unit_key for span in start.spans if span.inline}
-        embeddings = await self._store.get_units({k: specs[k] for k in specs if k not in inline})
-        missing = [key for key in specs if key not in embeddings]
-        SPANS.labels("cache").inc(len(embeddings))
-        SPANS.labels("inline").inc(len(inline))
-        SPANS.labels("repaired").inc(len(missing) - len(inline))
-
-        async def read_chunk() -> TensorChunk:
-            return (await stream.read("tensor")).tensor
-
-        if missing:
-            await stream.write(pb.GenerateResponse(missing=pb.Missing(unit_keys=missing)))
-        for _ in missing:
-            first = await read_chunk()
-            key = first.unit_key
-            if key not in specs or key in embeddings:
-                raise InvalidRequest("An embedding arrived that was not asked for.")
-            embeddings[key] = await wire.read_tensor(first, specs[key], read_chunk)
-        num_bytes = sum(spec.num_bytes for spec in specs.values())
-        if not await off_loop(num_bytes, _all_finite, embeddings):
-            raise RequestError("An embedding is not finite.", code="non_finite_embedding")
-        return embeddings
-
-
-def _all_finite(embeddings: Mapping[bytes, Embedding]) -> bool:
-    # The extremes show any NaN or infinity, without a temporary the size of the embedding.
-    return all(
-        extreme.isfinite()
-        for embedding in embeddings.values()
-        for extreme in as_tensor(embedding).aminmax()
-    )
+    def _check_fit(self, units: Sequence[PromptUnit]) -> None:
+        sizes = [unit.spec.num_bytes for unit in units]
+        if self._engine.has_chunked_prefill:
+            needed, what = max(sizes, default=0), "One of this request's embeddings needs"
+        else:
+            needed, what = sum(sizes), "This engine reads a prompt whole, and its embeddings need"
+        if needed > self._engine.staging_capacity:
+            raise TooLarge(
+                f"{what} {needed:,} of the {self._engine.staging_capacity:,} bytes "
+                "that --max-embedding-bytes allows."
+            )

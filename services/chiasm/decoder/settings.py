@@ -34,7 +34,13 @@ class DecoderOptions(CacheSettings, DeviceSettings, NamingSettings):
     )
     max_embedding_bytes: Bytes = Field(
         ByteSize(8 * GIB),
-        description="Host memory for running requests' embeddings, counting the engine's copies.",
+        description="Host memory for the embeddings that are staged for the engine. "
+        "Further ones wait their turn.",
+    )
+    embedding_timeout: float = Field(
+        600,
+        gt=0,
+        description="Seconds that a request may wait in a decoder with no embedding arriving.",
     )
 
 

@@ -1,19 +1,21 @@
-"""One request's choices, each a Generate call to a decoder."""
+"""One request's Generate call: its tokens, and the units that the decoder asks for meanwhile."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
+from chiasm.concurrency import Backlog, Tasks
 from chiasm.errors import RequestError, Unavailable
 from chiasm.gateway import metrics
+from chiasm.gateway.events import Delta, Event, Finished, Started
 from chiasm.gateway.job import Job, Output, Result, Visit
 from chiasm.gateway.media import RequestMedia
 from chiasm.gateway.model import ServedModel
 from chiasm.gateway.output.choice import ChoiceReader
 from chiasm.gateway.prompt.tokens import PromptTokens
-from chiasm.rpc import wire
-from chiasm.rpc.pool import Peer
+from chiasm.rpc.pool import Peer, Pool
 from chiasm.rpc.streams import ClientStream, open_stream
 from chiasm.v1 import decoder_pb2 as pb
 from chiasm.v1.decoder_pb2_grpc import DecoderServiceStub
@@ -21,8 +23,6 @@ from chiasm.v1.decoder_pb2_grpc import DecoderServiceStub
 Stream: TypeAlias = ClientStream[pb.GenerateRequest, pb.GenerateResponse]
 # Takes the result so far, and what has just been added to it.
 Listener: TypeAlias = Callable[[Result, Output], Awaitable[None]]
-
-SEED_RANGE = 2**63
 
 
 class StreamInterrupted(RequestError):
@@ -40,74 +40,126 @@ class Generation:
     media: RequestMedia
     fingerprint: str
     visit: Visit
-    listener: Listener | None
-    result: Result = field(init=False)
+    # Whether Deltas are yielded. Without them, another decoder can start over unseen.
+    streamed: bool
     _began: float = field(default_factory=time.perf_counter)
-    _has_tokens: bool = False
+    _started: bool = False
 
-    def __post_init__(self) -> None:
-        choices = [Output(index) for index in range(self.job.num_choices)]
-        self.result = Result(self.tokens.token_ids, choices)
+    async def events(self, decoders: Pool, peers: Sequence[Peer]) -> AsyncGenerator[Event, None]:
+        """From the first of the peers that is neither overloaded nor lost."""
+        for attempt in decoders.attempts(peers):
+            with attempt as peer:
+                try:
+                    async with aclosing(self._call(peer)) as events:
+                        async for event in events:
+                            yield event
+                    return
+                except Unavailable as error:
+                    if self.streamed and self._started:
+                        raise StreamInterrupted(error.message) from None
+                    raise
 
-    async def run_choice(self, index: int, peer: Peer) -> None:
-        """May be called again with another peer after it raised Unavailable or Overloaded."""
-        self.result.choices[index] = choice = Output(index)
+    async def _call(self, peer: Peer) -> AsyncGenerator[Event, None]:
+        indices = range(self.job.num_choices)
+        result = Result(self.tokens.token_ids, [Output(index) for index in indices])
+        readers = {index: ChoiceReader(self.model.tokenizer, self.job, index) for index in indices}
+        heard_at: dict[int, float] = {}  # by choice
+        method = peer.stub(DecoderServiceStub).Generate
+        writes_later = bool(self.tokens.spans) or len(indices) > 1
         stream: Stream
-        with open_stream("decoder", peer.stub(DecoderServiceStub).Generate) as stream:
-            await stream.write(pb.GenerateRequest(start=self._start(index)))
-            reply = await stream.read()
-            if reply.HasField("missing"):
-                await self._supply(stream, list(reply.missing.unit_keys))
-                reply = await stream.read()
-            self._note_first_tokens(reply.tokens)
-            try:
-                await self._relay(stream, reply.tokens, choice)
-            except Unavailable as error:
-                if self.listener:
-                    raise StreamInterrupted(error.message) from None
-                raise
+        with open_stream("decoder", method, caller_closes=writes_later) as stream:
+            async with Tasks(stream.fail) as tasks:
+                # Every write is a task, so that a refusal is read even while one is held up.
+                tasks.start(stream.write(pb.GenerateRequest(start=self._start())))
+                supplier = _Supplier(stream, self.media, tasks)
+                while readers:
+                    reply = await stream.read()
+                    if not reply.HasField("tokens"):
+                        supplier.answer(reply)
+                        continue
+                    tokens, now = reply.tokens, time.perf_counter()
+                    if not heard_at:
+                        result.num_cached_tokens = tokens.num_cached_tokens
+                    if not self._started:
+                        self._note_first_token()
+                        yield Started(result.prompt_token_ids, result.num_cached_tokens)
+                    if (index := tokens.choice) not in readers:  # sent before it was stopped
+                        continue
+                    if index in heard_at:
+                        metrics.INTER_TOKEN_SECONDS.observe(now - heard_at[index])
+                    heard_at[index] = now
+                    output = readers[index].read(tokens)
+                    if output.finish_reason:
+                        del readers[index]
+                        if readers and not tokens.finish_reason:  # a stop string has ended it
+                            tasks.start(stream.write(pb.GenerateRequest(stop_choice=index)))
+                    result.choices[index].extend(self._to_keep(output))
+                    if self.streamed:
+                        yield Delta(output, result)
+        metrics.TOKENS.labels("prompt").inc(len(result.prompt_token_ids))
+        metrics.TOKENS.labels("cached").inc(result.num_cached_tokens)
+        metrics.TOKENS.labels("completion").inc(result.num_completion_tokens)
+        yield Finished(result)
 
-    def _start(self, index: int) -> pb.GenerateStart:
+    def _start(self) -> pb.GenerateStart:
         start = pb.GenerateStart(
             token_ids=self.tokens.token_ids,
             fingerprint=self.fingerprint,
             cache_salt=self.job.prompt.cache_salt,
-            sampling=self.job.sampling,
+            sampling=self.job.sampling.message(),
+            num_choices=self.job.num_choices,
+            on_demand=True,
         )
-        if index and start.sampling.HasField("seed"):  # or all choices would be the same
-            start.sampling.seed = (start.sampling.seed + index) % SEED_RANGE
         keys = (key for item in self.media.items for key in item.unit_keys)
-        for key, (offset, num_rows) in zip(keys, self.tokens.spans, strict=True):
-            inline = key in self.media.inline
-            start.spans.add(unit_key=key, offset=offset, num_rows=num_rows, inline=inline)
+        places = zip(keys, self.tokens.spans, self.tokens.units, strict=True)
+        for key, (offset, num_rows), shape in places:
+            grid = self.model.family.media.grid(shape)
+            start.spans.add(
+                unit_key=key,
+                offset=offset,
+                num_rows=num_rows,
+                grid_rows=grid.rows,
+                grid_columns=grid.columns,
+                inline=key in self.media.inline,
+                encoding=self.media.is_encoding(key),
+            )
         return start
 
-    async def _supply(self, stream: Stream, keys: list[bytes]) -> None:
-        await self.media.recover(keys)
-        for key in keys:
-            for chunk in wire.tensor_chunks(key, self.media.inline[key]):
-                await stream.write(pb.GenerateRequest(tensor=chunk))
+    def _note_first_token(self) -> None:
+        self._started = True
+        self.media.note_prefilled(self._began)
+        kind = "media" if self.tokens.spans else "text"
+        metrics.FIRST_TOKEN_SECONDS.labels(kind).observe(time.perf_counter() - self.visit.arrived)
 
-    def _note_first_tokens(self, tokens: pb.Tokens) -> None:
-        if not self._has_tokens:
-            self._has_tokens, now = True, time.perf_counter()
-            self.result.num_cached_tokens = tokens.num_cached_tokens
-            self.visit.spent("prefill", now - self._began)
-            kind = "media" if self.tokens.spans else "text"
-            metrics.FIRST_TOKEN_SECONDS.labels(kind).observe(now - self.visit.arrived)
+    def _to_keep(self, output: Output) -> Output:
+        """Log-probabilities that a stream has passed on are too large to keep as well."""
+        return replace(output, logprobs=[]) if self.streamed and output.logprobs else output
 
-    async def _relay(self, stream: Stream, tokens: pb.Tokens, choice: Output) -> None:
-        reader = ChoiceReader(self.model.tokenizer, self.job, choice.index)
-        while True:
-            arrived = time.perf_counter()
-            output = reader.read(tokens)
-            # Log-probabilities that a listener has passed on are too large to keep as well.
-            choice.extend(
-                replace(output, logprobs=[]) if self.listener and output.logprobs else output
-            )
-            if self.listener:
-                await self.listener(self.result, output)
-            if output.finish_reason:
-                return
-            tokens = (await stream.read()).tokens
-            metrics.INTER_TOKEN_SECONDS.observe(time.perf_counter() - arrived)
+
+class _Supplier:
+    """Answers a decoder's questions about units in the background, so that its tokens flow on."""
+
+    def __init__(self, stream: Stream, media: RequestMedia, tasks: Tasks) -> None:
+        self._stream = stream
+        self._media = media
+        self._tasks = tasks
+        self._missing: Backlog[bytes] | None = None
+
+    def answer(self, question: pb.GenerateResponse) -> None:
+        for key in question.wanted.unit_keys:
+            self._tasks.start(self._send_ready(key))
+        for key in question.missing.unit_keys:
+            if self._missing is None:
+                self._missing = Backlog()
+                self._tasks.start(self._send_tensors(self._missing))
+            self._missing.add(key)
+
+    async def _send_ready(self, key: bytes) -> None:
+        await self._media.make_ready(key)
+        await self._stream.write(pb.GenerateRequest(ready=key))
+
+    async def _send_tensors(self, missing: Backlog[bytes]) -> None:
+        while keys := await missing.take():
+            async with aclosing(self._media.tensors(keys)) as chunks:
+                async for chunk in chunks:
+                    await self._stream.write(pb.GenerateRequest(tensor=chunk))

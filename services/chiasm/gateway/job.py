@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from chiasm.budget import Hold
 from chiasm.gateway import metrics
+from chiasm.gateway.sampling import SamplingParams
 from chiasm.models.markup import ThoughtFormat, ToolFormat
-from chiasm.v1.decoder_pb2 import Sampling
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Media:
     url: str
     low_detail: bool
     param: str  # where it stands in the client's request
+    answered: bool = False  # a turn of the model's follows it
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,15 @@ class OutputRules:
 
 @dataclass(frozen=True)
 class Job:
+    """A request, whichever API it came by. Nothing changes it once it has been parsed."""
+
     prompt: Prompt
-    sampling: Sampling
+    sampling: SamplingParams  # a Sampling message is taken too
     output: OutputRules
     num_choices: int = 1
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sampling", SamplingParams.of(self.sampling))
 
 
 @dataclass

@@ -34,14 +34,17 @@ async def run(settings: GatewaySettings) -> None:
     stop = stop_signal()
     preprocessors = Pool(
         settings.preprocessor_peers,
-        DescribeResponse(role="preprocessor", config_id=model.config_id),
+        DescribeResponse(role="preprocessor", config_id=model.config_id, on_demand=True),
     )
     decoders = Pool(
         settings.decoder_peers,
         DescribeResponse(
-            role="decoder", config_id=model.config_id, tokenizer_id=model.tokenizer_id
+            role="decoder",
+            config_id=model.config_id,
+            tokenizer_id=model.tokenizer_id,
+            on_demand=True,
         ),
-        alike=("fingerprint", "weights_id", "max_model_len"),
+        alike=("fingerprint", "weights_id"),
     )
     admission = Admission(settings)
     app = build_app(Pipeline(model, preprocessors, decoders), admission, settings.merge_metrics)

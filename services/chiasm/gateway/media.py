@@ -1,123 +1,222 @@
-"""One request's media, through the preprocessors."""
+"""One request's media: planned, cut into units, and encoded when they are new or wanted."""
 
 import asyncio
 import json
+import logging
 import random
-from collections.abc import Awaitable, Callable, Collection, Sequence
-from typing import TypeAlias
+import time
+from collections.abc import AsyncGenerator, Collection, Iterable, Sequence
+from contextlib import AsyncExitStack, aclosing, suppress
+from typing import Any, Self
 
-from chiasm.concurrency import off_loop
-from chiasm.errors import RequestError
-from chiasm.gateway.job import Media, Prompt, Visit
+from chiasm.concurrency import Backlog, Tasks
+from chiasm.errors import MediaChanged, Overloaded, RequestError, Unavailable, UpstreamUnavailable
+from chiasm.gateway.inline import InlineEmbeddings
+from chiasm.gateway.job import Prompt, Visit
+from chiasm.gateway.prepare import Replies, prepare
 from chiasm.rpc import wire
-from chiasm.rpc.pool import Peer, Pool
-from chiasm.rpc.streams import CHUNK_BYTES, ClientStream, open_stream
-from chiasm.units import Embedding, Layout
+from chiasm.rpc.pool import Pool
+from chiasm.units import Layout
 from chiasm.v1 import preprocessor_pb2 as pb
 from chiasm.v1.common_pb2 import TensorChunk
 from chiasm.v1.peer_pb2 import DescribeResponse
-from chiasm.v1.preprocessor_pb2_grpc import PreprocessorServiceStub
 
-Stream: TypeAlias = ClientStream[pb.PrepareRequest, pb.PrepareResponse]
-# Sees the layouts before any pixel is decoded, and says whether to go on.
-Approval: TypeAlias = Callable[[list[Layout]], Awaitable[bool]]
+log = logging.getLogger(__name__)
 
-KINDS = {"image": pb.MEDIA_KIND_IMAGE, "video": pb.MEDIA_KIND_VIDEO}
+# A file's units are wanted at nearly the same time, and one call decodes it once for them all.
+GATHER_WANTED_S = 0.01
+RETRY_INTERVAL_S = 0.2
+GONE_PATIENCE_S = 5  # for a preprocessor to come back
 
 
 class RequestMedia:
+    """Use it in an `async with` block, whose end cancels whatever is still being encoded."""
+
     def __init__(self, pool: Pool, prompt: Prompt, decoder: DescribeResponse, visit: Visit) -> None:
         self._pool = pool
         self._prompt = prompt
         self._decoder = decoder
         self._visit = visit
-        self._repairing = asyncio.Lock()
+        self._layouts: list[Layout] = []
+        self._first_call: Replies = prepare(pool, self._start(), [(m, b"") for m in prompt.media])
+        self._tasks = Tasks(lambda error: log.error("encoding failed", exc_info=error))
+        self._cleanup = AsyncExitStack()
+        # The units that this request has had encoded, or is waiting for. None means success.
+        self._outcomes: dict[bytes, asyncio.Future[RequestError | None]] = {}
+        self._lost = Backlog[bytes]()  # wanted, and not yet sent for
+        self._encoded: set[bytes] = set()
+        self._stage_seconds: dict[str, float] = {}
+        self._last_ready_at = 0.0
         self.items: Sequence[pb.PreparedItem] = ()
-        self.inline: dict[bytes, Embedding] = {}  # the embeddings that the cache could not carry
+        self.inline = InlineEmbeddings(visit.held_bytes)
 
-    async def prepare(self, approve: Approval) -> None:
-        result = await self._call([(media, b"") for media in self._prompt.media], (), approve)
-        self.items = result.items
-        self._visit.num_cached_units += result.num_cached_units
-        self._visit.num_encoded_units += result.num_encoded_units
+    async def __aenter__(self) -> Self:
+        self._cleanup.push_async_callback(self._first_call.aclose)
+        await self._cleanup.enter_async_context(self._tasks)
+        return self
 
-    async def recover(self, keys: Collection[bytes]) -> None:
-        """Makes sure that `inline` holds these units. Evicted ones are encoded again."""
-        async with self._repairing:  # several choices may miss the same units
-            lost = set(keys) - self.inline.keys()
-            wanted, sources = set(lost), []
-            for media, item in zip(self._prompt.media, self.items, strict=True):
-                if not wanted.isdisjoint(item.unit_keys):
-                    wanted.difference_update(item.unit_keys)
-                    sources.append((media, item.source_key))
-            if lost:
-                await self._call(sources, lost, None)
-            if not lost <= self.inline.keys():
-                raise RequestError("An evicted embedding could not be made again.")
+    async def __aexit__(self, *failure: object) -> None:
+        await self._cleanup.aclose()
 
-    async def _call(
-        self,
-        sources: Sequence[tuple[Media, bytes]],
-        repairs: Collection[bytes],
-        approve: Approval | None,
-    ) -> pb.PrepareResult:
-        urls = await off_loop(
-            sum(len(media.url) for media, _ in sources),
-            lambda: [media.url.encode() for media, _ in sources],
-        )
-        start = pb.PrepareStart(
+    async def plan(self) -> list[Layout]:
+        """Has the files fetched and measured. No pixel is decoded yet."""
+        if self._prompt.media:
+            self._layouts = _read_plan(await anext(self._first_call))
+        return self._layouts
+
+    async def cut(self) -> None:
+        """Returns once every unit's key is known. New units are then on their way to encoders."""
+        if not self._prompt.media:
+            return
+        while not (reply := await anext(self._first_call)).HasField("keys"):
+            if reply.HasField("plan") and _read_plan(reply) != self._layouts:
+                raise MediaChanged("A URL's content changed during the request.")
+            self._note(reply)
+        self._note(reply)
+        self.items, self._stage_seconds = reply.keys.items, dict(reply.keys.stage_seconds)
+        new_keys = [key for key in reply.keys.encoding_unit_keys if key not in self._outcomes]
+        self._expect(new_keys)
+        self._tasks.start(self._follow_first_call(new_keys))
+        self._tasks.start(self._encode_lost())
+
+    def is_encoding(self, key: bytes) -> bool:
+        return key in self._outcomes and not self._outcomes[key].done()
+
+    async def make_ready(self, key: bytes) -> None:
+        """Returns once the unit has been encoded, and has that done if it is not under way."""
+        if key in self._outcomes and await asyncio.shield(self._outcomes[key]) is None:
+            return
+        if not self.is_encoding(key):
+            self._expect([key])
+            self._lost.add(key)
+        if error := await asyncio.shield(self._outcomes[key]):
+            raise error.detached()
+
+    async def tensors(self, keys: Collection[bytes]) -> AsyncGenerator[TensorChunk, None]:
+        """These units' embeddings, for a decoder that cannot get them from the cache."""
+        lost = set(keys)
+        for key in keys:
+            if chunks := self.inline.get(key):
+                lost.remove(key)
+                for chunk in chunks:
+                    yield chunk
+                self.inline.let_go(key)
+        if not lost:
+            return
+        async with aclosing(self._call_again(lost, repair_unit_keys=lost)) as replies:
+            async for reply in replies:
+                if reply.HasField("tensor"):
+                    yield reply.tensor
+                elif reply.HasField("keys"):
+                    self._note(reply)
+
+    def note_prefilled(self, began: float) -> None:
+        """Records the stages of a prefill that began then. Since it overlaps the encoding,
+        "prefill" is the part that came after the last embedding."""
+        self.inline.let_go_of_all()
+        overlap_s = max(0, self._last_ready_at - began)
+        if self._stage_seconds:
+            self._stage_seconds["encode"] += overlap_s
+        self._stage_seconds["prefill"] = time.perf_counter() - began - overlap_s
+        for stage in ("fetch", "preprocess", "encode", "prefill"):
+            if stage in self._stage_seconds:
+                self._visit.spent(stage, self._stage_seconds[stage])
+        keys = {key for item in self.items for key in item.unit_keys}
+        self._visit.num_cached_units += len(keys - self._encoded)
+        self._visit.num_encoded_units += len(self._encoded)
+
+    async def _follow_first_call(self, keys: Collection[bytes]) -> None:
+        """What this call fails to encode is no loss unless it is wanted, and is then sent for."""
+        try:
+            with suppress(RequestError):
+                async with aclosing(self._first_call) as replies:
+                    while (reply := await anext(replies, None)) and not reply.HasField("plan"):
+                        self._note(reply)
+        finally:
+            self._settle(keys, RequestError("The unit was not encoded."))
+
+    async def _encode_lost(self) -> None:
+        while keys := await self._lost.take(GATHER_WANTED_S):
+            failure = RequestError("An evicted embedding could not be made again.")
+            outcomes = [self._outcomes[key] for key in keys]
+            try:
+                async with aclosing(self._call_again(keys, wanted_unit_keys=keys)) as replies:
+                    async for reply in replies:
+                        self._note(reply)
+            except RequestError as error:
+                failure = error.detached()
+            finally:
+                for outcome in outcomes:
+                    if not outcome.done():
+                        outcome.set_result(failure)
+
+    async def _call_again(self, keys: Collection[bytes], **fields: Any) -> Replies:
+        """Prepares only the files that hold these units. The request has been admitted, so a
+        refusal is waited out. The decoder's --embedding-timeout bounds that."""
+        needed, items = set(keys), []
+        for media, item in zip(self._prompt.media, self.items, strict=True):
+            if not needed.isdisjoint(item.unit_keys):
+                needed.difference_update(item.unit_keys)
+                items.append((media, item.source_key))
+        gone_since = None
+        while True:
+            try:
+                async with aclosing(prepare(self._pool, self._start(**fields), items)) as replies:
+                    async for reply in replies:
+                        if reply.HasField("keys"):
+                            _check_keys(reply.keys, keys)
+                        yield reply
+                return
+            except UpstreamUnavailable:
+                raise
+            except Overloaded:
+                gone_since = None
+            except Unavailable:
+                gone_since = gone_since or time.monotonic()
+                if time.monotonic() - gone_since > GONE_PATIENCE_S:
+                    raise
+            await asyncio.sleep(RETRY_INTERVAL_S * random.uniform(0.5, 1.5))
+
+    def _start(self, **fields: Any) -> pb.PrepareStart:
+        return pb.PrepareStart(
             fingerprint=self._decoder.fingerprint,
             dtype=self._decoder.dtype,
             cache_salt=self._prompt.cache_salt,
-            options_json=json.dumps(self._prompt.media_options),
-            repair_unit_keys=repairs,
+            options_json=json.dumps(dict(self._prompt.media_options)),
+            on_demand=True,
+            **fields,
         )
-        for (media, source_key), url in zip(sources, urls, strict=True):
-            start.items.add(
-                kind=KINDS[media.kind],
-                param=media.param,
-                url_bytes=len(url),
-                low_detail=media.low_detail,
-                expected_source_key=source_key,
-            )
 
-        async def attempt(peer: Peer) -> pb.PrepareResult:
-            stream: Stream
-            with open_stream("preprocessor", peer.stub(PreprocessorServiceStub).Prepare) as stream:
-                await stream.write(pb.PrepareRequest(start=start))
-                await _send_urls(stream, urls)
-                layouts = [wire.read_layout(item) for item in (await stream.read()).plan.layouts]
-                if approve and not await approve(layouts):
-                    return pb.PrepareResult()
-                await stream.write(pb.PrepareRequest(proceed=pb.PrepareProceed()))
-                return await self._receive(stream)
+    def _note(self, reply: pb.PrepareResponse) -> None:
+        match reply.WhichOneof("step"):
+            case "keys":
+                self._encoded.update(reply.keys.encoding_unit_keys)
+            case "ready":
+                self._note_ready(reply.ready)
+            case "tensor":
+                if self.inline.add(reply.tensor):
+                    self._note_ready(reply.tensor.unit_key)
 
-        peers = sorted(self._pool.ready(), key=lambda peer: (peer.num_calls, random.random()))
-        result = await self._pool.call(peers, attempt)
-        for stage, seconds in result.stage_seconds.items():
-            self._visit.spent(stage, seconds)
-        return result
+    def _note_ready(self, key: bytes) -> None:
+        self._last_ready_at = time.perf_counter()
+        if not self.is_encoding(key):
+            self._expect([key])
+        self._settle([key], None)
 
-    async def _receive(self, stream: Stream) -> pb.PrepareResult:
-        async def read_chunk() -> TensorChunk:
-            return (await stream.read()).tensor
+    def _expect(self, keys: Iterable[bytes]) -> None:
+        for key in keys:
+            self._outcomes[key] = asyncio.get_running_loop().create_future()
 
-        while (reply := await stream.read()).HasField("tensor"):
-            key, spec = reply.tensor.unit_key, wire.tensor_spec(reply.tensor)
-            if key not in self.inline:
-                self._visit.held_bytes.grow(spec.num_bytes)
-            self.inline[key] = await wire.read_tensor(reply.tensor, spec, read_chunk)
-        return reply.result
+    def _settle(self, keys: Iterable[bytes], outcome: RequestError | None) -> None:
+        for key in filter(self.is_encoding, keys):
+            self._outcomes[key].set_result(outcome)
 
 
-async def _send_urls(stream: Stream, urls: Sequence[bytes]) -> None:
-    """Small URLs share a message, since each message costs a turn of both event loops."""
-    pending = b""
-    for url in urls:
-        for begin in range(0, len(url), CHUNK_BYTES):
-            pending += url[begin : begin + CHUNK_BYTES]
-            if len(pending) >= CHUNK_BYTES:
-                await stream.write(pb.PrepareRequest(url_chunk=pending))
-                pending = b""
-    if pending:
-        await stream.write(pb.PrepareRequest(url_chunk=pending))
+def _read_plan(reply: pb.PrepareResponse) -> list[Layout]:
+    return [wire.read_layout(layout) for layout in reply.plan.layouts]
+
+
+def _check_keys(cut: pb.PrepareKeys, expected: Collection[bytes]) -> None:
+    """Preprocessors of two releases may give one file different pixels."""
+    if not {key for item in cut.items for key in item.unit_keys}.issuperset(expected):
+        raise MediaChanged("A file gave other pixels when it was decoded again.")

@@ -1,14 +1,13 @@
-"""A request's way through the services: prepare media, tokenise, generate."""
+"""A request's way through the services: plan, tokenise, generate."""
 
-from collections.abc import Sequence
-from contextlib import suppress
-from functools import partial
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing, suppress
 
 from grpc.aio import AioRpcError
 
 from chiasm.cache.keys import digest
-from chiasm.concurrency import gather, off_loop
-from chiasm.gateway import metrics
+from chiasm.concurrency import off_loop
+from chiasm.gateway.events import Delta, Event, Finished
 from chiasm.gateway.generation import Generation, Listener
 from chiasm.gateway.job import Job, Prompt, Result, Visit
 from chiasm.gateway.media import RequestMedia
@@ -30,6 +29,43 @@ class Pipeline:
         self._preprocessors = preprocessors
         self._decoders = decoders
 
+    async def generate(
+        self, job: Job, visit: Visit, *, streamed: bool = True
+    ) -> AsyncGenerator[Event, None]:
+        """Closing the generator cancels the job in every service."""
+        prompt, decoder = job.prompt, self._longest_context()
+        answer_tokens = max(1, job.sampling.max_tokens or 0, job.sampling.min_tokens)
+        async with RequestMedia(self._preprocessors, prompt, decoder, visit) as media:
+            layouts = await media.plan()
+            tokens = await self._tokenize(prompt, layouts, decoder.max_model_len)
+            check_fit(prompt, tokens, answer_tokens, decoder.max_model_len)
+            await media.cut()
+            peers = self._rank_decoders(prompt, media, len(tokens.token_ids) + answer_tokens)
+            generation = Generation(
+                self.model, job, tokens, media, decoder.fingerprint, visit, streamed
+            )
+            async with aclosing(generation.events(self._decoders, peers)) as events:
+                async for event in events:
+                    yield event
+
+    async def run(self, job: Job, visit: Visit, listener: Listener | None = None) -> Result:
+        """The job's result. A listener also hears each Delta."""
+        async with aclosing(self.generate(job, visit, streamed=listener is not None)) as events:
+            async for event in events:
+                match event:
+                    case Delta(output, so_far) if listener:
+                        await listener(so_far, output)
+                    case Finished():
+                        result = event.result
+        return result
+
+    async def token_ids(self, prompt: Prompt, visit: Visit) -> list[int]:
+        """The prompt's tokens, from files' headers alone: nothing is decoded or encoded."""
+        decoder = self._longest_context()
+        async with RequestMedia(self._preprocessors, prompt, decoder, visit) as media:
+            layouts = await media.plan()
+        return (await self._tokenize(prompt, layouts, decoder.max_model_len)).token_ids
+
     def check_ready(self) -> None:
         """Once started, text can be served without preprocessors, so only decoders count."""
         self.decoder_description()
@@ -37,10 +73,8 @@ class Pipeline:
             raise self._preprocessors.unavailable()
 
     def decoder_description(self) -> DescribeResponse:
-        """The pool admits only decoders that agree on everything that matters here."""
-        if not (ready := self._decoders.ready()):
-            raise self._decoders.unavailable()
-        return ready[0].description
+        """That of the decoder with the shortest context, so that it holds for all of them."""
+        return self._by_context()[0]
 
     async def encoder_device(self) -> str | None:
         """Asked anew, since encoders may have joined the preprocessor after it joined us."""
@@ -49,54 +83,26 @@ class Pipeline:
                 return (await peer.describe()).encoder_device or None
         return None
 
-    async def run(self, job: Job, visit: Visit, listener: Listener | None = None) -> Result:
-        decoder = self.decoder_description()
-        media = RequestMedia(self._preprocessors, job.prompt, decoder, visit)
-        wanted = max(1, job.sampling.max_tokens, job.sampling.min_tokens)
-        tokens = await self._tokenize(job.prompt, media, decoder.max_model_len, wanted)
+    def _longest_context(self) -> DescribeResponse:
+        return self._by_context()[-1]
 
-        generation = Generation(
-            self.model, job, tokens, media, decoder.fingerprint, visit, listener
-        )
-
-        async def choose(index: int) -> None:
-            peers = self._rank_decoders(job.prompt, media)
-            await self._decoders.call(peers, partial(generation.run_choice, index))
-
-        await gather(map(choose, range(job.num_choices)))
-        result = generation.result
-        metrics.TOKENS.labels("prompt").inc(len(tokens.token_ids))
-        metrics.TOKENS.labels("cached").inc(result.num_cached_tokens)
-        metrics.TOKENS.labels("completion").inc(result.num_completion_tokens)
-        return result
-
-    async def token_ids(self, prompt: Prompt, visit: Visit) -> list[int]:
-        """The prompt's tokens, from files' headers alone: nothing is decoded or encoded."""
-        decoder = self.decoder_description()
-        media = RequestMedia(self._preprocessors, prompt, decoder, visit)
-        return (await self._tokenize(prompt, media, decoder.max_model_len, None)).token_ids
+    def _by_context(self) -> list[DescribeResponse]:
+        """The pool's decoders differ only in their context length, as during an upgrade."""
+        if not (ready := self._decoders.ready()):
+            raise self._decoders.unavailable()
+        return sorted((peer.description for peer in ready), key=lambda d: d.max_model_len)
 
     async def _tokenize(
-        self, prompt: Prompt, media: RequestMedia, context: int, wanted: int | None
+        self, prompt: Prompt, layouts: Sequence[Layout], context: int
     ) -> PromptTokens:
-        """Has the media encoded too, if there is room for an answer of `wanted` tokens."""
-        model, tokens = self.model, PromptTokens([], [])
+        size = len(prompt.content) + sum(len(text) for item in layouts for text in item.texts)
+        arguments = (prompt, layouts, self.model.tokenizer, self.model.family.chat, context)
+        return await off_loop(size * TOKENIZING_COST, tokenize, *arguments)
 
-        async def approve(layouts: Sequence[Layout]) -> bool:
-            nonlocal tokens
-            size = len(prompt.content) + sum(len(text) for item in layouts for text in item.texts)
-            arguments = (prompt, layouts, model.tokenizer, model.family.chat, context)
-            tokens = await off_loop(size * TOKENIZING_COST, tokenize, *arguments)
-            if wanted is not None:
-                check_fit(prompt, tokens, wanted, context)
-            return wanted is not None
-
-        await (media.prepare(approve) if prompt.media else approve([]))
-        return tokens
-
-    def _rank_decoders(self, prompt: Prompt, media: RequestMedia) -> list[Peer]:
-        """First the decoder that holds the conversation's prefix, unless it is far the busiest."""
-        peers = self._decoders.ready()
+    def _rank_decoders(self, prompt: Prompt, media: RequestMedia, num_tokens: int) -> list[Peer]:
+        """Those with room for the tokens. First the one that holds the conversation's prefix,
+        unless it is far the busiest."""
+        peers = [p for p in self._decoders.ready() if p.description.max_model_len >= num_tokens]
         if len(peers) < 2:
             return peers
         first_item = media.items[0].source_key if prompt.opens_with_media else b""

@@ -5,7 +5,7 @@ import random
 import time
 from dataclasses import dataclass
 
-from chiasm.errors import Overloaded, Unavailable
+from chiasm.errors import Overloaded, Unavailable, UpstreamUnavailable
 from chiasm.preprocessor import metrics
 from chiasm.rpc import wire
 from chiasm.rpc.pool import Peer, Pool, by_affinity
@@ -41,25 +41,37 @@ class Encoders:
         metrics.STALLED.set_function(lambda: self._num_stalled)
 
     def admit(self, fingerprint: str) -> int:
-        """Refuses new work that would only wait. Returns the bytes it may have under way."""
+        """Refuses new work that no encoder can do. Returns the bytes it may have under way."""
         if not (peers := self._matching(fingerprint)):
             raise self._unavailable()
-        if self._num_stalled:
-            raise Overloaded("Every encoder's queue is full. Try again shortly.")
         return int(sum(peer.description.max_queued_bytes for peer in peers) * REQUEST_SHARE)
+
+    async def admit_patiently(self, fingerprint: str) -> int:
+        """As `admit`, for a request that is under way: an encoder may be about to return."""
+        deadline = time.monotonic() + GONE_PATIENCE_S
+        while not self._matching(fingerprint):
+            if time.monotonic() > deadline:
+                raise _given_up(self._unavailable())
+            await asyncio.sleep(RETRY_INTERVAL_S)
+        return self.admit(fingerprint)
 
     async def encode(self, order: Order) -> Embedding | None:
         """Returns the embedding if it came inline, and None if it is in the cache."""
-        first_failure = None
+        began, gone_since = time.monotonic(), None
         while True:
             peers = by_affinity(self._matching(order.fingerprint), order.key)
             try:
                 return await self._pool.call(peers, lambda peer: _encode_on(peer, order))
-            except (Overloaded, Unavailable) as error:
-                first_failure = first_failure or time.monotonic()
-                patience_s = FULL_PATIENCE_S if isinstance(error, Overloaded) else GONE_PATIENCE_S
-                if time.monotonic() - first_failure > patience_s:
-                    raise
+            except Overloaded:
+                gone_since = None
+                if time.monotonic() - began > FULL_PATIENCE_S:
+                    raise UpstreamUnavailable(
+                        f"Every encoder's queue stayed full for {FULL_PATIENCE_S} seconds."
+                    ) from None
+            except Unavailable as error:
+                gone_since = gone_since or time.monotonic()
+                if time.monotonic() - gone_since > GONE_PATIENCE_S:
+                    raise _given_up(error) from None
             self._num_stalled += 1
             try:
                 await asyncio.sleep(RETRY_INTERVAL_S * random.uniform(0.5, 1.5))
@@ -80,6 +92,10 @@ class Encoders:
             "No encoder has the decoder's fingerprint. Give both the same weights and dtype.",
             code="fingerprint_mismatch",
         )
+
+
+def _given_up(error: Unavailable) -> UpstreamUnavailable:
+    return UpstreamUnavailable(error.message, code=error.code)
 
 
 async def _encode_on(peer: Peer, order: Order) -> Embedding | None:

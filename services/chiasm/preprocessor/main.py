@@ -49,7 +49,7 @@ async def load(settings: PreprocessorSettings) -> AsyncIterator[Service]:
                 pixel_bytes=Budget(settings.max_pixel_bytes, "max-pixel-bytes"),
             )
             async with encoders.running():
-                description = DescribeResponse(config_id=config_id)
+                description = DescribeResponse(config_id=config_id, on_demand=True)
                 yield Service(
                     description,
                     PreprocessorService(shared).handle,

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
@@ -19,6 +19,7 @@ from chiasm.preprocessor.decoding.jobs import Cut, Measure, Recipe
 from chiasm.preprocessor.decoding.pool import WorkerPool
 from chiasm.preprocessor.encoders import REQUEST_SHARE, Encoders, Order
 from chiasm.preprocessor.fetch import Fetcher
+from chiasm.preprocessor.recent_sources import RecentSources
 from chiasm.preprocessor.settings import PreprocessorOptions
 from chiasm.units import Embedding, Layout, TensorSpec, UnitShape
 from chiasm.v1 import preprocessor_pb2 as pb
@@ -38,6 +39,7 @@ class Resources:
     encoders: Encoders
     backlog_tokens: Budget
     pixel_bytes: Budget
+    recent_sources: RecentSources = field(default_factory=RecentSources)
 
 
 @dataclass(eq=False)
@@ -50,7 +52,9 @@ class Source:
     file: bytes
     layout: Layout = field(init=False)
     unit_keys: list[bytes] = field(default_factory=list)
-    cached: bool = False
+    cached: bool = False  # its unit keys are known, and this call need not encode any of them
+    keys_only: bool = False  # it is cut for its keys, and encoded only when they are wanted
+    is_cut: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Preparation:
@@ -59,18 +63,23 @@ class Preparation:
         shared: Resources,
         start: pb.PrepareStart,
         send_inline: Callable[[bytes, Embedding], Awaitable[None]],
+        send_progress: Callable[[pb.PrepareResponse], Awaitable[None]] | None = None,
     ) -> None:
+        """`send_progress` takes the replies that only an on-demand caller gets."""
         self._shared = shared
         self._start = start
         self._send_inline = send_inline
+        self._send_progress = send_progress
         self._rules = shared.family.media.with_options(json.loads(start.options_json or "{}"))
-        self._repairs = set(start.repair_unit_keys)
+        # The only units to encode, if the call names any.
+        self._asked_for = {*start.wanted_unit_keys, *start.repair_unit_keys}
         self._sources: dict[bytes, Source] = {}
         self._items: list[Source] = []
         self._cached_units: set[bytes] = set()
         self._encoded_units: set[bytes] = set()
-        self._seconds: dict[str, float] = {"fetch": 0, "preprocess": 0, "encode": 0}
-        self._decoded_until = 0.0
+        self._seen_units: set[bytes] = set()
+        self._seconds: dict[str, float] = {"fetch": 0, "preprocess": 0}
+        self._decoding_s = self._decoded_until = 0.0
         # A request queues only as many jobs as there are workers, so another's job comes soon.
         self._worker_turns = asyncio.Semaphore(shared.workers.size)
 
@@ -93,48 +102,77 @@ class Preparation:
 
     async def plan(self) -> list[Layout]:
         """Each item's layout, from the cache or else from the file's header."""
-        store = self._shared.store
         with self._timing("preprocess"):
-            entries = await store.get_sources(list(self._sources))
-            specs = {
-                key: self._spec(shape)
-                for entry in entries.values()
-                for key, shape in zip(entry.unit_keys, entry.layout.units, strict=True)
-            }
-            present = set() if self._repairs else await store.present_units(specs)
+            keys = list(self._sources)
+            entries = self._shared.recent_sources.get(keys)
+            stored = await self._shared.store.get_sources(keys)  # which also renews their expiry
+            for key, entry in stored.items():
+                self._shared.recent_sources.put(key, entry)
+            entries |= stored
+            settled = await self._units_to_leave(entries.values())
             for key, entry in entries.items():
                 source = self._sources[key]
                 source.layout = entry.layout
-                if present.issuperset(entry.unit_keys):
+                if settled.issuperset(entry.unit_keys):
                     source.cached, source.unit_keys = True, list(entry.unit_keys)
                     self._cached_units.update(entry.unit_keys)
             await gather(self._measure(s) for s in self._sources.values() if s.key not in entries)
         return [source.layout for source in self._items]
 
     async def encode(self) -> pb.PrepareResult:
-        """Decodes the files that the cache cannot vouch for, and encodes the units it lacks."""
+        """Cuts the files that the plan has left, and encodes the units that the cache lacks."""
+        shared = self._shared
         pending = [source for source in self._sources.values() if not source.cached]
-        if pending:
-            shared = self._shared
-            in_flight = Budget(shared.encoders.admit(self._start.fingerprint))
-            decoded_ahead = Budget(int(shared.pixel_bytes.capacity * REQUEST_SHARE))
-            num_tokens = sum(source.layout.num_rows for source in pending)
-            most = int(shared.backlog_tokens.capacity * REQUEST_SHARE)
-            # A repair belongs to a request that was admitted already.
-            with shared.backlog_tokens.take(0 if self._repairs else min(num_tokens, most)):
-                began = time.perf_counter()
-                await gather(self._cut(source, decoded_ahead, in_flight) for source in pending)
-                self._seconds["encode"] += time.perf_counter() - began
-        metrics.LOOKUPS.labels("source", "hit").inc(len(self._sources) - len(pending))
-        metrics.LOOKUPS.labels("source", "miss").inc(len(pending))
-        metrics.LOOKUPS.labels("unit", "hit").inc(len(self._cached_units))
-        metrics.LOOKUPS.labels("unit", "miss").inc(len(self._encoded_units))
+        num_tokens = sum(source.layout.num_rows for source in pending if not source.keys_only)
+        if self._asked_for:  # their request was admitted already, and is not refused now
+            in_flight = Budget(await shared.encoders.admit_patiently(self._start.fingerprint))
+            backlog = 0
+        else:
+            in_flight = Budget(shared.encoders.admit(self._start.fingerprint) if num_tokens else 0)
+            backlog = min(num_tokens, int(shared.backlog_tokens.capacity * REQUEST_SHARE))
+        decoded_ahead = Budget(int(shared.pixel_bytes.capacity * REQUEST_SHARE))
+        began = time.perf_counter()
+        with shared.backlog_tokens.take(backlog):
+            cuts = [self._cut(source, decoded_ahead, in_flight) for source in pending]
+            await gather([*cuts, self._announce_keys(pending, began)])
         return pb.PrepareResult(
-            items=[pb.PreparedItem(source_key=s.key, unit_keys=s.unit_keys) for s in self._items],
+            items=self._prepared_items(),
             num_cached_units=len(self._cached_units),
             num_encoded_units=len(self._encoded_units),
-            stage_seconds=self._seconds,
+            stage_seconds=self._stage_seconds(pending, began),
         )
+
+    async def _units_to_leave(self, entries: Iterable[SourceEntry]) -> set[bytes]:
+        """The known files' units that this call does not encode."""
+        specs = {
+            key: self._spec(shape)
+            for entry in entries
+            for key, shape in zip(entry.unit_keys, entry.layout.units, strict=True)
+        }
+        if self._asked_for:
+            return set()
+        if self._start.on_demand:  # the caller asks again if the engine wants one that is gone
+            return set(specs)
+        return await self._shared.store.present_units(specs)
+
+    async def _announce_keys(self, pending: Sequence[Source], began: float) -> None:
+        for source in pending:
+            await source.is_cut.wait()
+        if not self._asked_for:
+            metrics.LOOKUPS.labels("source", "hit").inc(len(self._sources) - len(pending))
+            metrics.LOOKUPS.labels("source", "miss").inc(len(pending))
+            metrics.LOOKUPS.labels("unit", "hit").inc(len(self._cached_units))
+        metrics.LOOKUPS.labels("unit", "miss").inc(len(self._encoded_units))
+        if self._send_progress:
+            keys = pb.PrepareKeys(
+                items=self._prepared_items(),
+                encoding_unit_keys=self._encoded_units,
+                stage_seconds=self._stage_seconds(pending, began),
+            )
+            await self._send_progress(pb.PrepareResponse(keys=keys))
+
+    def _prepared_items(self) -> list[pb.PreparedItem]:
+        return [pb.PreparedItem(source_key=s.key, unit_keys=s.unit_keys) for s in self._items]
 
     async def _load(self, item: pb.MediaItem, url: memoryview, hold: Hold) -> Source:
         options, start = self._shared.options, self._start
@@ -151,7 +189,10 @@ class Preparation:
         key = await off_loop(len(file), source_key, start.fingerprint, start.cache_salt, how, file)
         if item.expected_source_key and key != item.expected_source_key:
             raise MediaChanged(f"{item.param}: The URL's content changed during the request.")
-        return self._sources.setdefault(key, Source(key, item.param, recipe, file))
+        source = self._sources.setdefault(key, Source(key, item.param, recipe, file))
+        if item.answered and start.on_demand and not self._asked_for:
+            source.keys_only = True
+        return source
 
     async def _measure(self, source: Source) -> None:
         def take(layout: Layout, _: memoryview) -> None:
@@ -164,54 +205,82 @@ class Preparation:
     async def _cut(self, source: Source, decoded_ahead: Budget, in_flight: Budget) -> None:
         """Each unit sets off for an encoder as soon as the worker has cut it."""
         shared, start, shapes = self._shared, self._start, source.layout.units
-        job = Cut(source.recipe, source.layout, start.fingerprint, start.cache_salt)
-        num_bytes = sum(shape.num_bytes for shape in shapes)
+        job = Cut(
+            source.recipe, source.layout, start.fingerprint, start.cache_salt, source.keys_only
+        )
+        num_bytes = 0 if source.keys_only else sum(shape.num_bytes for shape in shapes)
+
+        async def look_up(key: bytes, shape: UnitShape, pixels: memoryview) -> None:
+            if await self._must_encode(key, shape):
+                encodings.create_task(self._encode(key, shape, pixels, in_flight))
+
+        def take(key: bytes, pixels: memoryview) -> None:
+            shape = shapes[len(source.unit_keys)]
+            source.unit_keys.append(key)
+            if not source.keys_only:
+                look_ups.create_task(look_up(key, shape, pixels))
+
         with (
             _blaming(source.param),
             await decoded_ahead.wait_for(min(num_bytes, decoded_ahead.capacity)),
             await shared.pixel_bytes.wait_for(num_bytes),
         ):
-            async with task_group() as units:
-
-                def take(key: bytes, pixels: memoryview) -> None:
-                    shape = shapes[len(source.unit_keys)]
-                    source.unit_keys.append(key)
-                    units.create_task(self._encode(key, shape, pixels, in_flight))
-
-                async with self._worker_turns:
+            async with task_group() as encodings:
+                async with task_group() as look_ups, self._worker_turns:
                     began = time.perf_counter()
                     await shared.workers.run(job, source.file, take)
-                self._note_decoding(began)
+                    self._note_decoding(began)
                 metrics.DECODED.labels(source.recipe.kind).inc()
-        await shared.store.put_source(source.key, SourceEntry(source.layout, (*source.unit_keys,)))
+                entry = SourceEntry(source.layout, tuple(source.unit_keys))
+                shared.recent_sources.put(source.key, entry)
+                await shared.store.put_source(source.key, entry)
+                source.is_cut.set()
+
+    async def _must_encode(self, key: bytes, shape: UnitShape) -> bool:
+        """True once for each distinct unit that this call has to send to an encoder."""
+        if key in self._seen_units or key in self._cached_units:
+            return False
+        if self._asked_for and key not in self._asked_for:
+            return False
+        self._seen_units.add(key)  # before any wait, so that an equal tile stops above
+        repairing = bool(self._start.repair_unit_keys)
+        if not repairing and await self._shared.store.present_units({key: self._spec(shape)}):
+            self._cached_units.add(key)
+            if self._asked_for:
+                await self._announce_ready(key)
+            return False
+        self._encoded_units.add(key)
+        return True
 
     async def _encode(
         self, key: bytes, shape: UnitShape, pixels: memoryview, in_flight: Budget
     ) -> None:
-        spec = self._spec(shape)
-        if key in self._cached_units or key in self._encoded_units:
-            return
-        if self._repairs and key not in self._repairs:
-            return
-        self._encoded_units.add(key)  # before any wait, so that an equal tile stops above
-        if not self._repairs and await self._shared.store.present_units({key: spec}):
-            self._encoded_units.remove(key)
-            self._cached_units.add(key)
-            return
-        order = Order(self._start.fingerprint, key, shape, spec, pixels, bool(self._repairs))
+        spec, inline = self._spec(shape), bool(self._start.repair_unit_keys)
+        order = Order(self._start.fingerprint, key, shape, spec, pixels, inline)
         with await in_flight.wait_for(min(shape.num_bytes + spec.num_bytes, in_flight.capacity)):
             if embedding := await self._shared.encoders.encode(order):
                 await self._send_inline(key, embedding)
+            else:
+                await self._announce_ready(key)
+
+    async def _announce_ready(self, key: bytes) -> None:
+        if self._send_progress:
+            await self._send_progress(pb.PrepareResponse(ready=key))
 
     def _spec(self, shape: UnitShape) -> TensorSpec:
         return TensorSpec(shape.num_rows, self._shared.family.embedding_width, self._start.dtype)
 
     def _note_decoding(self, began: float) -> None:
-        """Moves the time in which some file was being decoded from "encode" to "preprocess"."""
+        """Adds to the time in which at least one file was being decoded."""
         now = time.perf_counter()
-        seconds, self._decoded_until = now - max(began, self._decoded_until), now
-        self._seconds["preprocess"] += seconds
-        self._seconds["encode"] -= seconds
+        self._decoding_s += now - max(began, self._decoded_until)
+        self._decoded_until = now
+
+    def _stage_seconds(self, pending: Sequence[Source], began: float) -> dict[str, float]:
+        """Of the time since `began`, what was not spent decoding was spent on the encoders."""
+        encoding_s = time.perf_counter() - began - self._decoding_s if pending else 0
+        preprocess_s = self._seconds["preprocess"] + self._decoding_s
+        return self._seconds | {"preprocess": preprocess_s, "encode": encoding_s}
 
     @contextmanager
     def _timing(self, stage: str) -> Iterator[None]:

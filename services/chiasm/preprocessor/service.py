@@ -3,7 +3,7 @@
 import asyncio
 from typing import TypeAlias
 
-from chiasm.budget import Budget
+from chiasm.budget import Budget, Hold
 from chiasm.errors import InvalidRequest
 from chiasm.preprocessor.preparation import Preparation, Resources
 from chiasm.rpc import wire
@@ -24,18 +24,34 @@ class PreprocessorService:
         start = (await stream.read("start")).start
         if start.dtype not in DTYPE_BYTES:
             raise InvalidRequest(f"The dtype must be one of {', '.join(DTYPE_BYTES)}.")
-        one_tensor_at_a_time = asyncio.Lock()
+        one_reply_at_a_time = asyncio.Lock()  # nothing may come between a tensor's chunks
 
         async def send_inline(key: bytes, embedding: Embedding) -> None:
-            async with one_tensor_at_a_time:
+            async with one_reply_at_a_time:
                 for chunk in wire.tensor_chunks(key, embedding):
                     await stream.write(pb.PrepareResponse(tensor=chunk))
 
-        preparation = Preparation(self._shared, start, send_inline)
+        async def send_progress(reply: pb.PrepareResponse) -> None:
+            async with one_reply_at_a_time:
+                await stream.write(reply)
+
+        preparation = Preparation(
+            self._shared, start, send_inline, send_progress if start.on_demand else None
+        )
         url_bytes = sum(item.url_bytes for item in start.items)
-        with self._requests.take(1), self._media_bytes.take(url_bytes) as hold:
+        with (
+            await _admit(self._requests, 1, start),
+            await _admit(self._media_bytes, url_bytes, start) as hold,
+        ):
             await preparation.load(await stream.read_bytes("url_chunk", url_bytes), hold)
             layouts = map(wire.layout_message, await preparation.plan())
             await stream.write(pb.PrepareResponse(plan=pb.PreparePlan(layouts=layouts)))
             await stream.read("proceed")
             await stream.write(pb.PrepareResponse(result=await preparation.encode()))
+
+
+async def _admit(budget: Budget, amount: int, start: pb.PrepareStart) -> Hold:
+    """A call for single units belongs to a request that is under way, so it waits its turn."""
+    if start.wanted_unit_keys or start.repair_unit_keys:
+        return await budget.wait_for(amount)
+    return budget.take(amount)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections import Counter as Tally
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, suppress
 from typing import Any, Literal, TypeVar
 
 import grpc
@@ -96,25 +96,48 @@ class Pool:
 
     def unavailable(self) -> Unavailable:
         if any(peer.state == "mismatched" for peer in self._peers.values()):
-            return Unavailable(f"No {self.role} is ready with this model; some hold another.")
+            return Unavailable(
+                f"No {self.role} is ready with this model; some hold another, or are too old."
+            )
         return Unavailable(f"No {self.role} is ready.")
 
-    async def call(self, peers: Sequence[Peer], attempt: Callable[[Peer], Awaitable[T]]) -> T:
-        """Tries the peers in order, until one is neither overloaded nor lost."""
+    def attempts(self, peers: Sequence[Peer]) -> Iterator[AbstractContextManager[Peer]]:
+        """One attempt for each peer in order, and then the error of them all:
+
+            for attempt in pool.attempts(peers):
+                with attempt as peer:
+                    return await ask(peer)
+
+        An attempt swallows only the error with which its own peer is overloaded or lost.
+        """
         failure: RequestError = self.unavailable()
         num_lost = 0
-        for peer in peers:
-            if peer.state != "ready" or num_lost == MAX_LOST_PEERS:
-                continue
+
+        @contextmanager
+        def attempt(peer: Peer) -> Iterator[Peer]:
+            nonlocal failure, num_lost
             try:
                 with peer.busy():
-                    return await attempt(peer)
+                    yield peer
             except (Overloaded, Unavailable) as error:
+                if error.peer_role != self.role:
+                    raise
                 SPILLS.labels(self.role, error.default_code).inc()
                 num_lost += isinstance(error, Unavailable)
                 if not isinstance(failure, Overloaded):
                     failure = error.detached()
+
+        for peer in peers:
+            if peer.state == "ready" and num_lost < MAX_LOST_PEERS:
+                yield attempt(peer)
         raise failure.detached()
+
+    async def call(self, peers: Sequence[Peer], attempt: Callable[[Peer], Awaitable[T]]) -> T:
+        """Tries the peers in order, until one is neither overloaded nor lost."""
+        attempts = self.attempts(peers)
+        while True:
+            with next(attempts) as peer:
+                return await attempt(peer)
 
     async def _follow_sources(self) -> None:
         listed: list[set[str]] = [set() for _ in self._sources]

@@ -5,7 +5,7 @@ import gc
 import logging
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ from chiasm.errors import RequestError, StartupError, Unavailable
 from chiasm.lifecycle import Lifecycle
 from chiasm.rpc import status
 from chiasm.rpc.options import SERVER_OPTIONS, join_address
-from chiasm.rpc.streams import REQUEST_ID_KEY, ServerStream
+from chiasm.rpc.streams import CALLER_CLOSES_KEY, REQUEST_ID_KEY, ServerStream
 from chiasm.settings import Settings
 from chiasm.telemetry import traces
 from chiasm.telemetry.logs import request_id
@@ -35,6 +35,8 @@ SERVING = health_pb2.HealthCheckResponse.SERVING
 NOT_SERVING = health_pb2.HealthCheckResponse.NOT_SERVING
 # The health service that stays up while a server loads or drains. "" means ready for work.
 LIVENESS = "liveness"
+# How long a finished call waits for a caller that has said it will close it.
+CLOSE_TIMEOUT_S = 30
 
 
 @dataclass(frozen=True)
@@ -153,31 +155,38 @@ class RpcServer:
     ) -> None:
         headers = {key: str(value) for key, value in context.invocation_metadata() or ()}
         request_id.set(headers.get(REQUEST_ID_KEY, ""))
-        method, outcome = self._contract.methods[0].name, "cancelled"
-        with traces.serving(f"{self._contract.full_name}/{method}", headers) as span:
+        (method,) = self._contract.methods
+        stream, outcome = ServerStream(context), "cancelled"
+        caller_closes = CALLER_CLOSES_KEY in headers
+        with traces.serving(f"{self._contract.full_name}/{method.name}", headers) as span:
             try:
-                error = await self._answer(context)
-                outcome = error.code if error else "ok"
+                with self._lifecycle.working():
+                    await self._loaded().handle(stream)
+                    outcome = "ok"
+                    if caller_closes:
+                        await asyncio.sleep(CLOSE_TIMEOUT_S)
+                return
             except grpc.aio.InternalError:
                 return  # a write to a caller that has just left
+            except Exception as failure:
+                error = self._reported(failure)
+                outcome = error.code
             finally:
-                CALLS.labels(method, outcome).inc()
+                CALLS.labels(method.name, outcome).inc()
                 traces.note_outcome(span, outcome)
-                log.debug("%s %s", method, outcome)
-        if error:
-            await status.abort(context, error)
+                log.debug("%s %s", method.name, outcome)
+        if caller_closes and stream.can_write and "failure" in method.output_type.fields_by_name:
+            response: Any = message_factory.GetMessageClass(method.output_type)
+            with suppress(grpc.aio.InternalError):
+                await stream.write(response(failure=status.failure_message(error)))
+                await asyncio.sleep(CLOSE_TIMEOUT_S)
+        await status.abort(context, error)
 
-    async def _answer(self, context: grpc.aio.ServicerContext[Any, Any]) -> RequestError | None:
-        try:
-            with self._lifecycle.working():
-                await self._loaded().handle(ServerStream(context))
-        except RequestError as error:
-            if type(error) is RequestError:
-                log.error("%s", error)
-            return error.detached()
-        except grpc.aio.InternalError:
-            raise
-        except Exception:
-            log.exception("a call failed")
+    def _reported(self, failure: Exception) -> RequestError:
+        """The error as the caller gets it. One that is our own fault is also logged."""
+        if not isinstance(failure, RequestError):
+            log.error("a call failed", exc_info=failure)
             return RequestError(f"The {self._role} failed; see its log.")
-        return None
+        if type(failure) is RequestError:
+            log.error("%s", failure)
+        return failure.detached()

@@ -1,7 +1,7 @@
 """The two ends of a bidirectional call. Every message has one `step`."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Generic, TypeVar
 
@@ -19,6 +19,7 @@ Out = TypeVar("Out", bound=Message)
 
 CHUNK_BYTES = MIB
 REQUEST_ID_KEY = "x-request-id"
+CALLER_CLOSES_KEY = "chiasm-caller-closes"  # see Failure in common.proto
 EOF: object = grpc.aio.EOF
 
 
@@ -29,12 +30,23 @@ def chunks(data: bytes | memoryview) -> Iterator[bytes]:
 
 class ServerStream(Generic[In, Out]):
     def __init__(self, context: grpc.aio.ServicerContext[In, Out]) -> None:
-        self._read = context.read
-        self.write: Callable[[Out], Awaitable[None]] = context.write
+        self._context = context
+        self._writing = asyncio.Lock()  # gRPC takes one write at a time
+        self.can_write = True  # false after a cancelled write, which gRPC may still be sending
+
+    async def write(self, message: Out) -> None:
+        async with self._writing:
+            self.can_write = False
+            await self._context.write(message)
+            self.can_write = True
+
+    async def read_any(self) -> In | None:
+        """None once the caller has stopped writing."""
+        message = await self._context.read()
+        return None if message is EOF else message
 
     async def read(self, step: str) -> In:
-        message = await self._read()
-        if message is EOF:
+        if (message := await self.read_any()) is None:
             raise Unavailable(f"The caller's stream ended before its {step}.")
         if not message.HasField(step):
             raise InvalidRequest(f"Expected {step}, not {message.WhichOneof('step')}.")
@@ -54,33 +66,57 @@ class ServerStream(Generic[In, Out]):
 
 
 class ClientStream(Generic[Out, In]):
-    def __init__(self, role: str, call: grpc.aio.StreamStreamCall[Out, In]) -> None:
+    def __init__(
+        self, role: str, call: grpc.aio.StreamStreamCall[Out, In], caller_closes: bool = False
+    ) -> None:
         self._role = role
         self._call = call
+        self._caller_closes = caller_closes
+        self._writing = asyncio.Lock()  # gRPC takes one write at a time
+        self._own_error: BaseException | None = None
 
     async def write(self, message: Out) -> None:
-        # A write fails once the call has ended. The next read then gives the reason.
-        with suppress(asyncio.InvalidStateError, grpc.aio.AioRpcError):
-            await self._call.write(message)
+        """Does nothing once the call has ended. The next read says so."""
+        async with self._writing:
+            with suppress(asyncio.InvalidStateError, grpc.aio.AioRpcError):
+                await self._call.write(message)
 
     async def read(self) -> In:
         try:
-            message = await self._call.read()
+            message: Any = await self._call.read()
         except grpc.aio.AioRpcError as failure:
             raise status.to_error(self._role, failure) from None
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            if self._own_error and task and not task.cancelling():
+                raise self._own_error from None
+            raise
         if message is EOF:
-            raise Unavailable(f"The {self._role} ended its answer early.")
-        return message  # type: ignore[return-value]
+            raise status.peer_lost(self._role, f"The {self._role} ended its answer early.")
+        if self._caller_closes and message.HasField("failure"):
+            raise status.read_failure(self._role, message.failure)
+        return message  # type: ignore[no-any-return]
+
+    def fail(self, error: BaseException) -> None:
+        """Ends the call for a reason on our side, which its reader then raises."""
+        self._own_error = self._own_error or error
+        self._call.cancel()
 
 
 @contextmanager
 def open_stream(
-    role: str, method: grpc.aio.StreamStreamMultiCallable[Out, In]
+    role: str, method: grpc.aio.StreamStreamMultiCallable[Out, In], *, caller_closes: bool = False
 ) -> Iterator[ClientStream[Out, In]]:
-    """Leaving the block cancels whatever the peer is still doing."""
+    """Leaving the block cancels whatever the peer is still doing.
+
+    `caller_closes` is for a call that may be writing when the peer fails it. Such a caller must
+    read while it writes.
+    """
     headers = {REQUEST_ID_KEY: request_id.get()} | traces.outgoing_headers()
+    if caller_closes:
+        headers[CALLER_CLOSES_KEY] = "true"
     call: Any = method(metadata=tuple(headers.items()))
     try:
-        yield ClientStream(role, call)
+        yield ClientStream(role, call, caller_closes)
     finally:
         call.cancel()

@@ -28,9 +28,14 @@ def read_layout(message: pb.Layout) -> Layout:
 
 def tensor_chunks(key: bytes, embedding: Embedding) -> Iterator[pb.TensorChunk]:
     spec = embedding.spec
-    for data in chunks(embedding.data):
+    for index, data in enumerate(chunks(embedding.data)):
         yield pb.TensorChunk(
-            unit_key=key, num_rows=spec.num_rows, width=spec.width, dtype=spec.dtype, data=data
+            unit_key=key,
+            num_rows=spec.num_rows,
+            width=spec.width,
+            dtype=spec.dtype,
+            data=data,
+            first=index == 0,
         )
 
 

@@ -89,12 +89,15 @@ class TensorChunk(_message.Message):
     WIDTH_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    FIRST_FIELD_NUMBER: _builtins.int
     unit_key: _builtins.bytes
     num_rows: _builtins.int
     width: _builtins.int
     dtype: _builtins.str
     """"float32", "bfloat16" or "float16"."""
     data: _builtins.bytes
+    first: _builtins.bool
+    """The embedding begins here. Whatever came of it before was cut off, and is dropped."""
     def __init__(
         self,
         *,
@@ -103,11 +106,50 @@ class TensorChunk(_message.Message):
         width: _builtins.int = ...,
         dtype: _builtins.str = ...,
         data: _builtins.bytes = ...,
+        first: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "dtype", b"dtype", "num_rows", b"num_rows", "unit_key", b"unit_key", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "dtype", b"dtype", "first", b"first", "num_rows", b"num_rows", "unit_key", b"unit_key", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TensorChunk: _TypeAlias = TensorChunk  # noqa: Y015
+
+@_typing.final
+class Failure(_message.Message):
+    """Why a call failed. A gRPC client that is writing when the server ends a call can lose the status.
+    So a caller may send the header "chiasm-caller-closes". It then gets this message in place of a
+    status, and cancels the call when it has read its last message.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    CODE_FIELD_NUMBER: _builtins.int
+    PARAM_FIELD_NUMBER: _builtins.int
+    UPSTREAM_FIELD_NUMBER: _builtins.int
+    status: _builtins.int
+    """A gRPC status code."""
+    message: _builtins.str
+    code: _builtins.str
+    param: _builtins.str
+    upstream: _builtins.bool
+    """The fault is that of a service which this one waited for, so another replica would not help."""
+    def __init__(
+        self,
+        *,
+        status: _builtins.int = ...,
+        message: _builtins.str = ...,
+        code: _builtins.str = ...,
+        param: _builtins.str = ...,
+        upstream: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "message", b"message", "param", b"param", "status", b"status", "upstream", b"upstream"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Failure: _TypeAlias = Failure  # noqa: Y015

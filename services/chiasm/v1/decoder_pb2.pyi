@@ -47,6 +47,12 @@ class GenerateRequest(_message.Message):
 
     START_FIELD_NUMBER: _builtins.int
     TENSOR_FIELD_NUMBER: _builtins.int
+    READY_FIELD_NUMBER: _builtins.int
+    STOP_CHOICE_FIELD_NUMBER: _builtins.int
+    ready: _builtins.bytes
+    """The key of a wanted unit that is now in the cache, or else can be sent."""
+    stop_choice: _builtins.int
+    """Ends this choice early. The others go on."""
     @_builtins.property
     def start(self) -> Global___GenerateStart: ...
     @_builtins.property
@@ -56,12 +62,14 @@ class GenerateRequest(_message.Message):
         *,
         start: Global___GenerateStart | None = ...,
         tensor: _common_pb2.TensorChunk | None = ...,
+        ready: _builtins.bytes = ...,
+        stop_choice: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["start", b"start", "step", b"step", "tensor", b"tensor"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ready", b"ready", "start", b"start", "step", b"step", "stop_choice", b"stop_choice", "tensor", b"tensor"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["start", b"start", "step", b"step", "tensor", b"tensor"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ready", b"ready", "start", b"start", "step", b"step", "stop_choice", b"stop_choice", "tensor", b"tensor"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["start", "tensor"]  # noqa: Y015
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["start", "tensor", "ready", "stop_choice"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 
@@ -76,9 +84,14 @@ class GenerateStart(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
+    ON_DEMAND_FIELD_NUMBER: _builtins.int
+    NUM_CHOICES_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.str
     """The fingerprint under which the spans were encoded."""
     cache_salt: _builtins.str
+    on_demand: _builtins.bool
+    num_choices: _builtins.int
+    """0 means 1. The choices share one prefill, and each adds its index to the seed."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -95,10 +108,12 @@ class GenerateStart(_message.Message):
         fingerprint: _builtins.str = ...,
         cache_salt: _builtins.str = ...,
         sampling: Global___Sampling | None = ...,
+        on_demand: _builtins.bool = ...,
+        num_choices: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "fingerprint", b"fingerprint", "sampling", b"sampling", "spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "fingerprint", b"fingerprint", "num_choices", b"num_choices", "on_demand", b"on_demand", "sampling", b"sampling", "spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -114,11 +129,19 @@ class Span(_message.Message):
     OFFSET_FIELD_NUMBER: _builtins.int
     NUM_ROWS_FIELD_NUMBER: _builtins.int
     INLINE_FIELD_NUMBER: _builtins.int
+    GRID_ROWS_FIELD_NUMBER: _builtins.int
+    GRID_COLUMNS_FIELD_NUMBER: _builtins.int
+    ENCODING_FIELD_NUMBER: _builtins.int
     unit_key: _builtins.bytes
     offset: _builtins.int
     num_rows: _builtins.int
     inline: _builtins.bool
     """The caller holds this embedding, so the cache is not asked for it."""
+    grid_rows: _builtins.int
+    """How the rows lie in the picture, in reading order. Unset: in one line."""
+    grid_columns: _builtins.int
+    encoding: _builtins.bool
+    """The unit is with an encoder, so a miss in the cache is no eviction."""
     def __init__(
         self,
         *,
@@ -126,10 +149,13 @@ class Span(_message.Message):
         offset: _builtins.int = ...,
         num_rows: _builtins.int = ...,
         inline: _builtins.bool = ...,
+        grid_rows: _builtins.int = ...,
+        grid_columns: _builtins.int = ...,
+        encoding: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["inline", b"inline", "num_rows", b"num_rows", "offset", b"offset", "unit_key", b"unit_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["encoding", b"encoding", "grid_columns", b"grid_columns", "grid_rows", b"grid_rows", "inline", b"inline", "num_rows", b"num_rows", "offset", b"offset", "unit_key", b"unit_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -252,25 +278,53 @@ class GenerateResponse(_message.Message):
 
     MISSING_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
+    WANTED_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def missing(self) -> Global___Missing: ...
     @_builtins.property
     def tokens(self) -> Global___Tokens: ...
+    @_builtins.property
+    def wanted(self) -> Global___Wanted: ...
+    @_builtins.property
+    def failure(self) -> _common_pb2.Failure: ...
     def __init__(
         self,
         *,
         missing: Global___Missing | None = ...,
         tokens: Global___Tokens | None = ...,
+        wanted: Global___Wanted | None = ...,
+        failure: _common_pb2.Failure | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["missing", b"missing", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "missing", b"missing", "step", b"step", "tokens", b"tokens", "wanted", b"wanted"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["missing", b"missing", "step", b"step", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "missing", b"missing", "step", b"step", "tokens", b"tokens", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["missing", "tokens"]  # noqa: Y015
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["missing", "tokens", "wanted", "failure"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 
 Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
+
+@_typing.final
+class Wanted(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UNIT_KEYS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def unit_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        unit_keys: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["unit_keys", b"unit_keys"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Wanted: _TypeAlias = Wanted  # noqa: Y015
 
 @_typing.final
 class Missing(_message.Message):
@@ -300,9 +354,11 @@ class Tokens(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     NUM_CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    CHOICE_FIELD_NUMBER: _builtins.int
     finish_reason: Global___FinishReason.ValueType
     num_cached_tokens: _builtins.int
     """Prompt tokens that the prefix cache supplied."""
+    choice: _builtins.int
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -316,10 +372,11 @@ class Tokens(_message.Message):
         logprobs: _abc.Iterable[Global___TokenLogprobs] | None = ...,
         finish_reason: Global___FinishReason.ValueType = ...,
         num_cached_tokens: _builtins.int = ...,
+        choice: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "logprobs", b"logprobs", "num_cached_tokens", b"num_cached_tokens", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "num_cached_tokens", b"num_cached_tokens", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

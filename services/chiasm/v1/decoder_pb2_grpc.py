@@ -45,11 +45,19 @@ class DecoderServiceServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Generate(self, request_iterator, context):
-        """Generates one sequence. In order:
+        """Generates a prompt's choices. With `on_demand`:
+        caller: start
+        server: tokens until each choice has had a finish reason
+        and at any time in between, since a preempted sequence reads its prompt again:
+        server: wanted, for units that the engine must read and the cache lacks
+        caller: ready, for each of them once it has been encoded
+        server: missing, for ready units that the cache still lacks
+        caller: tensor until those embeddings have been sent
+        Without `on_demand`, every unit is gathered first and kept until the call ends:
         caller: start
         server: missing, if some spans are inline or the cache lacks them
         caller: tensor until every missing embedding has been sent
-        server: tokens until one carries a finish reason
+        server: tokens
         The caller cancels the call to stop early.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

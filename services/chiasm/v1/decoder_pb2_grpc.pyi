@@ -32,11 +32,19 @@ class DecoderServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> DecoderServiceAsyncStub: ...
     Generate: _grpc.StreamStreamMultiCallable[_decoder_pb2.GenerateRequest, _decoder_pb2.GenerateResponse]
-    """Generates one sequence. In order:
+    """Generates a prompt's choices. With `on_demand`:
+      caller: start
+      server: tokens until each choice has had a finish reason
+    and at any time in between, since a preempted sequence reads its prompt again:
+      server: wanted, for units that the engine must read and the cache lacks
+      caller: ready, for each of them once it has been encoded
+      server: missing, for ready units that the cache still lacks
+      caller: tensor until those embeddings have been sent
+    Without `on_demand`, every unit is gathered first and kept until the call ends:
       caller: start
       server: missing, if some spans are inline or the cache lacks them
       caller: tensor until every missing embedding has been sent
-      server: tokens until one carries a finish reason
+      server: tokens
     The caller cancels the call to stop early.
     """
 
@@ -44,11 +52,19 @@ class DecoderServiceStub:
 class DecoderServiceAsyncStub(DecoderServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.StreamStreamMultiCallable[_decoder_pb2.GenerateRequest, _decoder_pb2.GenerateResponse]  # type: ignore[assignment]
-    """Generates one sequence. In order:
+    """Generates a prompt's choices. With `on_demand`:
+      caller: start
+      server: tokens until each choice has had a finish reason
+    and at any time in between, since a preempted sequence reads its prompt again:
+      server: wanted, for units that the engine must read and the cache lacks
+      caller: ready, for each of them once it has been encoded
+      server: missing, for ready units that the cache still lacks
+      caller: tensor until those embeddings have been sent
+    Without `on_demand`, every unit is gathered first and kept until the call ends:
       caller: start
       server: missing, if some spans are inline or the cache lacks them
       caller: tensor until every missing embedding has been sent
-      server: tokens until one carries a finish reason
+      server: tokens
     The caller cancels the call to stop early.
     """
 
@@ -59,11 +75,19 @@ class DecoderServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_decoder_pb2.GenerateRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_decoder_pb2.GenerateResponse], _abc.AsyncIterator[_decoder_pb2.GenerateResponse]]:
-        """Generates one sequence. In order:
+        """Generates a prompt's choices. With `on_demand`:
+          caller: start
+          server: tokens until each choice has had a finish reason
+        and at any time in between, since a preempted sequence reads its prompt again:
+          server: wanted, for units that the engine must read and the cache lacks
+          caller: ready, for each of them once it has been encoded
+          server: missing, for ready units that the cache still lacks
+          caller: tensor until those embeddings have been sent
+        Without `on_demand`, every unit is gathered first and kept until the call ends:
           caller: start
           server: missing, if some spans are inline or the cache lacks them
           caller: tensor until every missing embedding has been sent
-          server: tokens until one carries a finish reason
+          server: tokens
         The caller cancels the call to stop early.
         """
 

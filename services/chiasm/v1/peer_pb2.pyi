@@ -45,6 +45,7 @@ class DescribeResponse(_message.Message):
     MAX_QUEUED_BYTES_FIELD_NUMBER: _builtins.int
     INSTANCE_ID_FIELD_NUMBER: _builtins.int
     ENCODER_DEVICE_FIELD_NUMBER: _builtins.int
+    ON_DEMAND_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """"preprocessor", "encoder" or "decoder"."""
     config_id: _builtins.str
@@ -65,6 +66,8 @@ class DescribeResponse(_message.Message):
     """Random for each process. Callers hash it to rank peers, so they agree whatever address they use."""
     encoder_device: _builtins.str
     """Encoders: "cpu" or "cuda". Preprocessors: that of the encoder that they have used longest."""
+    on_demand: _builtins.bool
+    """Preprocessors and decoders: they serve the exchange that `on_demand` asks for."""
     def __init__(
         self,
         *,
@@ -78,10 +81,11 @@ class DescribeResponse(_message.Message):
         max_queued_bytes: _builtins.int = ...,
         instance_id: _builtins.str = ...,
         encoder_device: _builtins.str = ...,
+        on_demand: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_id", b"config_id", "dtype", b"dtype", "encoder_device", b"encoder_device", "fingerprint", b"fingerprint", "instance_id", b"instance_id", "max_model_len", b"max_model_len", "max_queued_bytes", b"max_queued_bytes", "role", b"role", "tokenizer_id", b"tokenizer_id", "weights_id", b"weights_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_id", b"config_id", "dtype", b"dtype", "encoder_device", b"encoder_device", "fingerprint", b"fingerprint", "instance_id", b"instance_id", "max_model_len", b"max_model_len", "max_queued_bytes", b"max_queued_bytes", "on_demand", b"on_demand", "role", b"role", "tokenizer_id", b"tokenizer_id", "weights_id", b"weights_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

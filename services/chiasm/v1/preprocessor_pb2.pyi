@@ -77,6 +77,8 @@ class PrepareStart(_message.Message):
     ITEMS_FIELD_NUMBER: _builtins.int
     REPAIR_UNIT_KEYS_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
+    ON_DEMAND_FIELD_NUMBER: _builtins.int
+    WANTED_UNIT_KEYS_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.str
     """Only encoders with this fingerprint are used."""
     cache_salt: _builtins.str
@@ -84,11 +86,18 @@ class PrepareStart(_message.Message):
     """The request's mm_processor_kwargs, as a JSON object. Empty means none."""
     dtype: _builtins.str
     """The dtype that the fingerprint stands for."""
+    on_demand: _builtins.bool
     @_builtins.property
     def items(self) -> _containers.RepeatedCompositeFieldContainer[Global___MediaItem]: ...
     @_builtins.property
     def repair_unit_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """If set, only these units are encoded, and they come back inline whatever the cache holds."""
+
+    @_builtins.property
+    def wanted_unit_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """If set, only these units are encoded, unless the cache holds them. As with a repair, their
+        request has been admitted already, so the call waits for room and is not refused.
+        """
 
     def __init__(
         self,
@@ -99,10 +108,12 @@ class PrepareStart(_message.Message):
         items: _abc.Iterable[Global___MediaItem] | None = ...,
         repair_unit_keys: _abc.Iterable[_builtins.bytes] | None = ...,
         dtype: _builtins.str = ...,
+        on_demand: _builtins.bool = ...,
+        wanted_unit_keys: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "dtype", b"dtype", "fingerprint", b"fingerprint", "items", b"items", "options_json", b"options_json", "repair_unit_keys", b"repair_unit_keys"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "dtype", b"dtype", "fingerprint", b"fingerprint", "items", b"items", "on_demand", b"on_demand", "options_json", b"options_json", "repair_unit_keys", b"repair_unit_keys", "wanted_unit_keys", b"wanted_unit_keys"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -117,6 +128,7 @@ class MediaItem(_message.Message):
     URL_BYTES_FIELD_NUMBER: _builtins.int
     LOW_DETAIL_FIELD_NUMBER: _builtins.int
     EXPECTED_SOURCE_KEY_FIELD_NUMBER: _builtins.int
+    ANSWERED_FIELD_NUMBER: _builtins.int
     kind: Global___MediaKind.ValueType
     param: _builtins.str
     """Where the item stands in the client's request. Errors name it."""
@@ -124,6 +136,10 @@ class MediaItem(_message.Message):
     low_detail: _builtins.bool
     expected_source_key: _builtins.bytes
     """If set, the call fails unless the item still has this source key."""
+    answered: _builtins.bool
+    """An earlier turn showed the item, so the prefix cache may cover it. With `on_demand`, it is
+    not encoded until it is wanted.
+    """
     def __init__(
         self,
         *,
@@ -132,10 +148,11 @@ class MediaItem(_message.Message):
         url_bytes: _builtins.int = ...,
         low_detail: _builtins.bool = ...,
         expected_source_key: _builtins.bytes = ...,
+        answered: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["expected_source_key", b"expected_source_key", "kind", b"kind", "low_detail", b"low_detail", "param", b"param", "url_bytes", b"url_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answered", b"answered", "expected_source_key", b"expected_source_key", "kind", b"kind", "low_detail", b"low_detail", "param", b"param", "url_bytes", b"url_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -163,28 +180,94 @@ class PrepareResponse(_message.Message):
     PLAN_FIELD_NUMBER: _builtins.int
     TENSOR_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
+    KEYS_FIELD_NUMBER: _builtins.int
+    READY_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    ready: _builtins.bytes
+    """The key of a unit that is now in the cache."""
     @_builtins.property
     def plan(self) -> Global___PreparePlan: ...
     @_builtins.property
     def tensor(self) -> _common_pb2.TensorChunk: ...
     @_builtins.property
     def result(self) -> Global___PrepareResult: ...
+    @_builtins.property
+    def keys(self) -> Global___PrepareKeys: ...
+    @_builtins.property
+    def failure(self) -> _common_pb2.Failure: ...
     def __init__(
         self,
         *,
         plan: Global___PreparePlan | None = ...,
         tensor: _common_pb2.TensorChunk | None = ...,
         result: Global___PrepareResult | None = ...,
+        keys: Global___PrepareKeys | None = ...,
+        ready: _builtins.bytes = ...,
+        failure: _common_pb2.Failure | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan", "result", b"result", "step", b"step", "tensor", b"tensor"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "keys", b"keys", "plan", b"plan", "ready", b"ready", "result", b"result", "step", b"step", "tensor", b"tensor"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan", "result", b"result", "step", b"step", "tensor", b"tensor"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "keys", b"keys", "plan", b"plan", "ready", b"ready", "result", b"result", "step", b"step", "tensor", b"tensor"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["plan", "tensor", "result"]  # noqa: Y015
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["plan", "tensor", "result", "keys", "ready", "failure"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 
 Global___PrepareResponse: _TypeAlias = PrepareResponse  # noqa: Y015
+
+@_typing.final
+class PrepareKeys(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class StageSecondsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ITEMS_FIELD_NUMBER: _builtins.int
+    ENCODING_UNIT_KEYS_FIELD_NUMBER: _builtins.int
+    STAGE_SECONDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def items(self) -> _containers.RepeatedCompositeFieldContainer[Global___PreparedItem]:
+        """One for each item, in order."""
+
+    @_builtins.property
+    def encoding_unit_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The units that went to an encoder. Each is followed, or was preceded, by ready or its tensor."""
+
+    @_builtins.property
+    def stage_seconds(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """Wall time so far, by stage."""
+
+    def __init__(
+        self,
+        *,
+        items: _abc.Iterable[Global___PreparedItem] | None = ...,
+        encoding_unit_keys: _abc.Iterable[_builtins.bytes] | None = ...,
+        stage_seconds: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["encoding_unit_keys", b"encoding_unit_keys", "items", b"items", "stage_seconds", b"stage_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PrepareKeys: _TypeAlias = PrepareKeys  # noqa: Y015
 
 @_typing.final
 class PreparePlan(_message.Message):

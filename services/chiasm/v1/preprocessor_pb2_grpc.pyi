@@ -37,6 +37,9 @@ class PreprocessorServiceStub:
       server: plan, from cache entries and file headers alone
       caller: proceed, or it cancels because the prompt would not fit
       server: tensor for each embedding that is not in the cache, then result
+    With `on_demand`, a known file's units are not looked for, and before the result come also:
+      server: keys, once every file has been cut
+      server: ready for each unit that an encoder has stored, before or after the keys
     """
 
 @_typing.type_check_only
@@ -48,6 +51,9 @@ class PreprocessorServiceAsyncStub(PreprocessorServiceStub):
       server: plan, from cache entries and file headers alone
       caller: proceed, or it cancels because the prompt would not fit
       server: tensor for each embedding that is not in the cache, then result
+    With `on_demand`, a known file's units are not looked for, and before the result come also:
+      server: keys, once every file has been cut
+      server: ready for each unit that an encoder has stored, before or after the keys
     """
 
 class PreprocessorServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -62,6 +68,9 @@ class PreprocessorServiceServicer(metaclass=_abc_1.ABCMeta):
           server: plan, from cache entries and file headers alone
           caller: proceed, or it cancels because the prompt would not fit
           server: tensor for each embedding that is not in the cache, then result
+        With `on_demand`, a known file's units are not looked for, and before the result come also:
+          server: keys, once every file has been cut
+          server: ready for each unit that an encoder has stored, before or after the keys
         """
 
 def add_PreprocessorServiceServicer_to_server(servicer: PreprocessorServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,20 +1,22 @@
 """POST /v1/chat/completions"""
 
 from collections.abc import Awaitable, Callable
+from contextlib import aclosing
 from typing import Any
 
 from pydantic import Field
 
 from chiasm.errors import InvalidRequest
 from chiasm.gateway.api import replies
+from chiasm.gateway.api.client import Client
 from chiasm.gateway.api.controls import DialogueFields
 from chiasm.gateway.api.fields import Limit, model_name
 from chiasm.gateway.api.messages import Message
+from chiasm.gateway.events import Delta, Finished, Started
 from chiasm.gateway.job import Job, Output, Result, ToolCall
 from chiasm.gateway.model import ServedModel
 from chiasm.gateway.pipeline import Pipeline
 from chiasm.gateway.prompt.dialogue import Dialogue
-from chiasm.gateway.web.exchange import Exchange
 
 
 class ChatRequest(DialogueFields):
@@ -44,7 +46,7 @@ class ChatRequest(DialogueFields):
         )
 
 
-async def handle(pipeline: Pipeline, exchange: Exchange, body: dict[str, Any]) -> None:
+async def handle(pipeline: Pipeline, exchange: Client, body: dict[str, Any]) -> None:
     request = await exchange.work_on_body(ChatRequest.parse, body)
     name = model_name(pipeline.model, request.model)
     job = await exchange.work_on_body(request.job, pipeline.model)
@@ -52,7 +54,7 @@ async def handle(pipeline: Pipeline, exchange: Exchange, body: dict[str, Any]) -
 
 
 async def _answer(
-    pipeline: Pipeline, exchange: Exchange, request: ChatRequest, job: Job, name: str
+    pipeline: Pipeline, exchange: Client, request: ChatRequest, job: Job, name: str
 ) -> None:
     result = await pipeline.run(job, exchange.visit)
 
@@ -74,20 +76,23 @@ async def _answer(
 
 
 async def _stream(
-    pipeline: Pipeline, exchange: Exchange, request: ChatRequest, job: Job, name: str
+    pipeline: Pipeline, exchange: Client, request: ChatRequest, job: Job, name: str
 ) -> None:
     fields = replies.head("chatcmpl", "chat.completion.chunk", name)
     chunks = replies.Chunks(exchange, fields, request.stream_options)
     text_senders: dict[int, Callable[[str], Awaitable[None]] | None] = {}
     scored = request.logprobs or request.return_token_ids
 
-    async def send(result: Result, output: Output) -> None:
-        if output.index not in text_senders:
-            opening = {"index": output.index, "logprobs": None, "finish_reason": None}
+    async def open_choices(started: Started) -> None:
+        result = Result(started.prompt_token_ids, [], started.num_cached_tokens)
+        for index in range(job.num_choices):
+            opening = {"index": index, "logprobs": None, "finish_reason": None}
             plain = opening | {"delta": {"content": replies.TEXT}}
-            text_senders[output.index] = None if scored else chunks.text_sender(plain)
+            text_senders[index] = None if scored else chunks.text_sender(plain)
             role = {"delta": {"role": "assistant", "content": ""}}
             await chunks.send(opening | role, [result], **_prompt_ids(request, result))
+
+    async def send(result: Result, output: Output) -> None:
         more_than_text = output.reasoning or output.tool_calls or output.finish_reason
         if output.content and not more_than_text and (send_text := text_senders[output.index]):
             await send_text(output.content)
@@ -100,7 +105,14 @@ async def _stream(
         if delta or output.finish_reason or scored:
             await chunks.send(_choice(request, output) | {"delta": delta}, [result])
 
-    await chunks.end([await pipeline.run(job, exchange.visit, send)])
+    async with aclosing(pipeline.generate(job, exchange.visit)) as events:
+        async for event in events:
+            if isinstance(event, Delta):
+                await send(event.so_far, event.output)
+            elif isinstance(event, Started):
+                await open_choices(event)
+            elif isinstance(event, Finished):
+                await chunks.end([event.result])
 
 
 def _choice(request: ChatRequest, output: Output) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """POST /v1/completions. The prompt is raw: control tokens typed in it are control tokens."""
 
 from collections import Counter
-from functools import partial
+from contextlib import aclosing
 from itertools import accumulate
 from typing import Any
 
@@ -10,13 +10,15 @@ from pydantic import Field
 from chiasm.concurrency import gather
 from chiasm.errors import InvalidRequest
 from chiasm.gateway.api import replies
+from chiasm.gateway.api.client import Client
 from chiasm.gateway.api.controls import FormatFields
 from chiasm.gateway.api.fields import MAX_CHOICES, check_token_ids, model_name
+from chiasm.gateway.events import Delta
 from chiasm.gateway.job import Job, Output, Prompt, Result
 from chiasm.gateway.model import ServedModel
 from chiasm.gateway.pipeline import Pipeline
-from chiasm.gateway.prompt.dialogue import constrain
-from chiasm.gateway.web.exchange import Exchange
+from chiasm.gateway.prompt.dialogue import constrained
+from chiasm.gateway.sampling import SamplingParams
 
 OPENING_LENGTH = 1024  # prompts that agree this far go to one decoder
 
@@ -32,12 +34,10 @@ class CompletionRequest(FormatFields):
             raise InvalidRequest(
                 "echo with logprobs is not supported.", "echo", "unsupported_parameter"
             )
-        sampling, rules = (
-            self.sampling(model, self.max_tokens, self.logprobs),
-            self.output_rules(model),
-        )
+        sampling = SamplingParams.of(self.sampling(model, self.max_tokens, self.logprobs))
+        rules = self.output_rules(model)
         if answer := self.answer_format():
-            rules = constrain(sampling, rules, answer)
+            sampling, rules = constrained(sampling, rules, answer)
         return [self.completed(Job(prompt, sampling, rules)) for prompt in self.prompts(model)]
 
     def prompts(self, model: ServedModel) -> list[Prompt]:
@@ -63,7 +63,7 @@ class CompletionRequest(FormatFields):
         return prompts
 
 
-async def handle(pipeline: Pipeline, exchange: Exchange, body: dict[str, Any]) -> None:
+async def handle(pipeline: Pipeline, exchange: Client, body: dict[str, Any]) -> None:
     model = pipeline.model
     request = await exchange.work_on_body(CompletionRequest.parse, body)
     fields = replies.head("cmpl", "text_completion", model_name(model, request.model))
@@ -95,14 +95,17 @@ async def handle(pipeline: Pipeline, exchange: Exchange, body: dict[str, Any]) -
         return
 
     chunks = replies.Chunks(exchange, fields, request.stream_options)
-    so_far: dict[int, Result] = {}
+    so_far: dict[int, Result] = {}  # by prompt
 
-    async def send(number: int, result: Result, output: Output) -> None:
-        so_far[number] = result
-        await chunks.send(choice(number, result, output), so_far.values())
+    async def stream(number: int) -> None:
+        async with aclosing(pipeline.generate(jobs[number], exchange.visit)) as events:
+            async for event in events:
+                if isinstance(event, Delta):
+                    so_far[number] = event.so_far
+                    await chunks.send(choice(number, event.so_far, event.output), so_far.values())
 
-    runs = (pipeline.run(job, exchange.visit, partial(send, i)) for i, job in enumerate(jobs))
-    await chunks.end(await gather(runs))
+    await gather(map(stream, range(len(jobs))))
+    await chunks.end(so_far.values())
 
 
 def _echo(model: ServedModel, prompt: Prompt) -> str:

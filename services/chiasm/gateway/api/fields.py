@@ -115,7 +115,7 @@ class GenerationFields(Fields):
 
     def output_rules(self, model: ServedModel) -> OutputRules:
         return OutputRules(
-            stop=self.stop,
+            stop=tuple(self.stop),
             include_stop=self.include_stop_str_in_output,
             skip_special_tokens=self.skip_special_tokens,
             end_texts=() if self.ignore_eos else model.family.chat.end_texts,

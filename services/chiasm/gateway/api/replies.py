@@ -5,9 +5,9 @@ import uuid
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
+from chiasm.gateway.api.client import Client, to_json
 from chiasm.gateway.api.fields import StreamOptions
 from chiasm.gateway.job import Result, ScoredToken
-from chiasm.gateway.web.exchange import Exchange, to_json
 
 TEXT = "\0"
 
@@ -42,7 +42,7 @@ def logprob_entries(tokens: Iterable[ScoredToken]) -> list[dict[str, Any]]:
 class Chunks:
     """The stream of chat and text completions."""
 
-    def __init__(self, exchange: Exchange, fields: dict[str, Any], options: StreamOptions) -> None:
+    def __init__(self, exchange: Client, fields: dict[str, Any], options: StreamOptions) -> None:
         self._exchange = exchange
         self._fields = fields | ({"usage": None} if options.include_usage else {})
         self._options = options

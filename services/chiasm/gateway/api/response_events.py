@@ -6,9 +6,9 @@ from itertools import count
 from typing import Any, TypeAlias
 
 from chiasm.errors import RequestError
+from chiasm.gateway.api.client import error_body
 from chiasm.gateway.api.replies import logprob_entries
 from chiasm.gateway.job import Output, Result
-from chiasm.gateway.web.exchange import error_body
 
 Event: TypeAlias = dict[str, Any]
 

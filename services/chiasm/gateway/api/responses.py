@@ -2,21 +2,23 @@
 
 import time
 import uuid
+from contextlib import aclosing
 from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
 from chiasm.errors import InvalidRequest
+from chiasm.gateway.api.client import Client
 from chiasm.gateway.api.controls import DialogueFields, read_format
 from chiasm.gateway.api.fields import Fields, Limit, model_name
 from chiasm.gateway.api.messages import CalledFunction, Message, Part, as_parts, read_parts
 from chiasm.gateway.api.response_events import ResponseEvents
-from chiasm.gateway.job import Job, Output, Result, ToolCall
+from chiasm.gateway.events import Delta
+from chiasm.gateway.job import Job, ToolCall
 from chiasm.gateway.model import ServedModel
 from chiasm.gateway.pipeline import Pipeline
 from chiasm.gateway.prompt.conversation import Turn
-from chiasm.gateway.web.exchange import Exchange
 
 
 class FunctionCall(CalledFunction):
@@ -92,8 +94,8 @@ class ResponsesRequest(DialogueFields):
             "metadata": self.metadata,
             "parallel_tool_calls": self.parallel_tool_calls,
             "store": False,
-            "temperature": sampling.temperature if sampling.HasField("temperature") else 1,
-            "top_p": sampling.top_p if sampling.HasField("top_p") else 1,
+            "temperature": 1 if sampling.temperature is None else sampling.temperature,
+            "top_p": 1 if sampling.top_p is None else sampling.top_p,
             "text": {"format": self.text.format},
             "tool_choice": choice["type"] if len(choice) == 1 else choice,
             "tools": [{"type": "function"} | tool for tool in tools],
@@ -124,7 +126,7 @@ def _turn(item: dict[str, Any], param: str) -> Turn:
     )
 
 
-async def handle(pipeline: Pipeline, exchange: Exchange, body: dict[str, Any]) -> None:
+async def handle(pipeline: Pipeline, exchange: Client, body: dict[str, Any]) -> None:
     request = await exchange.work_on_body(ResponsesRequest.parse, body)
     name = model_name(pipeline.model, request.model)
     job = await exchange.work_on_body(request.job, pipeline.model)
@@ -140,9 +142,9 @@ async def handle(pipeline: Pipeline, exchange: Exchange, body: dict[str, Any]) -
         await exchange.send_built(reply, result.num_values)
         return
 
-    async def send(result: Result, output: Output) -> None:
-        for event in events.of(result, output):
-            await exchange.send_event(event, event["type"])
-
     exchange.error_event = events.error
-    await pipeline.run(job, exchange.visit, send)
+    async with aclosing(pipeline.generate(job, exchange.visit)) as steps:
+        async for step in steps:
+            if isinstance(step, Delta):
+                for event in events.of(step.so_far, step.output):
+                    await exchange.send_event(event, event["type"])

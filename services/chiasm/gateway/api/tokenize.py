@@ -5,15 +5,15 @@ from typing import Any
 
 from chiasm.errors import InvalidRequest
 from chiasm.gateway.api.chat import ChatRequest
+from chiasm.gateway.api.client import Client
 from chiasm.gateway.api.completions import CompletionRequest
 from chiasm.gateway.api.fields import model_name
 from chiasm.gateway.job import Prompt
 from chiasm.gateway.model import ServedModel
 from chiasm.gateway.pipeline import Pipeline
-from chiasm.gateway.web.exchange import Exchange
 
 
-async def handle(pipeline: Pipeline, exchange: Exchange, body: dict[str, Any]) -> None:
+async def handle(pipeline: Pipeline, exchange: Client, body: dict[str, Any]) -> None:
     prompt = await exchange.work_on_body(_prompt, pipeline.model, body)
     tokens = await pipeline.token_ids(prompt, exchange.visit)
     reply = {"count": len(tokens), "max_model_len": pipeline.decoder_description().max_model_len}

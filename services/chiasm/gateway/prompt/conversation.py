@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from chiasm.errors import InvalidRequest
@@ -30,7 +30,7 @@ def render(
     continuing: bool = False,
 ) -> Prompt:
     """`continuing` leaves the last turn open, for the model to go on with."""
-    media = [part for turn in turns for part in turn.parts if isinstance(part, Media)]
+    media = _media(turns)
     _check_media(model, media)
     messages = [_message(model, turn) for turn in turns]
     if continuing:
@@ -46,6 +46,18 @@ def render(
         )
     opening, opens_with_media = _opening(turns)
     return Prompt(text, media, opening=opening, opens_with_media=opens_with_media)
+
+
+def _media(turns: Sequence[Turn]) -> tuple[Media, ...]:
+    # A last turn of the model's is one to continue, not an answer that it has given.
+    answers = [index for index, turn in enumerate(turns[:-1]) if turn.role == "assistant"]
+    last_answer = max(answers, default=0)
+    return tuple(
+        replace(part, answered=index < last_answer)
+        for index, turn in enumerate(turns)
+        for part in turn.parts
+        if isinstance(part, Media)
+    )
 
 
 def _check_media(model: ServedModel, media: Sequence[Media]) -> None:

@@ -10,6 +10,7 @@ from chiasm.gateway.model import ServedModel
 from chiasm.gateway.prompt import grammar, tool_history
 from chiasm.gateway.prompt.conversation import Turn, render
 from chiasm.gateway.prompt.schemas import check_schema
+from chiasm.gateway.sampling import SamplingParams
 from chiasm.models.markup import PLAIN_TOOLS, ThoughtFormat, ToolFormat
 from chiasm.v1.decoder_pb2 import Sampling
 
@@ -59,8 +60,12 @@ class Dialogue:
             turns = tool_history.as_plain_text(self.turns, declarations if self._callable() else [])
         return render(model, list(turns), variables, continuing=self.continuing)
 
-    def job(self, model: ServedModel, sampling: Sampling, rules: OutputRules) -> Job:
+    def job(
+        self, model: ServedModel, sampling: Sampling | SamplingParams, rules: OutputRules
+    ) -> Job:
+        """The prompt, with the grammar and the output rules that its tools and thinking need."""
         prompt, chat = self.prompt(model), model.family.chat
+        sampling = SamplingParams.of(sampling)
         callable_tools = self._callable()
         markup = (chat.tools or PLAIN_TOOLS) if callable_tools else None
         thought, opened = self._thought(model, prompt)
@@ -70,12 +75,14 @@ class Dialogue:
         elif answer:
             thought = None
         if answer:
-            rules = constrain(sampling, rules, answer)
+            sampling, rules = constrained(sampling, rules, answer)
         elif model.thought and self._must_stop_thought(model, prompt) and not sampling.ignore_eos:
-            sampling.structural_tag = grammar.structural_tag(grammar.without_thought(model.thought))
+            tag = grammar.structural_tag(grammar.without_thought(model.thought))
+            sampling = replace(sampling, structural_tag=tag)
         if self.tools and chat.tools and not callable_tools:
             (opener,) = model.tokenizer.encode(model.tokenizer.mark(chat.tools.section_begin))
-            sampling.logit_bias[opener] = BANNED
+            biases = dict(sampling.logit_bias) | {opener: BANNED}
+            sampling = replace(sampling, logit_bias=tuple(biases.items()))
         rules = replace(
             rules,
             thought=thought,
@@ -140,14 +147,23 @@ class Dialogue:
         return grammar.text_then_perhaps(calls, markup)
 
 
-def constrain(sampling: Sampling, rules: OutputRules, answer: grammar.Format) -> OutputRules:
-    """Gives `sampling` the grammar, and returns the rules for reading what it lets through."""
+def constrained(
+    sampling: SamplingParams, rules: OutputRules, answer: grammar.Format
+) -> tuple[SamplingParams, OutputRules]:
+    """The sampling under this grammar, and the rules for reading what it lets through."""
     for name in ("ignore_eos", "min_tokens"):
         if getattr(sampling, name):
             raise InvalidRequest(f"{name} cannot be combined with a schema.", name)
-    sampling.structural_tag = grammar.structural_tag(answer)
     # The grammar has counted special tokens as text, and it ends the answer itself.
-    return replace(rules, skip_special_tokens=False, end_texts=())
+    rules = replace(rules, skip_special_tokens=False, end_texts=())
+    return replace(sampling, structural_tag=grammar.structural_tag(answer)), rules
+
+
+def constrain(sampling: Sampling, rules: OutputRules, answer: grammar.Format) -> OutputRules:
+    """As `constrained`, for a Sampling message, which it changes."""
+    params, rules = constrained(SamplingParams.of(sampling), rules, answer)
+    sampling.structural_tag = params.structural_tag
+    return rules
 
 
 def _ends_with(model: ServedModel, prompt: Prompt, marker: str) -> bool:

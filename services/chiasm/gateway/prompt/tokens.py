@@ -1,19 +1,20 @@
 """Puts media layouts into a prompt and tokenises the whole, as the references do."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from chiasm.errors import InvalidRequest
 from chiasm.gateway.job import Prompt
 from chiasm.gateway.prompt.tokenizer import MarkingTokenizer
 from chiasm.models.family import ChatFormat
-from chiasm.units import Layout
+from chiasm.units import Layout, UnitShape
 
 
 @dataclass(frozen=True)
 class PromptTokens:
     token_ids: list[int]
     spans: list[tuple[int, int]]  # each unit's offset and rows
+    units: list[UnitShape] = field(default_factory=list)
 
 
 def tokenize(
@@ -42,13 +43,14 @@ def tokenize(
     token_ids: list[int] = []
     spans = []
     position = 0
-    for unit in (unit for layout in layouts for unit in layout.units):
+    units = [unit for layout in layouts for unit in layout.units]
+    for unit in units:
         found = short.index(chat.placeholder_id, position)
         token_ids += short[position:found]
         spans.append((len(token_ids), unit.num_rows))
         token_ids += [chat.placeholder_id] * unit.num_rows
         position = found + 1
-    return PromptTokens(token_ids + short[position:], spans)
+    return PromptTokens(token_ids + short[position:], spans, units)
 
 
 def check_fit(prompt: Prompt, tokens: PromptTokens, wanted: int, context: int) -> None:

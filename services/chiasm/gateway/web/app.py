@@ -14,12 +14,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from chiasm.errors import NotFound, RequestError, Unavailable
 from chiasm.gateway.api import chat, completions, responses, tokenize
+from chiasm.gateway.api.client import error_body
 from chiasm.gateway.api.fields import model_name
 from chiasm.gateway.pipeline import Pipeline
 from chiasm.gateway.settings import GatewayOptions
 from chiasm.gateway.web import playground
 from chiasm.gateway.web.endpoint import Admission, Endpoint
-from chiasm.gateway.web.exchange import error_body, error_response
+from chiasm.gateway.web.exchange import error_response
 from chiasm.gateway.web.middleware import ApiKeys, RequestIds
 from chiasm.gateway.web.scrape import scrape
 

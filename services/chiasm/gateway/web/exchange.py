@@ -1,7 +1,6 @@
 """One HTTP request and its answer, which is JSON or an event stream."""
 
 import asyncio
-import json
 import math
 import time
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from chiasm.concurrency import off_loop
 from chiasm.errors import InvalidRequest, RequestError, TooLarge
+from chiasm.gateway.api.client import error_body, to_json
 from chiasm.gateway.job import Visit
 from chiasm.gateway.settings import GatewayOptions
 from chiasm.gateway.web.body import parse_body
@@ -21,23 +21,12 @@ from chiasm.gateway.web.body import parse_body
 T = TypeVar("T")
 PARSING_COST = 16  # a byte of a body takes about as long as hashing this many
 VALUE_COST = 100  # and a value in a reply this many
-ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-
-to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
 # Some clients split a stream into lines wherever Unicode allows it.
 _LINE_BREAKS = {0x85: "\\u0085", 0x2028: "\\u2028", 0x2029: "\\u2029"}
 
 
 class ClientGone(Exception):
     """The client left, or stopped reading."""
-
-
-def error_body(error: RequestError) -> dict[str, Any]:
-    usual = "server_error" if error.http_status >= 500 else "invalid_request_error"
-    kind = ERROR_TYPES.get(error.http_status, usual)
-    return {
-        "error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}
-    }
 
 
 def error_headers(error: RequestError) -> dict[str, str]:

@@ -60,6 +60,7 @@ class Cut:
     layout: Layout
     fingerprint: str
     cache_salt: str
+    keys_only: bool = False
 
     def __call__(self, file: bytes) -> Iterator[tuple[bytes, memoryview]]:
         plan, decode = self.recipe.open(file)
@@ -67,4 +68,5 @@ class Cut:
         for shape, pixels in zip(plan.layout.units, plan.cut(decode()), strict=True):
             assert pixels.shape == (shape.frames, shape.height, shape.width, 3)
             data = pixels.ravel().data
-            yield unit_key(self.fingerprint, self.cache_salt, shape, data), data
+            key = unit_key(self.fingerprint, self.cache_salt, shape, data)
+            yield key, data[:0] if self.keys_only else data

@@ -1,0 +1,140 @@
+"""The decoder's side of what a Generate call says about units: wanted, ready, missing, tensor."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeAlias
+
+from chiasm.concurrency import Backlog, gather
+from chiasm.decoder.shared_memory import SharedTensor
+from chiasm.decoder.spans import PromptUnit
+from chiasm.decoder.staging import Slot, StagingArea
+from chiasm.errors import InvalidRequest, RequestError, UpstreamUnavailable
+from chiasm.rpc import wire
+from chiasm.rpc.streams import ServerStream
+from chiasm.v1 import decoder_pb2 as pb
+from chiasm.v1.common_pb2 import TensorChunk
+
+Stream: TypeAlias = ServerStream[pb.GenerateRequest, pb.GenerateResponse]
+
+
+@dataclass(eq=False)
+class _Incoming:
+    tensor: SharedTensor
+    num_bytes: int | None  # so far; None until its first chunk
+    whole: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Caller:
+    def __init__(
+        self, stream: Stream, area: StagingArea, num_choices: int, timeout_s: float
+    ) -> None:
+        self._num_choices = num_choices
+        self._stream = stream
+        self._area = area
+        self._timeout_s = timeout_s
+        self._wanted, self._missing = Backlog[bytes](), Backlog[bytes]()
+        self._ready: dict[bytes, asyncio.Event] = {}
+        self._incoming: dict[bytes, _Incoming] = {}
+        self._last_heard = 0.0
+        self.stopped_choices: set[int] = set()
+
+    async def converse(self) -> None:
+        """Sends the questions and takes the answers, until it is cancelled."""
+        await gather([self._send_wanted(), self._send_missing(), self._listen()])
+
+    async def wait_until_ready(self, unit: PromptUnit) -> None:
+        """Has the caller see to it that the unit is encoded."""
+        if unit.key not in self._ready:
+            self._ready[unit.key] = asyncio.Event()
+            self._wanted.add(unit.key)
+        await self._wait(self._ready[unit.key])
+
+    async def receive(self, unit: PromptUnit, slot: Slot) -> None:
+        """Has the caller send the embedding, and fills the slot with it."""
+        with self._area.draft(unit, slot) as tensor:
+            incoming = self._incoming[unit.key] = _Incoming(tensor, None)
+            self._missing.add(unit.key)
+            try:
+                await self._wait(incoming.whole)
+            finally:
+                del self._incoming[unit.key]
+            await self._area.publish(tensor, slot)
+
+    async def receive_all(self, slots: Mapping[PromptUnit, Slot]) -> None:
+        """For a caller without `on_demand`, which answers one `missing` and then only reads."""
+        missing = pb.Missing(unit_keys=[unit.key for unit in slots])
+        await self._stream.write(pb.GenerateResponse(missing=missing))
+        with ExitStack() as drafts:
+            awaited = {
+                unit.key: (slot, _Incoming(drafts.enter_context(self._area.draft(unit, slot)), 0))
+                for unit, slot in slots.items()
+            }
+            while awaited:
+                chunk = (await self._stream.read("tensor")).tensor
+                if chunk.unit_key not in awaited:
+                    raise InvalidRequest("An embedding arrived that was not asked for.")
+                slot, incoming = awaited[chunk.unit_key]
+                await self._add(incoming, chunk)
+                if incoming.whole.is_set():
+                    await self._area.publish(incoming.tensor, slot)
+                    del awaited[chunk.unit_key]
+
+    async def _send_wanted(self) -> None:
+        while keys := await self._wanted.take():
+            await self._stream.write(pb.GenerateResponse(wanted=pb.Wanted(unit_keys=keys)))
+
+    async def _send_missing(self) -> None:
+        while keys := await self._missing.take():
+            await self._stream.write(pb.GenerateResponse(missing=pb.Missing(unit_keys=keys)))
+
+    async def _listen(self) -> None:
+        """An answer may come after the engine has lost interest. It is then dropped."""
+        while message := await self._stream.read_any():
+            self._last_heard = time.monotonic()
+            match message.WhichOneof("step"):
+                case "ready":
+                    if ready := self._ready.pop(message.ready, None):
+                        ready.set()
+                case "tensor":
+                    if incoming := self._incoming.get(message.tensor.unit_key):
+                        await self._add(incoming, message.tensor)
+                case "stop_choice":
+                    if message.stop_choice < self._num_choices:
+                        self.stopped_choices.add(message.stop_choice)
+                case other:
+                    raise InvalidRequest(f"Expected ready, tensor or stop_choice, not {other}.")
+
+    async def _add(self, incoming: _Incoming, chunk: TensorChunk) -> None:
+        tensor, data = incoming.tensor, chunk.data
+        filled = 0 if chunk.first else incoming.num_bytes
+        if filled is None or incoming.whole.is_set():  # the rest of an earlier answer
+            return
+        if wire.tensor_spec(chunk) != tensor.spec:
+            raise RequestError(
+                f"An embedding arrived as {wire.tensor_spec(chunk)}, not {tensor.spec}."
+            )
+        if not 0 < len(data) <= tensor.spec.num_bytes - filled:
+            raise RequestError("An embedding's chunks do not add up to its shape.")
+        await self._area.run(partial(tensor.write_at, filled, data))
+        incoming.num_bytes = filled + len(data)
+        if incoming.num_bytes == tensor.spec.num_bytes:
+            incoming.whole.set()
+
+    async def _wait(self, answered: asyncio.Event) -> None:
+        """A waiting sequence holds KV blocks, so the caller's silence has a limit. An answer about
+        another unit counts as progress, since a large request's units queue behind each other."""
+        asked = time.monotonic()
+        while not answered.is_set():
+            left_s = max(asked, self._last_heard) + self._timeout_s - time.monotonic()
+            if left_s <= 0:
+                raise UpstreamUnavailable(
+                    f"No embedding arrived within the decoder's --embedding-timeout of "
+                    f"{self._timeout_s:g} seconds. The encoders are stuck or far behind.",
+                    code="embedding_timeout",
+                )
+            with suppress(TimeoutError):
+                await asyncio.wait_for(answered.wait(), left_s)

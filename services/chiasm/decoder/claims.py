@@ -1,0 +1,59 @@
+"""The scheduler's claims on staged units, kept in step with the decoder service."""
+
+from collections import Counter
+from collections.abc import Container, Iterable, Sequence
+from functools import cached_property
+from itertools import count
+
+from chiasm.decoder import window
+from chiasm.decoder.engine_link import SchedulerEnd
+from chiasm.decoder.window import Claim, Demand
+
+
+class Claims:
+    def __init__(self, socket_path: str, capacity: int) -> None:
+        self._socket_path = socket_path
+        self._capacity = capacity
+        self._numbers = count()
+        self._tickets: dict[Claim, int] = {}
+        self._paths: dict[int, str | None] = {}  # by ticket; None until it is staged
+        self._loading: Counter[Claim] = Counter()  # by the steps under way
+
+    def path(self, claim: Claim) -> str | None:
+        """Where the unit is, if it is staged. It stays there at least until the next `update`."""
+        return self._paths[self._tickets[claim]] if claim in self._tickets else None
+
+    def receive(self, timeout_s: float) -> None:
+        """Learns what has been staged. If anything is awaited, waits that long for news."""
+        if None in self._paths.values():
+            for ticket, path in self._link.receive(timeout_s):
+                if ticket in self._paths:
+                    self._paths[ticket] = path
+
+    def pin(self, claims: Iterable[Claim]) -> None:
+        """Keeps these staged until `unpin`, since a failed load kills the engine."""
+        self._loading += Counter(claims)
+
+    def unpin(self, claims: Iterable[Claim]) -> None:
+        self._loading -= Counter(claims)
+
+    def update(self, demands: Sequence[Demand], in_engine: Container[str]) -> None:
+        chosen = window.choose(
+            demands, self._capacity, held=self._tickets, loading=self._loading, in_engine=in_engine
+        )
+        messages: list[Sequence[object]] = []
+        for claim in self._tickets.keys() - chosen:  # first, to make room
+            ticket = self._tickets.pop(claim)
+            del self._paths[ticket]
+            messages.append(["release", ticket])
+        for claim in chosen:
+            if claim not in self._tickets:
+                ticket = self._tickets[claim] = next(self._numbers)
+                self._paths[ticket] = None
+                messages.append(["claim", ticket, claim.request_id, claim.name])
+        if messages:
+            self._link.send(messages)
+
+    @cached_property
+    def _link(self) -> SchedulerEnd:
+        return SchedulerEnd(self._socket_path)

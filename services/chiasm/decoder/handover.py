@@ -1,0 +1,122 @@
+"""Gets the engine the units that it claims: from the cache, or else through their call's caller."""
+
+import asyncio
+import uuid
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager
+
+from prometheus_client import Counter
+
+from chiasm.concurrency import first_of, gather, in_background
+from chiasm.decoder.caller import Caller
+from chiasm.decoder.spans import PromptUnit
+from chiasm.decoder.staging import Slot, StagingArea
+
+SPANS = Counter(
+    "chiasm_decoder_units",
+    "Units staged for the engine, by origin: cache, inline, or repaired after an eviction.",
+    ["origin"],
+)
+for _origin in ("cache", "inline", "repaired"):
+    SPANS.labels(_origin)
+
+# A call's units are read in prompt order, so that the first is not slowed by a hundred others.
+MAX_READS_PER_CALL = 2
+
+
+class CallUnits:
+    """One call's units, and the ways to fill their slots."""
+
+    def __init__(self, units: Sequence[PromptUnit], caller: Caller, area: StagingArea) -> None:
+        self.id = uuid.uuid4().hex
+        self.by_name = {unit.name: unit for unit in units}
+        self._caller = caller
+        self._area = area
+        self._reads = asyncio.Semaphore(MAX_READS_PER_CALL)
+        self._failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+        self._ended = asyncio.Event()
+
+    async def fill(self, unit: PromptUnit, slot: Slot) -> None:
+        """Leaves the slot empty if the call ends first. A failure ends this call, and no other
+        that shares the slot: each of those is trying too."""
+        try:
+            await first_of(self._fetch(unit, slot), slot.filled.wait(), self._ended.wait())
+        except Exception as error:
+            if not self._failure.done():
+                self._failure.set_result(error)
+
+    @asynccontextmanager
+    async def all_staged(self) -> AsyncIterator[None]:
+        """For a caller without `on_demand`, which cannot be asked for a unit later."""
+        with ExitStack() as holds:
+            slots = {u: holds.enter_context(self._area.hold(u)) for u in self.by_name.values()}
+            await gather(self._read(unit, slot, "cache") for unit, slot in slots.items())
+            if missing := {unit: slot for unit, slot in slots.items() if not slot.tensor}:
+                await self._caller.receive_all(missing)
+            for unit in missing:
+                SPANS.labels("inline" if unit.inline else "repaired").inc()
+            yield
+
+    @asynccontextmanager
+    async def watched(self) -> AsyncIterator[None]:
+        """Fails the block if one of the units cannot be had."""
+
+        async def raise_failure() -> None:
+            raise await asyncio.shield(self._failure)
+
+        try:
+            async with in_background(raise_failure()):
+                yield
+        finally:
+            self._ended.set()
+
+    async def _fetch(self, unit: PromptUnit, slot: Slot) -> None:
+        await self._read(unit, slot, "cache")
+        if slot.tensor:
+            return
+        evicted = not (unit.encoding or unit.inline)
+        await self._caller.wait_until_ready(unit)
+        await self._read(unit, slot, "repaired" if evicted else "cache")
+        async with slot.filling:
+            if not slot.tensor:
+                await self._caller.receive(unit, slot)
+                SPANS.labels("repaired" if evicted else "inline").inc()
+
+    async def _read(self, unit: PromptUnit, slot: Slot, origin: str) -> None:
+        if unit.inline:
+            return
+        async with self._reads, slot.filling:
+            if not slot.tensor and await self._area.fill_from_cache(unit, slot):
+                SPANS.labels(origin).inc()
+
+
+class Handover:
+    def __init__(self, area: StagingArea) -> None:
+        self.area = area
+        self._calls: dict[str, CallUnits] = {}
+
+    @asynccontextmanager
+    async def offering(self, call: CallUnits) -> AsyncIterator[None]:
+        """Lets the engine claim the call's units."""
+        self._calls[call.id] = call
+        try:
+            async with call.watched():
+                yield
+        finally:
+            del self._calls[call.id]
+
+    async def serve_claim(
+        self, request_id: str, name: str, announce: Callable[[str], None]
+    ) -> None:
+        """Stages a unit, and keeps it until this is cancelled, even if its call ends: a worker
+        that failed to load an announced unit would kill the engine."""
+        call = self._calls.get(request_id.partition("-")[0])  # the rest names the choice
+        if call is None:  # it has ended, which the engine is about to learn
+            return
+        unit = call.by_name[name]
+        with self.area.hold(unit) as slot:
+            if not slot.tensor:
+                await call.fill(unit, slot)
+            if slot.tensor:
+                announce(slot.tensor.path)
+                await asyncio.Future()

@@ -1,0 +1,30 @@
+"""What the pipeline tells an API about a job: Started, any number of Deltas, then Finished."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from chiasm.gateway.job import Output, Result
+
+
+@dataclass(frozen=True)
+class Started:
+    """The prompt has been read. Nothing comes before this, so an earlier error keeps its status."""
+
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Delta:
+    """More of one choice. Its last has a finish reason."""
+
+    output: Output
+    so_far: Result  # all choices, with this output in them
+
+
+@dataclass(frozen=True)
+class Finished:
+    result: Result
+
+
+Event: TypeAlias = Started | Delta | Finished

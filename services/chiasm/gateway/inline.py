@@ -1,0 +1,57 @@
+"""Embeddings that the cache could not carry, on their way through the gateway."""
+
+from dataclasses import dataclass
+
+from chiasm.budget import Hold
+from chiasm.rpc import wire
+from chiasm.v1.common_pb2 import TensorChunk
+
+
+@dataclass
+class _Tensor:
+    num_bytes: int
+    chunks: list[TensorChunk] | None  # None if there was no room to keep them
+    num_arrived: int = 0
+
+
+class InlineEmbeddings:
+    """Keeps them until the decoder asks, while there is room to spare. One that was not kept is
+    made again and passed straight on, so no request fails for want of room."""
+
+    def __init__(self, held_bytes: Hold) -> None:
+        self._held_bytes = held_bytes
+        self._tensors: dict[bytes, _Tensor] = {}
+
+    def add(self, chunk: TensorChunk) -> bool:
+        """Returns whether this was its embedding's last chunk."""
+        if chunk.first:
+            self._drop(chunk.unit_key)
+            num_bytes = wire.tensor_spec(chunk).num_bytes
+            keep = self._held_bytes.grow_if_spare(num_bytes)
+            self._tensors[chunk.unit_key] = _Tensor(num_bytes, [] if keep else None)
+        tensor = self._tensors[chunk.unit_key]
+        tensor.num_arrived += len(chunk.data)
+        if tensor.chunks is not None:
+            tensor.chunks.append(chunk)
+        return tensor.num_arrived == tensor.num_bytes
+
+    def get(self, key: bytes) -> list[TensorChunk] | None:
+        """The embedding's chunks, if it is whole and was kept."""
+        tensor = self._tensors.get(key)
+        return tensor.chunks if tensor and tensor.num_arrived == tensor.num_bytes else None
+
+    def __contains__(self, key: bytes) -> bool:
+        """Whether the embedding came inline and has not been let go, whether or not it was kept."""
+        return key in self._tensors
+
+    def let_go(self, key: bytes) -> None:
+        if self.get(key):
+            self._drop(key)
+
+    def let_go_of_all(self) -> None:
+        for key in list(self._tensors):
+            self.let_go(key)
+
+    def _drop(self, key: bytes) -> None:
+        if (tensor := self._tensors.pop(key, None)) and tensor.chunks is not None:
+            self._held_bytes.shrink(tensor.num_bytes)

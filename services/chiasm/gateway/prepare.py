@@ -1,0 +1,71 @@
+"""A Prepare call, on the first preprocessor that takes it."""
+
+import random
+from collections.abc import AsyncGenerator, Sequence
+from typing import TypeAlias
+
+from chiasm.concurrency import gather, off_loop
+from chiasm.gateway.job import Media
+from chiasm.rpc.pool import Pool
+from chiasm.rpc.streams import CHUNK_BYTES, ClientStream, open_stream
+from chiasm.v1 import preprocessor_pb2 as pb
+from chiasm.v1.preprocessor_pb2_grpc import PreprocessorServiceStub
+
+Stream: TypeAlias = ClientStream[pb.PrepareRequest, pb.PrepareResponse]
+Replies: TypeAlias = AsyncGenerator[pb.PrepareResponse, None]
+
+KINDS = {"image": pb.MEDIA_KIND_IMAGE, "video": pb.MEDIA_KIND_VIDEO}
+
+
+async def prepare(
+    pool: Pool, start: pb.PrepareStart, items: Sequence[tuple[Media, bytes]]
+) -> Replies:
+    """Yields the replies that come before the result. Asking for the one after the plan lets the
+    preprocessor proceed. If it is lost, the replies begin again with another's plan.
+
+    `items` are added to `start`, each with the source key that it must still have, if any.
+    """
+    urls = await off_loop(
+        sum(len(media.url) for media, _ in items),
+        lambda: [media.url.encode() for media, _ in items],
+    )
+    for (media, source_key), url in zip(items, urls, strict=True):
+        start.items.add(
+            kind=KINDS[media.kind],
+            param=media.param,
+            url_bytes=len(url),
+            low_detail=media.low_detail,
+            expected_source_key=source_key,
+            answered=media.answered,
+        )
+    least_busy_first = sorted(pool.ready(), key=lambda peer: (peer.num_calls, random.random()))
+    stream: Stream
+    for attempt in pool.attempts(least_busy_first):
+        with (
+            attempt as peer,
+            open_stream(
+                pool.role, peer.stub(PreprocessorServiceStub).Prepare, caller_closes=True
+            ) as stream,
+        ):
+            # Reading meanwhile, so that a refusal ends the upload.
+            plan, _ = await gather([stream.read(), _upload(stream, start, urls)])
+            assert plan is not None
+            yield plan
+            await stream.write(pb.PrepareRequest(proceed=pb.PrepareProceed()))
+            while not (reply := await stream.read()).HasField("result"):
+                yield reply
+            return
+
+
+async def _upload(stream: Stream, start: pb.PrepareStart, urls: Sequence[bytes]) -> None:
+    """Small URLs share a message, since each message costs a turn of both event loops."""
+    await stream.write(pb.PrepareRequest(start=start))
+    pending = b""
+    for url in urls:
+        for begin in range(0, len(url), CHUNK_BYTES):
+            pending += url[begin : begin + CHUNK_BYTES]
+            if len(pending) >= CHUNK_BYTES:
+                await stream.write(pb.PrepareRequest(url_chunk=pending))
+                pending = b""
+    if pending:
+        await stream.write(pb.PrepareRequest(url_chunk=pending))

@@ -1,0 +1,44 @@
+"""How a request's tokens are chosen."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from chiasm.v1.decoder_pb2 import Sampling
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """The decoder's Sampling message, which explains the fields, in a form that cannot change."""
+
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int = 0
+    min_p: float = 0
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    top_logprobs: int | None = None
+    structural_tag: str = ""
+
+    @classmethod
+    def of(cls, sampling: "Sampling | SamplingParams") -> "SamplingParams":
+        if isinstance(sampling, SamplingParams):
+            return sampling
+        given: dict[str, Any] = {field.name: value for field, value in sampling.ListFields()}
+        given["logit_bias"] = tuple(sampling.logit_bias.items())
+        given["stop_token_ids"] = tuple(sampling.stop_token_ids)
+        return cls(**given)
+
+    def message(self) -> Sampling:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values["logit_bias"] = dict(self.logit_bias)
+        return Sampling(**values)
+
+    def HasField(self, name: str) -> bool:  # noqa: N802 - for callers that expect the message
+        return getattr(self, name) is not None

@@ -1,0 +1,14 @@
+"""Other ways to run a decoder's engine on a CPU."""
+
+from pathlib import Path
+
+GPU_RUNNER = {
+    "PYTHONPATH": str(Path(__file__).with_name("gpu_runner")),
+    "TRITON_INTERPRET": "1",
+    "VLLM_USE_V2_MODEL_RUNNER": "1",
+}
+
+_MOUNT_SHM = ["sh", "-c", 'mount -t tmpfs -o size=1g tmpfs /dev/shm && exec "$@"', "sh"]
+# Prefixes for a command: with a /dev/shm of its own, and also blind to other processes.
+OWN_SHM = ["unshare", "--map-root-user", "--mount", *_MOUNT_SHM]
+OWN_MACHINE = ["unshare", "--map-root-user", "--pid", "--fork", "--mount-proc", *_MOUNT_SHM]
