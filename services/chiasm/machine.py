@@ -1,7 +1,9 @@
 """What this process may use of its machine."""
 
+import itertools
 import math
 import os
+import random
 import resource
 import socket
 from contextlib import suppress
@@ -11,6 +13,9 @@ from pathlib import Path
 from chiasm.errors import StartupError
 
 CGROUP = Path("/sys/fs/cgroup")
+QUIET_PORTS = range(10000, 29000)  # below those that the kernel, Kubernetes and torch hand out
+
+_port_numbers = itertools.count(random.randrange(len(QUIET_PORTS)))
 
 
 def num_cores() -> int:
@@ -53,5 +58,10 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def free_port() -> int:
-    with listen("127.0.0.1", 0) as probe:
-        return int(probe.getsockname()[1])
+    """A port for a process that has yet to start. Left to choose, the kernel may give one out
+    twice, or to someone else meanwhile."""
+    for _ in QUIET_PORTS:
+        port = QUIET_PORTS[next(_port_numbers) % len(QUIET_PORTS)]
+        with suppress(StartupError), listen("127.0.0.1", port):
+            return port
+    raise StartupError(f"no port from {QUIET_PORTS[0]} to {QUIET_PORTS[-1]} is free")
