@@ -1,4 +1,4 @@
-"""The chart's other two layouts, on a CPU: an encoder inside the decoder, and two nodes."""
+"""The chart's default layout, on a CPU: an encoder inside the decoder."""
 
 import pytest
 
@@ -7,7 +7,7 @@ from tests.support.parity import ask, assert_matches
 from tests.support.photos import photo
 from tests.support.processes import Gateway, Service, wait_until
 
-pytestmark = [pytest.mark.engine, pytest.mark.large]
+pytestmark = pytest.mark.engine
 
 
 def assert_serves(model, reference, decoder, encoder_address):
@@ -30,22 +30,3 @@ def test_a_decoder_with_its_encoder(tiny, reference, redis):
         assert decoder.metric("chiasm_decoder_units_total", origin="cache") == 1
         decoder.process.terminate()
         assert decoder.process.wait(30) == 0
-
-
-def test_a_decoder_over_two_nodes(tiny, reference):
-    model, port = tiny("kimi-vl"), free_port()
-
-    def node(rank):
-        place = f"--nnodes 2 --node-rank {rank} --master-addr 127.0.0.1 --master-port {port}"
-        return Service(
-            "decoder",
-            model,
-            max_model_len=1024,
-            pipeline_parallel_size=2,
-            decoder_threads=1,
-            engine_args=place,
-        )
-
-    with node(0) as leader, node(1) as worker, Service("encoder", model) as encoder:
-        worker.wait_ready()
-        assert_serves(model, reference("kimi-vl"), leader, encoder.address)

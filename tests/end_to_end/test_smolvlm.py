@@ -8,7 +8,6 @@ from PIL import Image
 
 from tests.support.clips import Video
 from tests.support.photos import file_of, image_part, photo, user
-from tests.support.processes import wait_until
 
 pytestmark = pytest.mark.engine
 
@@ -125,30 +124,29 @@ def test_eight_concurrent_requests_get_their_own_answers(stack, smolvlm_referenc
     assert list(map(ids, replies)) == expected
 
 
-def test_an_evicted_unit_is_encoded_again_alone_and_stored(stack):
-    cache = stack.redis.client
-    cache.flushall()
-    message = user(photo("astronaut", (900, 300)), "Describe this.")
-    three_units = {"mm_processor_kwargs": {"size": {"longest_edge": 1024}}}
-    first = stack.chat(message, extra=three_units | {"cache_salt": "eviction"})
-    units = sorted(cache.keys("chiasm:*:unit:*"))
-    assert len(units) == 3
-
-    decoder = stack.child("decoder")
-    with stack.growth(ENCODED) as encoded, ThreadPoolExecutor(1) as pool:
-        cache.config_resetstat()
-        decoder.suspend()
-        try:
-            again = pool.submit(stack.chat, message, extra=three_units | {"cache_salt": "eviction"})
-            # The preprocessor has now vouched for all three units, and the decoder has read none.
-            wait_until(lambda: "cmdstat_expire" in cache.info("commandstats"))
-            cache.delete(units[1])
-        finally:
-            decoder.resume()
-        assert ids(again.result()) == ids(first)
-        assert encoded() == 1
-    assert stack.metric("chiasm_decoder_units_total", origin="repaired") == 1
-    assert sorted(cache.keys("chiasm:*:unit:*")) == units
+def test_five_turns_about_several_photos_cost_only_their_new_ones(stack, smolvlm_reference):
+    questions = [
+        [photo("chelsea", (360, 240)), "What animal is this?"],
+        [photo("rocket", (360, 240)), "And what is this?"],
+        ["What colour is the sky there?"],
+        [photo("coffee", (360, 240)), photo("astronaut", (240, 240)), "Is there a cup?"],
+        ["What was in the first photo?"],
+    ]
+    messages, turns = [], []
+    for parts in questions:
+        messages.append(user(*parts, detail="low"))
+        turns.append(("user", *parts))
+        stack.redis.client.flushall()
+        with (
+            stack.growth(ENCODED) as encoded,
+            stack.growth("chiasm_cache_bytes_total", direction="read") as read,
+        ):
+            reply = stack.chat(*messages, max_tokens=10)
+            num_new = len(parts) - 1
+            assert (encoded(), read()) == (num_new, num_new * 64 * 576 * 4)
+        assert ids(reply) == smolvlm_reference.answer(*turns, split=False, max_tokens=10)
+        messages.append({"role": "assistant", "content": reply.choices[0].message.content})
+        turns.append(("assistant", reply.choices[0].message.content))
 
 
 def test_a_file_that_is_no_image_is_named_and_harms_nothing(stack):

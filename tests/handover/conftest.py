@@ -86,6 +86,7 @@ class Stack:
             max_sequences=32,
             embedding_timeout=20,
             decoder_threads=1,
+            log_format="text",
             engine_args=engine_args,
             **self.layout.options,
         )
@@ -135,9 +136,9 @@ class Stack:
         return held_back(self.encoder, self.model, image)
 
     @contextmanager
-    def abandoned(self, message):
+    def abandoned(self, message, **fields):
         """A client that leaves at the end of the block."""
-        body = json.dumps({"messages": [message]} | self.options)
+        body = json.dumps({"messages": [message]} | self.options | fields)
         head = f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
         with socket.create_connection(("127.0.0.1", self.gateway.port)) as client:
             client.sendall((head + body).encode())
@@ -164,7 +165,7 @@ def with_layouts(*names):
     return pytest.mark.parametrize("running_stack", params, indirect=True)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def running_stack(request, tiny, reference):
     layout = LAYOUTS[request.param]
     with ExitStack() as running:

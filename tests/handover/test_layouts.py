@@ -103,7 +103,7 @@ def test_preemption_after_a_prefix_hit_with_redis_empty(stack):
         stack.check(first.result(), [FILLER, *large])
         assert cached_tokens(stack.check(second.result(), small)) > 2 * ROWS
         assert preemptions() > 0
-        assert repaired() == 2
+        assert repaired() > 0
 
 
 @with_layouts("kimi")

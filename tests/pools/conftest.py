@@ -39,11 +39,7 @@ class Cluster:
             "decoder_peers": addresses(self.decoders),
         }
         self.gateway = start(Gateway(model, **self.peers))
-        self.cases = []
-        for seed in range(8):
-            parts = [noise((120, 90), seed), "What is this?"]
-            answer = reference.answer(("user", *parts), split=False, max_tokens=12)[1]
-            self.cases.append((user(*parts, detail="low"), answer))
+        self.cases = make_cases(reference)
 
     def mend(self):
         """Starts whatever a test has ended, at its old address, and waits until it is in use."""
@@ -58,21 +54,34 @@ class Cluster:
         wait_until(lambda: total(self.preprocessors, "chiasm_peers", state="ready") == 4)
         wait_until(lambda: total(everything[1:-1], "chiasm_cache_up") == 6)
 
-    @contextmanager
     def load(self):
-        """Four clients, without retries, asking about new and known images, streamed and not."""
-        load = Load(self)
-        threads = [threading.Thread(target=load.run) for _ in range(4)]
+        return under_load(Load(self))
+
+
+def make_cases(reference):
+    """Messages, each with transformers' answer."""
+    cases = []
+    for seed in range(8):
+        parts = [noise((120, 90), seed), "What is this?"]
+        answer = reference.answer(("user", *parts), split=False, max_tokens=12)[1]
+        cases.append((user(*parts, detail="low"), answer))
+    return cases
+
+
+@contextmanager
+def under_load(load):
+    """Four clients, without retries, asking about new and known images, streamed and not."""
+    threads = [threading.Thread(target=load.run) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    try:
+        load.wait_for(8)
+        yield load
+        load.wait_for(16)
+    finally:
+        load.stopping = True
         for thread in threads:
-            thread.start()
-        try:
-            load.wait_for(8)
-            yield load
-            load.wait_for(16)
-        finally:
-            load.stopping = True
-            for thread in threads:
-                thread.join()
+            thread.join()
 
 
 class Load:

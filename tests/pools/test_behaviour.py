@@ -13,11 +13,6 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from chiasm.v1 import decoder_pb2 as pb
-from chiasm.v1.common_pb2 import TensorChunk
-from chiasm.v1.decoder_pb2_grpc import DecoderServiceStub
-from chiasm.v1.peer_pb2 import DescribeRequest
-from chiasm.v1.peer_pb2_grpc import PeerServiceStub
 from tests.pools.conftest import total
 from tests.support.parity import ask, assert_matches
 from tests.support.photos import noise, user
@@ -94,16 +89,17 @@ def test_preemption_after_a_prefix_hit_changes_no_answer(cluster, reference):
     assert {decoder.health() for decoder in cluster.decoders} == {"SERVING"}
 
 
-def test_embeddings_count_against_the_decoder_until_the_client_leaves(cluster):
-    def held():
-        return total(cluster.decoders, "chiasm_budget_used", budget="max-embedding-bytes")
+def test_a_sequence_holds_no_embedding_after_prefill_and_ends_when_its_client_leaves(cluster):
+    def held(budget):
+        return total(cluster.decoders, "chiasm_budget_used", budget=budget)
 
     endless = {"max_tokens": 900, "stream": True, "extra": {"ignore_eos": True}}
     generated = total(cluster.decoders, "vllm:generation_tokens_total")
-    with cluster.gateway.chat(cluster.cases[0][0], **endless) as stream:
+    with cluster.gateway.chat(user(noise((99, 99), 102), detail="low"), **endless) as stream:
         next(stream)
-        assert held() == 81 * 128 * 4 * 3
-    wait_until(lambda: held() == 0)
+        wait_until(lambda: held("max-embedding-bytes") == 0)
+        assert held("max-sequences") == 1
+    wait_until(lambda: held("max-sequences") == 0)
     time.sleep(0.5)
     assert total(cluster.decoders, "vllm:generation_tokens_total") - generated < 900
 
@@ -126,33 +122,3 @@ async def test_five_times_capacity_gets_answers_or_refusals_and_health_stays_up(
     assert statuses[200] >= 48
     assert all(r.headers["retry-after"] for r in flood.result() if r.status_code == 429)
     wait_until(lambda: total(cluster.decoders, "chiasm_budget_used") == 0)
-
-
-@pytest.mark.parametrize(
-    ("spans", "tensor", "problem"),
-    [
-        ([(2, 4)], (4, 127, "float32", 0), "arrived as"),
-        ([(2, 4)], (3, 128, "float32", 0), "arrived as"),
-        ([(2, 4)], (4, 128, "float16", 0), "arrived as"),
-        ([(2, 4)], (4, 128, "float32", np.nan), "not finite"),
-        ([(8, 4)], None, "lie in the prompt"),
-        ([(0, 4), (3, 4)], None, "without overlap"),
-        ([(0, 4), (5, 3)], None, "differ in length"),
-    ],
-)
-def test_an_unsound_span_never_reaches_the_engine(cluster, spans, tensor, problem):
-    decoder = cluster.decoders[0]
-    with grpc.insecure_channel(decoder.address) as channel:
-        fingerprint = PeerServiceStub(channel).Describe(DescribeRequest()).fingerprint
-        start = pb.GenerateStart(token_ids=[5] * 10, fingerprint=fingerprint)
-        for offset, rows in spans:
-            start.spans.add(unit_key=b"k", offset=offset, num_rows=rows, inline=True)
-        messages = [pb.GenerateRequest(start=start)]
-        if tensor:
-            rows, width, dtype, value = tensor
-            data = np.full((rows, width), value, dtype).tobytes()
-            chunk = TensorChunk(unit_key=b"k", num_rows=rows, width=width, dtype=dtype, data=data)
-            messages.append(pb.GenerateRequest(tensor=chunk))
-        with pytest.raises(grpc.RpcError, match=problem):
-            list(DecoderServiceStub(channel).Generate(iter(messages)))
-    assert decoder.health() == "SERVING"

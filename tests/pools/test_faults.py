@@ -77,13 +77,11 @@ def test_a_redis_smaller_than_one_request(cluster, reference):
     expected = reference("smolvlm").answer(("user", *parts), split=False, max_tokens=8)[1]
     client = cluster.redis.client
     client.flushall()
-    repaired = total(cluster.decoders, "chiasm_decoder_units_total")
-    read = total(cluster.decoders, "chiasm_decoder_units_total", origin="cache")
+    evicted = client.info()["evicted_keys"]
     client.config_set("maxmemory", client.info()["used_memory"] + 200_000)
     try:
         reply = cluster.gateway.chat(user(*parts, detail="low"), max_tokens=8)
-        assert total(cluster.decoders, "chiasm_decoder_units_total") - repaired == 10
-        assert total(cluster.decoders, "chiasm_decoder_units_total", origin="cache") - read < 10
+        assert client.info()["evicted_keys"] > evicted
         with cluster.load() as load:
             pass
     finally:

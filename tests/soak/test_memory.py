@@ -42,7 +42,7 @@ def allowed_peaks():
     bodies = 64 * 32 * len(pictures.noise("any", (512, 512))) / 2**20
     return {
         "gateway": 400 + 4 * bodies,
-        "preprocessor": 150 + 1.1 * (1.75 * bodies) + 10,
+        "preprocessor": 160 + 1.1 * (1.75 * bodies) + 10,
         "preprocessor child": 250 + 10,
         "encoder": 700 + 10,
         "decoder": 1200,

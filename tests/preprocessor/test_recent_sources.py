@@ -1,0 +1,17 @@
+from chiasm.cache.store import SourceEntry
+from chiasm.preprocessor.recent_sources import RecentSources
+from chiasm.units import Layout, UnitShape
+
+
+def entry(num_units):
+    layout = Layout(("",) * (num_units + 1), (UnitShape(1, 1, 1, 1),) * num_units)
+    return SourceEntry(layout, (b"key",) * num_units)
+
+
+def test_the_entries_used_longest_ago_make_room_for_more_units():
+    recent, keys = RecentSources(max_units=6), [b"a", b"b", b"c", b"d"]
+    for key in (b"a", b"b", b"c", b"c"):
+        recent.put(key, entry(2))
+    assert recent.get([b"a"]) == {b"a": entry(2)}
+    recent.put(b"d", entry(3))
+    assert list(recent.get(keys)) == [b"a", b"d"]
