@@ -11,7 +11,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 BIN := .venv/bin
 
 .PHONY: serve setup tools test test-quick test-slow test-large test-cluster soak bench \
-  bench-stages images lint format stubs reference lock
+  bench-stages bench-scale images lint format stubs reference lock
 
 serve:
 	@scripts/setup
@@ -57,6 +57,11 @@ bench: setup
 bench-stages: setup
 	@scripts/get-redis
 	for stage in towers preprocessing overhead; do $(BIN)/python -m benchmarks.$$stage || exit; done
+
+# A conversation of 100 screenshots, with embeddings of 39 MB.
+bench-scale: setup
+	@scripts/get-redis
+	$(BIN)/python -m benchmarks.scale $(ARGS)
 
 # ARGS go to the image builder.
 images:

@@ -10,7 +10,7 @@ preprocessor: { replicas: 2, cpu: 4, memory: 16Gi }
 encoder: { replicas: 2, memory: 16Gi }
 decoder:
   cpu: 32
-  memory: 512Gi # ten processes hold each embedding, so an eighth is 170 images of 1080p
+  memory: 512Gi
   sharedMemory: 32Gi
   gpu: { count: 8 }
   withEncoder: false

@@ -7,6 +7,6 @@ preprocessor: { replicas: 2, cpu: 4, memory: 12Gi }
 encoder: { replicas: 2 }
 decoder:
   cpu: 8
-  memory: 48Gi # an eighth is for embeddings: some 500 images of 1080p in running requests
+  memory: 48Gi
   withEncoder: false
 redis: { memory: 16Gi } # 2,800 images of 1080p, at 4 MiB each

@@ -113,7 +113,7 @@ decoder:
   autoscaling:
     enabled: false
     maxReplicas: 8
-    target: 4 # sequences waiting in the engine, a pod
+    target: 4 # sequences waiting for room in the engine, a pod
   nodeSelector: {}
   tolerations: []
   affinity: {}

@@ -8,7 +8,7 @@
   expr: max by (role) (chiasm_peers{SERIES,state="mismatched"}) > 0
   for: 30m
   severity: warning
-  summary: A {{ $labels.role }} holds another model, revision or dtype, and gets no work.
+  summary: A {{ $labels.role }} holds another model, revision or dtype, or is too old, and gets no work.
 - alert: ChiasmRequestsFailing
   expr: >-
     sum(rate(chiasm_requests_total{SERIES,status=~"5.."}[5m]))
@@ -32,4 +32,4 @@
   expr: sum(rate(chiasm_decoder_units_total{SERIES,origin="repaired"}[15m])) > 0.1
   for: 15m
   severity: warning
-  summary: Embeddings are evicted before a decoder reads them. Give Redis more memory.
+  summary: Embeddings that decoders want have left Redis, and are encoded again. Give Redis more memory.

@@ -3,7 +3,7 @@
   "gateway" (printf `chiasm_budget_used{%s,budget="max-requests"}` $series)
   "preprocessor" (printf `chiasm_budget_used{%s,budget="max-media-requests"}` $series)
   "encoder" (printf `chiasm_encoder_backlog_patches{%s}` $series)
-  "decoder" (printf `vllm:num_requests_waiting{%s}` $series)
+  "decoder" (printf `vllm:num_requests_waiting_by_reason{%s,reason="capacity"}` $series)
 }}
 {{- range $role := include "chiasm.roles" . | splitList " " }}
 {{- $pool := get $.Values $role }}
