@@ -20,6 +20,7 @@ from chiasm.v1.peer_pb2 import DescribeResponse
 # A call without `on_demand` keeps all of its units staged, beside the engine's window. Each of its
 # bytes counts this many times, so that such calls add at most a third to the budget.
 UP_FRONT_COST = 3
+SUBMIT_INTERVAL_S = 0.001  # between a call's choices
 
 
 class DecoderService:
@@ -68,11 +69,14 @@ class DecoderService:
         self, stream: Stream, start: pb.GenerateStart, call_id: str, caller: Caller, prefill: Hold
     ) -> None:
         prompt = await self._engine.prompt(start)
-        prefilled = asyncio.Event()
+        prefilled, one_at_a_time = asyncio.Event(), asyncio.Lock()
 
         async def generate(choice: int) -> None:
             if choice and self._engine.has_prefix_cache:  # it then finds the prompt computed
                 await prefilled.wait()
+            if choice:
+                async with one_at_a_time:  # submitting a long prompt takes the loop milliseconds
+                    await asyncio.sleep(SUBMIT_INTERVAL_S)
             outputs = self._engine.generate(prompt, start.sampling, call_id, choice)
             async with aclosing(outputs):
                 async for tokens in outputs:
