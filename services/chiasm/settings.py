@@ -1,6 +1,8 @@
 """Settings that several services share. Each field is a flag and a CHIASM_* variable."""
 
-from typing import Annotated, Literal, TypeAlias
+import json
+import re
+from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import BeforeValidator, ByteSize, Field, SecretStr
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -34,6 +36,23 @@ def _split_commas(value: object) -> object:
     return [item.strip() for text in values for item in str(text).split(",") if item.strip()]
 
 
+def _parse_json(value: object) -> object:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+def _with_suffix(value: object) -> object:
+    """As in vLLM: 32k is 32,000, and 32K is 32,768."""
+    if isinstance(value, str) and (found := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", value)):
+        return int(float(found[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[found[2]])
+    return value
+
+
+def _dtype_name(value: object) -> object:
+    return {"half": "float16", "float": "float32"}.get(str(value), value)
+
+
+WITH_SUFFIX = BeforeValidator(_with_suffix)
+JsonObject: TypeAlias = Annotated[dict[str, Any], NoDecode, BeforeValidator(_parse_json)]
 CommaList: TypeAlias = Annotated[list[str], NoDecode, BeforeValidator(_split_commas)]
 Bytes: TypeAlias = Annotated[ByteSize, Field(gt=0)]
 Port: TypeAlias = Annotated[int, Field(ge=1, le=65535)]
@@ -76,13 +95,13 @@ class CacheSettings(Settings):
     )
     cache_ttl: int = Field(3600, gt=0, description="Seconds that an unused entry is kept.")
     cache_max_entry_bytes: Bytes = Field(
-        ByteSize(128 * MIB),
+        ByteSize(256 * MIB),
         description="Larger embeddings travel inline, as do those over a quarter of maxmemory.",
     )
 
 
 class DeviceSettings(Settings):
-    dtype: Dtype | Literal["auto"] = Field(
+    dtype: Annotated[Dtype | Literal["auto"], BeforeValidator(_dtype_name)] = Field(
         "auto",
         description="The dtype of weights and embeddings; encoders and decoders must agree. "
         "auto is float32 on a CPU, and on a GPU bfloat16 where supported, else float16.",

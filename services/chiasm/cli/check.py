@@ -1,7 +1,7 @@
 """`chiasm check`: what a checkpoint is and whether it is whole, without reading its weights."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 
 from rich.console import Console
 from rich.table import Table
@@ -11,6 +11,8 @@ from chiasm.gateway.model import ServedModel
 from chiasm.gateway.settings import GatewayOptions
 from chiasm.models.checkpoint import INDEX, Checkpoint, TensorHeader
 from chiasm.models.family import Family
+from chiasm.models.quantization import quantization_of
+from chiasm.models.tensor_check import tensor_problems
 from chiasm.units import TensorSpec
 
 COMMON_SIZES = [(224, 224), (640, 480), (1280, 720), (1920, 1080), (4032, 3024)]
@@ -43,7 +45,7 @@ def check(model: str, revision: str | None) -> None:
     )
     console.print(_image_costs(family))
 
-    problems = list(_problems(family, headers))
+    problems = tensor_problems(family, headers, quantized=bool(quantization_of(checkpoint)))
     if checkpoint.has(INDEX):
         problems += [
             f"misplaced: {name} is not in {shard}, where the index puts it"
@@ -55,19 +57,6 @@ def check(model: str, revision: str | None) -> None:
     if problems:
         raise StartupError(f"{model} does not match its configuration: {len(problems)} problems")
     console.print(f"All {len(headers):,} tensors match the configuration.")
-
-
-def _problems(family: Family, headers: Mapping[str, TensorHeader]) -> Iterator[str]:
-    expected = family.vision.tensors | family.language.tensors()
-    for name, shape in expected.items():
-        if name not in headers:
-            yield f"missing: {name}"
-        elif headers[name].shape != shape:
-            yield f"misshapen: {name} is {list(headers[name].shape)}, not {list(shape)}"
-    for name in headers:
-        # Rotary frequencies are buffers that some checkpoints store and every loader recomputes.
-        if name not in expected and not name.endswith(("inv_freq", *family.unused_tensors)):
-            yield f"unexpected: {name}"
 
 
 def _image_costs(family: Family) -> Table:

@@ -19,7 +19,13 @@ from chiasm.launcher.settings import ServeSettings
 from chiasm.preprocessor.settings import PreprocessorSettings
 from chiasm_loadtest import command as loadtest
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+# Plain help, since rich's tables cut long flags off.
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
 
 
 def _print_version(wanted: bool) -> None:
@@ -132,7 +138,10 @@ def check(
 
 @app.command()
 def tiny_model(
-    family: Annotated[str, typer.Argument(help="kimi-vl, kimi-k2.5, aria or smolvlm.")],
+    family: Annotated[
+        str,
+        typer.Argument(help="kimi-vl, kimi-k2.5, aria, smolvlm, qwen3-vl[-moe] or qwen3.5[-moe]."),
+    ],
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     seed: Annotated[int, typer.Option(envvar="CHIASM_SEED", help="Picks the weights.")] = 0,
     int4: Annotated[bool, typer.Option(envvar="CHIASM_INT4", help="Pack experts as int4.")] = False,

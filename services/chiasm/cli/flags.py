@@ -8,9 +8,25 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import typer
 from pydantic import ByteSize, ValidationError
 from pydantic.fields import FieldInfo
+from typer.core import TyperCommand
 
+from chiasm.cli.pasted import translate
 from chiasm.errors import StartupError
 from chiasm.settings import Settings
+
+# The headings of --help, by the class that declares a setting. Other classes come under the first.
+HEADINGS = {
+    "Settings": "General",
+    "GatewayOptions": "API",
+    "PreprocessorOptions": "Fetching and preprocessing media",
+    "EncoderOptions": "Encoders",
+    "DecoderOptions": "Decoders",
+    "CacheSettings": "Embedding cache",
+}
+ENGINE_NOTE = (
+    "Any flag of vLLM's engine may be given as it is, such as --max-num-seqs 64. "
+    "--config reads flags from a YAML file."
+)
 
 
 def flag(name: str) -> str:
@@ -23,6 +39,8 @@ def variable(name: str) -> str:
 
 def default_text(field: FieldInfo) -> str:
     default = field.default
+    if default == {}:
+        return ""
     if isinstance(default, ByteSize):
         return default.human_readable().replace(".0", "")
     return (
@@ -44,9 +62,35 @@ def settings_command(app: typer.Typer) -> Callable[[Callable[[Any], None]], None
         parameters.append(_keyword("model_flag", str, typer.Option(None, "--model", hidden=True)))
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        app.command(function.__name__, help=function.__doc__)(command)
+        app.command(function.__name__, help=function.__doc__, cls=_command_class(kind))(command)
 
     return register
+
+
+def _command_class(kind: type[Settings]) -> type[TyperCommand]:
+    class SettingsCommand(TyperCommand):
+        def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+            return super().parse_args(ctx, translate(args, kind))
+
+        def format_options(self, ctx: Any, formatter: Any) -> None:
+            groups: dict[str, list[Any]] = {heading: [] for heading in HEADINGS.values()}
+            for parameter in self.get_params(ctx):
+                if record := parameter.get_help_record(ctx):
+                    groups[_heading(kind, parameter.name or "")].append(record)
+            for heading, records in groups.items():
+                if records:
+                    with formatter.section(heading):
+                        formatter.write_dl(records)
+            if "engine_args" in kind.model_fields:
+                formatter.write_paragraph()
+                formatter.write_text(ENGINE_NOTE)
+
+    return SettingsCommand
+
+
+def _heading(kind: type[Settings], name: str) -> str:
+    owners = (owner for owner in kind.__mro__[::-1] if name in inspect.get_annotations(owner))
+    return HEADINGS.get(next(owners, Settings).__name__, HEADINGS["Settings"])
 
 
 def _build(kind: type[Settings], flags: dict[str, Any]) -> Settings:
@@ -80,6 +124,8 @@ def _keyword(name: str, kind: Any, default: Any) -> inspect.Parameter:
 
 
 def _metavar(field: FieldInfo) -> str:
+    if get_origin(field.annotation) is dict:
+        return "JSON"
     kinds = [field.annotation, *get_args(field.annotation)]
     if choices := [c for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)]:
         return "|".join(choices)

@@ -1,14 +1,16 @@
 """vLLM's async engine, behind the decoder's contract."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
+from importlib import import_module
 from typing import Any
 
 import torch
 from vllm import AsyncEngineArgs, ModelRegistry, SamplingParams
 from vllm.exceptions import VLLMClientError
 from vllm.inputs.engine import mm_input, tokens_input
+from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import (
     MultiModalBatchedField,
     MultiModalFieldElem,
@@ -22,11 +24,11 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from chiasm.concurrency import off_loop
 from chiasm.decoder.engine_args import AS_A_SERVER
-from chiasm.decoder.plugin import ARCHITECTURE
+from chiasm.decoder.plugin import MODULES
 from chiasm.decoder.spans import span_grid, span_name
 from chiasm.decoder.vllm_connector import HandoverSettings
-from chiasm.decoder.vllm_model import ChiasmLanguageModel
 from chiasm.errors import InvalidRequest, RequestError, StartupError, Unavailable
+from chiasm.models.adapters import Adapter
 from chiasm.units import Embedding
 from chiasm.v1 import decoder_pb2 as pb
 
@@ -43,10 +45,16 @@ FINISH_REASONS = {
 
 
 class Engine:
-    def __init__(self, args: AsyncEngineArgs) -> None:
+    def __init__(self, args: AsyncEngineArgs, adapters: Sequence[Adapter] = ()) -> None:
         """Blocks until the model is loaded."""
         # Given only its name, vLLM would start a whole process just to inspect the class.
-        ModelRegistry.register_model(ARCHITECTURE, ChiasmLanguageModel)
+        for name, module in MODULES.items():
+            ModelRegistry.register_model(name, getattr(import_module(module), name))
+        # The prefix cache keeps adapters' blocks apart by these names.
+        self._adapters = {
+            adapter.name: LoRARequest(adapter.name, number, str(adapter.folder))
+            for number, adapter in enumerate(adapters, 1)
+        }
         try:
             self._llm = AsyncLLM.from_engine_args(args, usage_context=AS_A_SERVER)
         except (ValueError, RuntimeError, VLLMClientError) as error:
@@ -66,18 +74,28 @@ class Engine:
         ):
             # Later stages allocate their input buffers in the warm-up, which eager mode skips.
             await self._llm.collective_rpc("execute_dummy_batch")
+        for (
+            name,
+            adapter,
+        ) in self._adapters.items():  # a failure at its first request would be fatal
+            try:
+                await self._llm.add_lora(adapter)
+            except Exception as error:  # whatever a worker raised
+                raise StartupError(f"vLLM did not load the adapter {name}: {error}") from None
 
     async def prompt(self, start: pb.GenerateStart) -> Any:
         """The prompt as vLLM takes it. The spans must have been checked."""
         return await off_loop(len(start.token_ids) * 16, _prompt, start)
 
     async def generate(
-        self, prompt: Any, sampling: pb.Sampling, call_id: str, choice: int
+        self, prompt: Any, sampling: pb.Sampling, call_id: str, choice: int, adapter: str = ""
     ) -> AsyncGenerator[pb.Tokens, None]:
         """The engine claims the prompt's units under `call_id`, as it reaches them."""
         try:
             params, request_id = _sampling_params(sampling, choice), f"{call_id}-{choice}"
-            async with aclosing(self._llm.generate(prompt, params, request_id)) as outputs:
+            lora = self._adapters[adapter] if adapter else None
+            outputs = self._llm.generate(prompt, params, request_id, lora_request=lora)
+            async with aclosing(outputs):
                 async for output in outputs:
                     for tokens in _messages(output, sampling.top_logprobs, choice):
                         yield tokens

@@ -2,68 +2,44 @@
 
 import os
 import shlex
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import NoReturn
 
 import torch
 from vllm import AsyncEngineArgs
 from vllm.config import ECTransferConfig
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
-from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from chiasm.decoder.engine_link import SOCKET_NAME
+from chiasm.decoder.engine_parser import parse_engine_args as parse_engine_args
 from chiasm.decoder.settings import DecoderOptions
 from chiasm.decoder.shared_memory import open_files_folder
 from chiasm.decoder.vllm_connector import HandoverSettings, StagingConnector
+from chiasm.decoder.vllm_flags import REFUSED, note_unneeded, read_flags
 from chiasm.errors import StartupError
 from chiasm.machine import num_cores
+from chiasm.models.adapters import Adapter
 from chiasm.models.family import Family
 from chiasm.models.layers.runner import auto_dtype
 from chiasm.settings import GIB, MIB
 from chiasm.units import TensorSpec
 
-# The hand-over of embeddings depends on these, and the fingerprint on the dtype.
-RESERVED = (
-    "model",
-    "tokenizer",
-    "revision",
-    "dtype",
-    "served_model_name",
-    "limit_mm_per_prompt",
-    "enable_mm_embeds",
-    "language_model_only",
-    "trust_remote_code",
-    "skip_tokenizer_init",
-    "ec_transfer_config",
-)
+RESERVED = tuple(name.replace("-", "_") for name in REFUSED)
 # vLLM sizes batches for the device only in this context: on an H100, four times its fallback.
 AS_A_SERVER = UsageContext.OPENAI_API_SERVER
 CPU_MAX_MODEL_LEN = 32768
+CPU_LONGEST_UNCAPPED = 131072  # beyond it, a whole context would take tens of gigabytes
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM has buffers for
+USUAL_MAX_LORAS = 4  # adapters in one batch
+CPU_STATES = 32
 CPU_PREFILL_STEP = 128  # tokens of one prompt in a step, while other requests are running
 
 
-class _Parser(FlexibleArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise StartupError(f"--engine-args: {message}")
-
-
-def parse_engine_args(text: str) -> AsyncEngineArgs:
-    parser = AsyncEngineArgs.add_cli_args(_Parser())
-    try:
-        given = parser.parse_args(shlex.split(text))
-    except ValueError as error:
-        raise StartupError(f"--engine-args: {error}") from None
-    untouched = parser.parse_args([])
-    for name in RESERVED:
-        if getattr(given, name) != getattr(untouched, name):
-            flag = name.replace("_", "-")
-            raise StartupError(f"--engine-args cannot set --{flag}; Chiasm sets it")
-    return AsyncEngineArgs.from_cli_args(given)
-
-
-def build_engine_args(options: DecoderOptions, family: Family, folder: Path) -> AsyncEngineArgs:
+def build_engine_args(
+    options: DecoderOptions, family: Family, folder: Path, adapters: Sequence[Adapter] = ()
+) -> AsyncEngineArgs:
     args = parse_engine_args(options.engine_args)
     on_cpu = current_platform.is_cpu()
     args.model = str(folder)
@@ -77,9 +53,18 @@ def build_engine_args(options: DecoderOptions, family: Family, folder: Path) -> 
     args.use_tqdm_on_load = False
     # Left open, the backend would be chosen by the first request, and structural tags need this.
     args.structured_outputs_config.backend = "xgrammar"
-    args.max_model_len = options.max_model_len or args.max_model_len
-    args.tensor_parallel_size = max(args.tensor_parallel_size, options.tensor_parallel_size)
-    args.pipeline_parallel_size = max(args.pipeline_parallel_size, options.pipeline_parallel_size)
+    # The engine's own arguments win, since the chart always sets ours.
+    given = {flag.name for flag in read_flags(shlex.split(options.engine_args), {})[0]}
+    args.max_model_len = args.max_model_len or options.max_model_len
+    for name in ("tensor_parallel_size", "pipeline_parallel_size"):
+        if name.replace("_", "-") not in given:
+            setattr(args, name, max(getattr(args, name), getattr(options, name)))
+    if isinstance(args.hf_overrides, dict):  # the engine's model is the text model itself
+        args.hf_overrides |= args.hf_overrides.pop("text_config", {})
+    if family.language.num_linear_layers and args.mamba_ssm_cache_dtype == "auto":
+        args.mamba_ssm_cache_dtype = family.language.config.get("mamba_ssm_dtype", "auto")
+    if adapters:
+        _make_room_for(adapters, args, given)
     args.enable_expert_parallel |= options.enable_expert_parallel
     _connect_to_staging(args, options, family, folder)
     if on_cpu:
@@ -87,6 +72,22 @@ def build_engine_args(options: DecoderOptions, family: Family, folder: Path) -> 
     elif args.gpu_memory_utilization == AsyncEngineArgs.gpu_memory_utilization:
         args.gpu_memory_utilization = options.gpu_memory_utilization or args.gpu_memory_utilization
     return args
+
+
+def _make_room_for(adapters: Sequence[Adapter], args: AsyncEngineArgs, given: set[str]) -> None:
+    if "no-enable-lora" in given:
+        raise StartupError("--lora-modules cannot be combined with --no-enable-lora")
+    args.enable_lora = True
+    if "max-lora-rank" not in given:
+        rank = max(adapter.rank for adapter in adapters)
+        args.max_lora_rank = next((size for size in LORA_RANKS if size >= rank), LORA_RANKS[-1])
+    if current_platform.is_cpu():
+        # In a mixed batch, vLLM's CPU kernels give requests for the model itself the adapter in
+        # the last slot. Slots fill from the first, so with one to spare that is always empty.
+        args.max_loras = max(args.max_loras, len(adapters) + 1)
+    elif "max-loras" not in given:
+        args.max_loras = min(len(adapters), USUAL_MAX_LORAS)
+    args.max_cpu_loras = max(args.max_cpu_loras or len(adapters), args.max_loras)
 
 
 def _connect_to_staging(
@@ -114,6 +115,13 @@ def _adapt_to_cpu(args: AsyncEngineArgs, options: DecoderOptions, family: Family
     if args.enable_expert_parallel:
         # The kernel ignores the expert map and reads past its weights: a crash or a wrong answer.
         raise StartupError("vLLM's CPU kernel for experts cannot take --enable-expert-parallel")
+    speculating = args.speculative_config or args.spec_method or args.spec_model
+    if speculating and family.language.num_linear_layers and args.dtype != "bfloat16":
+        raise StartupError("on a CPU, speculative decoding of this model needs --dtype bfloat16")
+    if options.gpu_memory_utilization:
+        note_unneeded("gpu-memory-utilization", "on a CPU, --kv-cache-memory-bytes sizes the cache")
+    if config["max_position_embeddings"] > CPU_LONGEST_UNCAPPED:
+        args.max_model_len = args.max_model_len or CPU_MAX_MODEL_LEN
     args.enforce_eager = True
     # Even so the expert router would be compiled, which needs a C++ compiler and 15 seconds.
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
@@ -150,6 +158,20 @@ def _cpu_kv_cache_bytes(args: AsyncEngineArgs, family: Family) -> int:
         heads = config["num_attention_heads"]
         head_size = config.get("head_dim") or config["hidden_size"] // heads
         values = 2 * (config.get("num_key_value_heads") or heads) * head_size
-    tokens = args.max_model_len or config["max_position_embeddings"]
-    context = tokens * config["num_hidden_layers"] * values * getattr(torch, args.dtype).itemsize
-    return int(max(min(2 * context, 4 * GIB), context + 64 * MIB))
+    tokens = args.max_model_len
+    if tokens is None:
+        tokens = config["max_position_embeddings"]
+    elif tokens == -1:  # vLLM then fits the context to the cache
+        tokens = min(config["max_position_embeddings"], CPU_LONGEST_UNCAPPED)
+    num_layers = config["num_hidden_layers"] - family.language.num_linear_layers
+    context = tokens * num_layers * values * getattr(torch, args.dtype).itemsize
+    return int(max(min(2 * context, 4 * GIB), context + 64 * MIB)) + _cpu_state_bytes(family)
+
+
+def _cpu_state_bytes(family: Family) -> int:
+    """For linear attention: the states of running sequences, and those that prefix hits need."""
+    config, num_layers = family.language.config, family.language.num_linear_layers
+    if not num_layers:
+        return 0
+    head = config["linear_key_head_dim"] * config["linear_value_head_dim"]
+    return int(CPU_STATES * num_layers * config["linear_num_value_heads"] * head * 4)

@@ -19,6 +19,7 @@ from chiasm.decoder.staging import StagingArea
 from chiasm.decoder.worker_node import WorkerNode
 from chiasm.errors import Unavailable
 from chiasm.models import identity
+from chiasm.models.adapters import Adapter, load_adapters
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.family import Family
 from chiasm.models.registry import load_family
@@ -46,12 +47,13 @@ async def run(settings: DecoderSettings) -> None:
 async def load(options: DecoderOptions) -> AsyncIterator[Service]:
     """The slow steps run in threads, so that health checks are answered meanwhile."""
     async with StagingArea.open(options) as area, _prepare(options) as prepared:
-        checkpoint, family, args = prepared
+        checkpoint, family, args, adapters = prepared
         description = await asyncio.to_thread(_describe, checkpoint, family, args.dtype)
         handover, folder = Handover(area), Path(args.model)
-        with closing(await asyncio.to_thread(Engine, args)) as engine:
+        with closing(await asyncio.to_thread(Engine, args, adapters)) as engine:
             await engine.warm_up()
             description.max_model_len = engine.max_model_len
+            description.adapters.extend(adapter.name for adapter in adapters)
             service = DecoderService(family, description, engine, handover, options)
             async with serve_schedulers(folder, handover.serve_claim):
                 yield Service(description, service.handle, engine.watch)
@@ -62,7 +64,7 @@ async def _load_worker(options: DecoderOptions) -> AsyncIterator[Service]:
     async def refuse(stream: Any) -> None:
         raise Unavailable("Only the first node of a decoder takes requests.")
 
-    async with _prepare(options) as (_, _, args):
+    async with _prepare(options) as (_, _, args, _):
         with closing(await asyncio.to_thread(WorkerNode, args)) as node:
             yield Service(DescribeResponse(), refuse, node.watch, drains_with_others=True)
 
@@ -70,14 +72,16 @@ async def _load_worker(options: DecoderOptions) -> AsyncIterator[Service]:
 @asynccontextmanager
 async def _prepare(
     options: DecoderOptions,
-) -> AsyncIterator[tuple[Checkpoint, Family, AsyncEngineArgs]]:
+) -> AsyncIterator[tuple[Checkpoint, Family, AsyncEngineArgs, list[Adapter]]]:
     with TemporaryDirectory(prefix="chiasm-engine-") as folder:
         checkpoint = await asyncio.to_thread(Checkpoint, options.model, options.revision)
         family = load_family(checkpoint)
-        args = build_engine_args(options, family, Path(folder))
+        names = options.served_model_name or [options.model]
+        adapters = await asyncio.to_thread(load_adapters, options.lora_modules, family, names)
+        args = build_engine_args(options, family, Path(folder), adapters)
         await asyncio.to_thread(write_engine_folder, Path(folder), checkpoint, family)
         log.info("starting vLLM in %s", args.dtype)
-        yield checkpoint, family, args
+        yield checkpoint, family, args, adapters
 
 
 def _describe(checkpoint: Checkpoint, family: Family, dtype: str) -> DescribeResponse:

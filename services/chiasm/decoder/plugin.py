@@ -5,6 +5,13 @@ import os
 from chiasm.allocator import trim_when_idle
 
 ARCHITECTURE = "ChiasmLanguageModel"
+GRID_ARCHITECTURE = "ChiasmGridModel"
+HYBRID_ARCHITECTURE = "ChiasmHybridModel"
+MODULES = {
+    ARCHITECTURE: "chiasm.decoder.vllm_model",
+    GRID_ARCHITECTURE: "chiasm.decoder.vllm_grid_model",
+    HYBRID_ARCHITECTURE: "chiasm.decoder.vllm_grid_model",
+}
 # Any vLLM in this environment loads the plugin. This variable marks a decoder's own.
 OUR_ENGINE = "CHIASM_OWNS_ENGINE"
 
@@ -14,6 +21,6 @@ def register() -> None:
 
     if OUR_ENGINE in os.environ:
         trim_when_idle()
-    if ARCHITECTURE not in ModelRegistry.get_supported_archs():
+    for name in MODULES.keys() - ModelRegistry.get_supported_archs():
         # By name: importing the class here would initialise CUDA before vLLM forks.
-        ModelRegistry.register_model(ARCHITECTURE, f"chiasm.decoder.vllm_model:{ARCHITECTURE}")
+        ModelRegistry.register_model(name, f"{MODULES[name]}:{name}")

@@ -12,7 +12,7 @@ from chiasm.decoder.grammar import check_grammar
 from chiasm.decoder.handover import CallUnits, Handover
 from chiasm.decoder.settings import DecoderOptions
 from chiasm.decoder.spans import PromptUnit, checked_units
-from chiasm.errors import TooLarge
+from chiasm.errors import InvalidRequest, TooLarge
 from chiasm.models.family import Family
 from chiasm.v1 import decoder_pb2 as pb
 from chiasm.v1.peer_pb2 import DescribeResponse
@@ -46,6 +46,8 @@ class DecoderService:
         start = (await stream.read("start")).start
         units = checked_units(start, self._family, self._description)
         self._check_fit(units)
+        if start.adapter and start.adapter not in self._description.adapters:
+            raise InvalidRequest(f"This decoder has no adapter {start.adapter[:100]!r}.", "model")
         num_choices = max(1, start.num_choices)
         async with AsyncExitStack() as held:
             held.enter_context(self._sequences.take(num_choices))
@@ -77,7 +79,7 @@ class DecoderService:
             if choice:
                 async with one_at_a_time:  # submitting a long prompt takes the loop milliseconds
                     await asyncio.sleep(SUBMIT_INTERVAL_S)
-            outputs = self._engine.generate(prompt, start.sampling, call_id, choice)
+            outputs = self._engine.generate(prompt, start.sampling, call_id, choice, start.adapter)
             async with aclosing(outputs):
                 async for tokens in outputs:
                     if not prefilled.is_set():

@@ -1,11 +1,24 @@
+from typing import Annotated
+
 from pydantic import ByteSize, Field
 
-from chiasm.settings import GIB, Bytes, CacheSettings, DeviceSettings, NamingSettings, Port
+from chiasm.settings import (
+    GIB,
+    WITH_SUFFIX,
+    Bytes,
+    CacheSettings,
+    CommaList,
+    DeviceSettings,
+    NamingSettings,
+    Port,
+)
 
 
 class DecoderOptions(CacheSettings, DeviceSettings, NamingSettings):
-    max_model_len: int | None = Field(
-        None, gt=1, description="The context length in tokens. By default, the model's."
+    max_model_len: Annotated[int | None, WITH_SUFFIX] = Field(
+        None,
+        gt=1,
+        description="The context length in tokens, such as 32768 or 32K. By default, the model's.",
     )
     tensor_parallel_size: int = Field(1, gt=0, description="GPUs that share each layer.")
     pipeline_parallel_size: int = Field(
@@ -19,7 +32,12 @@ class DecoderOptions(CacheSettings, DeviceSettings, NamingSettings):
         description="The engine's share of each GPU. By default vLLM's, or what an encoder leaves.",
     )
     engine_args: str = Field(
-        "", description='More vLLM engine arguments, as in a shell: "--max-num-seqs 64".'
+        "",
+        description="vLLM's engine arguments, quoted as in a shell. "
+        "On a command line they may also stand among the other flags.",
+    )
+    lora_modules: CommaList = Field(
+        [], description="LoRA adapters that requests pick by name: NAME=FOLDER or NAME=HUB_ID."
     )
     decoder_threads: int | None = Field(
         None,

@@ -109,7 +109,10 @@ class Generation:
             sampling=self.job.sampling.message(),
             num_choices=self.job.num_choices,
             on_demand=True,
+            adapter="" if self.job.model in self.model.names else self.job.model,
         )
+        if most := self.model.max_new_tokens:
+            start.sampling.max_tokens = min(start.sampling.max_tokens or most, most)
         keys = (key for item in self.media.items for key in item.unit_keys)
         places = zip(keys, self.tokens.spans, self.tokens.units, strict=True)
         for key, (offset, num_rows), shape in places:

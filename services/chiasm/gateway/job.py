@@ -43,6 +43,7 @@ class OutputRules:
     starts_thinking: bool = False  # the prompt has opened the thought
     tools: ToolFormat | None = None
     parallel_calls: bool = True
+    tool_schemas: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by tool
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Job:
     sampling: SamplingParams  # a Sampling message is taken too
     output: OutputRules
     num_choices: int = 1
+    model: str = ""  # the name that was asked for, which may be an adapter's
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "sampling", SamplingParams.of(self.sampling))

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from chiasm.errors import StartupError
+from chiasm.errors import InvalidRequest, StartupError
+from chiasm.gateway.generation_defaults import load_generation_defaults
 from chiasm.gateway.prompt.template import ChatTemplate, read_template
 from chiasm.gateway.prompt.tokenizer import MarkingTokenizer
 from chiasm.gateway.settings import GatewayOptions
@@ -14,6 +15,7 @@ from chiasm.models.registry import THOUGHT_FORMATS, load_family
 from chiasm.models.vocabulary import load_vocabulary
 
 SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+THINKING_SWITCHES = ("thinking", "enable_thinking")  # as templates name them
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class ServedModel:
     config_id: str
     tokenizer_id: str
     options: GatewayOptions
+    max_new_tokens: int | None = None
+    adapters: tuple[str, ...] = ()  # as the decoders name them
 
     @classmethod
     def load(cls, options: GatewayOptions) -> "ServedModel":
@@ -37,22 +41,36 @@ class ServedModel:
         tokenizer = MarkingTokenizer(
             vocabulary.tokenizer_json, (chat.placeholder, *chat.control_tokens)
         )
-        template = read_template(checkpoint)
-        generation = checkpoint.json("generation_config.json", optional=True)
-        defaults = {k: generation[k] for k in SAMPLING_DEFAULTS if generation.get(k) is not None}
-        if generation.get("do_sample") is False:
-            defaults["temperature"] = 0
+        template = read_template(checkpoint, options.chat_template)
+        defaults = load_generation_defaults(checkpoint, options)
         thoughts = {"auto": chat.thought, "none": None, **THOUGHT_FORMATS}
         if options.reasoning_parser not in thoughts:
             raise StartupError(f"--reasoning-parser must be one of {', '.join(thoughts)}")
-        return cls(
+        model = cls(
             names=options.served_model_name or [options.model],
             family=family,
             tokenizer=tokenizer,
             template=ChatTemplate(template, chat, tokenizer, vocabulary.special_tokens),
             thought=thoughts[options.reasoning_parser],
-            sampling_defaults=defaults,
+            sampling_defaults=defaults.model_dump(
+                include=set(SAMPLING_DEFAULTS), exclude_none=True
+            ),
             config_id=identity.config_id(family),
             tokenizer_id=identity.tokenizer_id(checkpoint, family),
             options=options,
+            max_new_tokens=defaults.max_new_tokens,
         )
+        model._check_request_defaults()
+        return model
+
+    def _check_request_defaults(self) -> None:
+        """Now, or every request would be blamed for them."""
+        try:
+            self.family.media.with_options(self.options.mm_processor_kwargs)
+        except InvalidRequest as error:
+            raise StartupError(f"--mm-processor-kwargs: {error.message}") from None
+        for name, value in self.options.default_chat_template_kwargs.items():
+            if name in self.template.reserved_names:
+                raise StartupError(f"--default-chat-template-kwargs cannot set {name}")
+            if name in THINKING_SWITCHES and not isinstance(value, bool):
+                raise StartupError(f"--default-chat-template-kwargs: {name} must be true or false")

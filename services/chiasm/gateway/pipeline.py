@@ -2,11 +2,13 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
+from dataclasses import replace
 
 from grpc.aio import AioRpcError
 
 from chiasm.cache.keys import digest
 from chiasm.concurrency import off_loop
+from chiasm.errors import Unavailable
 from chiasm.gateway.events import Delta, Event, Finished
 from chiasm.gateway.generation import Generation, Listener
 from chiasm.gateway.job import Job, Prompt, Result, Visit
@@ -25,9 +27,18 @@ AFFINITY_SLACK_CALLS = 4
 
 class Pipeline:
     def __init__(self, model: ServedModel, preprocessors: Pool, decoders: Pool) -> None:
-        self.model = model
+        self._model = model
         self._preprocessors = preprocessors
         self._decoders = decoders
+
+    @property
+    def model(self) -> ServedModel:
+        """With the adapters that the decoders have, or had when any was last ready."""
+        if ready := self._decoders.ready():
+            names = {name for peer in ready for name in peer.description.adapters}
+            if (adapters := tuple(sorted(names - {*self._model.names}))) != self._model.adapters:
+                self._model = replace(self._model, adapters=adapters)
+        return self._model
 
     async def generate(
         self, job: Job, visit: Visit, *, streamed: bool = True
@@ -41,6 +52,10 @@ class Pipeline:
             check_fit(prompt, tokens, answer_tokens, decoder.max_model_len)
             await media.cut()
             peers = self._rank_decoders(prompt, media, len(tokens.token_ids) + answer_tokens)
+            if job.model and job.model not in self._model.names:
+                peers = [peer for peer in peers if job.model in peer.description.adapters]
+                if not peers:
+                    raise Unavailable(f"No decoder that is ready has the adapter {job.model}.")
             generation = Generation(
                 self.model, job, tokens, media, decoder.fingerprint, visit, streamed
             )

@@ -1,6 +1,6 @@
 from pydantic import ByteSize, Field
 
-from chiasm.settings import GIB, MIB, PEER_FORMS, Bytes, CommaList, NamingSettings, Port
+from chiasm.settings import GIB, MIB, PEER_FORMS, Bytes, CommaList, JsonObject, NamingSettings, Port
 
 
 class GatewayOptions(NamingSettings):
@@ -12,7 +12,24 @@ class GatewayOptions(NamingSettings):
         [], description="Origins, or *, whose web pages may call the API (CORS)."
     )
     reasoning_parser: str = Field(
-        "auto", description="How thoughts are marked: auto, none, kimi (Kimi-VL) or kimi_k2."
+        "auto", description="How thoughts are marked: auto, none, kimi (Kimi-VL), kimi_k2 or qwen3."
+    )
+    chat_template: str | None = Field(
+        None, description="A Jinja file, or a template itself, in place of the checkpoint's."
+    )
+    default_chat_template_kwargs: JsonObject = Field(
+        {}, description="Defaults for a request's chat_template_kwargs."
+    )
+    mm_processor_kwargs: JsonObject = Field(
+        {}, description="Defaults for a request's mm_processor_kwargs."
+    )
+    generation_config: str = Field(
+        "auto",
+        description="Where sampling defaults come from: auto (the checkpoint), vllm (nowhere), "
+        "or a folder with a generation_config.json.",
+    )
+    override_generation_config: JsonObject = Field(
+        {}, description="Changes to those defaults. Its max_new_tokens limits every answer."
     )
     max_body_bytes: Bytes = Field(ByteSize(128 * MIB), description="The largest request body.")
     max_json_depth: int = Field(64, gt=0, le=200, description="The deepest nesting in a body.")

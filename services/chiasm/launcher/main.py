@@ -3,6 +3,8 @@
 import json
 import shlex
 import signal
+import subprocess
+import sys
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -10,12 +12,15 @@ from contextlib import closing, suppress
 from pydantic import SecretStr
 from rich.console import Console
 
+from chiasm.decoder.vllm_flags import REFUSED_STATUS
 from chiasm.errors import StartupError
+from chiasm.gateway.model import ServedModel
 from chiasm.launcher import children
 from chiasm.launcher.gpus import usable_gpus
 from chiasm.launcher.processes import Child, Processes
 from chiasm.launcher.settings import ServeSettings
 from chiasm.machine import listen
+from chiasm.models.adapters import load_adapters
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.registry import load_family
 from chiasm.rpc.options import join_address
@@ -36,6 +41,7 @@ def serve(settings: ServeSettings) -> None:
         signal.signal(number, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         listen(settings.host, settings.port).close()
+        _check_engine_args(settings)
         settings = _download(settings)
         with closing(
             Processes(_show if settings.log_format == "text" else _show_bare)
@@ -43,14 +49,28 @@ def serve(settings: ServeSettings) -> None:
             _run(settings, processes)
 
 
+def _check_engine_args(settings: ServeSettings) -> None:
+    """In a process of its own, so that this one stays small. Any other failure of that process
+    will be the decoder's too, which reports it better."""
+    if not settings.engine_args.strip():
+        return
+    own_flags = [f"--{name.replace('_', '-')}" for name in ServeSettings.model_fields]
+    command = [sys.executable, "-P", "-m", "chiasm.decoder.engine_parser", *own_flags]
+    check = subprocess.run(command, input=settings.engine_args, capture_output=True, text=True)
+    if check.returncode == REFUSED_STATUS:
+        raise StartupError(check.stdout.strip().splitlines()[-1])
+
+
 def _download(settings: ServeSettings) -> ServeSettings:
     """Once, and here, where the progress bars can be seen. The services then read the folder."""
     checkpoint = Checkpoint(settings.model, settings.revision)
-    load_family(checkpoint)
+    family = load_family(checkpoint)
+    names = settings.served_model_name or [settings.model]
+    load_adapters(settings.lora_modules, family, names)
+    ServedModel.load(settings)  # its settings are checked before the long wait, too
     if not all(map(checkpoint.has, checkpoint.shards)):
         console.print(f"Fetching the weights of {settings.model}")
     checkpoint.fetch(checkpoint.shards)
-    names = settings.served_model_name or [settings.model]
     return settings.model_copy(update={"model": str(checkpoint.folder), "served_model_name": names})
 
 

@@ -18,6 +18,13 @@ from chiasm.errors import StartupError
 SMALL_FILES = ["*.json", "*.jinja", "tiktoken.model"]
 INDEX = "model.safetensors.index.json"
 SINGLE_SHARD = "model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+FLOAT_DTYPES = ("BF16", "F16", "F32")
+# Keys of whole numbers, which some tools save as 20.0.
+COUNTS = re.compile(
+    r"(size|_dim|layers|heads|experts|_tok|_ids?|_index|indexes|embeddings|_rank|_edge|_limit"
+    r"|_frame|_side|pixels|frames|depth|_height|_width|section|resample|^scale_factor|^top_k|^r)$"
+)
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -29,7 +36,9 @@ class TensorHeader:
     offsets: tuple[int, int]  # from the end of the shard's header
 
 
-class Checkpoint:
+class ModelFiles:
+    """The files of a model or of an adapter."""
+
     def __init__(self, model: str, revision: str | None = None) -> None:
         self.name = model
         self._commit: str | None = None
@@ -42,7 +51,6 @@ class Checkpoint:
             self._commit = self.folder.name
         else:
             raise StartupError(f"{model} is neither a folder nor a Hugging Face model id")
-        self.config = self.json("config.json")
 
     def has(self, name: str) -> bool:
         return (self.folder / name).is_file()
@@ -57,23 +65,12 @@ class Checkpoint:
         if optional and not self.has(name):
             return {}
         try:
-            content = json.loads(self.read(name))
+            content = json.loads(self.read(name), object_hook=_with_whole_counts)
         except ValueError as error:
             raise StartupError(f"{name} of {self.name} is not valid JSON: {error}") from None
         if not isinstance(content, dict):
             raise StartupError(f"{name} of {self.name} is not a JSON object")
         return content
-
-    @cached_property
-    def shard_of(self) -> dict[str, str]:
-        """Each tensor's file."""
-        if self.has(INDEX):
-            return dict(self.json(INDEX)["weight_map"])
-        return dict.fromkeys(self.headers([SINGLE_SHARD], fetch=True), SINGLE_SHARD)
-
-    @property
-    def shards(self) -> set[str]:
-        return set(self.shard_of.values()) if self.has(INDEX) else {SINGLE_SHARD}
 
     def fetch(self, shards: Iterable[str]) -> None:
         """Makes sure that these weight files are in `folder`."""
@@ -126,10 +123,67 @@ class Checkpoint:
                 hub.snapshot_download(self.name, revision=revision, allow_patterns=patterns)
             )
         except (OSError, hub_errors.HfHubHTTPError, hub_errors.HFValidationError) as error:
+            if hub.constants.HF_HUB_OFFLINE:
+                raise StartupError(
+                    f"{self.name} is not a folder, HF_HUB_OFFLINE is set, and the Hugging Face "
+                    f"cache lacks its files; fill it with `hf download {self.name}`"
+                ) from None
             raise StartupError(
                 f"{self.name} is not a folder, and the Hugging Face hub did not supply it; check "
                 f"the name, and set HF_TOKEN if it is private ({_first_line(error)})"
             ) from None
+
+
+class Checkpoint(ModelFiles):
+    def __init__(self, model: str, revision: str | None = None) -> None:
+        super().__init__(model, revision)
+        if self.has(ADAPTER_CONFIG) and not self.has("config.json"):
+            base = self.json(ADAPTER_CONFIG).get("base_model_name_or_path") or "its base model"
+            raise StartupError(
+                f"{model} is an adapter, not a model; serve {base} with "
+                f"--lora-modules NAME={model}, or merge the two"
+            )
+        self.config = self.json("config.json")
+
+    @cached_property
+    def shard_of(self) -> dict[str, str]:
+        """Each tensor's file."""
+        if self.has(INDEX):
+            return dict(self.json(INDEX)["weight_map"])
+        return dict.fromkeys(self.headers([SINGLE_SHARD], fetch=True), SINGLE_SHARD)
+
+    @property
+    def shards(self) -> set[str]:
+        return set(self.shard_of.values()) if self.has(INDEX) else {SINGLE_SHARD}
+
+    def image_settings(self) -> dict[str, Any]:
+        """From where transformers saves them now, or else from where it used to."""
+        return self._processor_part("image_processor") or self.json("preprocessor_config.json")
+
+    def video_settings(self) -> dict[str, Any]:
+        saved = self._processor_part("video_processor")
+        return saved or self.json("video_preprocessor_config.json", optional=True)
+
+    def chat_template(self) -> str | None:
+        """From the files in which transformers' processors look, in their order."""
+        if self.has("chat_template.jinja"):
+            return self.read("chat_template.jinja").decode("utf-8-sig")
+        for name in ("chat_template.json", "tokenizer_config.json"):
+            if isinstance(source := self.json(name, optional=True).get("chat_template"), str):
+                return source
+        return None
+
+    def _processor_part(self, name: str) -> dict[str, Any]:
+        return self.json("processor_config.json", optional=True).get(name) or {}
+
+
+def _with_whole_counts(settings: dict[str, Any]) -> dict[str, Any]:
+    def whole(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(whole, value))
+        return int(value) if isinstance(value, float) and value.is_integer() else value
+
+    return {key: whole(value) if COUNTS.search(key) else value for key, value in settings.items()}
 
 
 def _first_line(error: Exception) -> str:

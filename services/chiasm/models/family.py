@@ -1,6 +1,6 @@
 """What the services know of a model. Nothing here needs torch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,9 @@ from chiasm.models.markup import ThoughtFormat, ToolFormat
 from chiasm.models.media import MediaRules
 from chiasm.models.shapes import Shapes
 from chiasm.models.vision import Vision
+
+# For a language model that is published under "language_model.", and that transformers has moved.
+LLAVA_PREFIXES = {"language_model.": "", "model.language_model.": "model.", "lm_head.": "lm_head."}
 
 
 def published_tokenizer(checkpoint: Checkpoint) -> str:
@@ -28,6 +31,10 @@ class ChatFormat:
     tools: ToolFormat | None = None  # if the model was trained on tools
     tokenizer_file: str = "tokenizer.json"
     tokenizer_json: Callable[[Checkpoint], str] = published_tokenizer
+    video_placeholder_id: int | None = None  # if a clip's rows have a placeholder of their own
+    # For a template that takes `reasoning_effort`: its level for each of the API's.
+    efforts: Mapping[str, str] = field(default_factory=dict)
+    one_system_turn: bool = False  # the template drops or refuses any but a first one
 
 
 @dataclass(frozen=True)
@@ -35,9 +42,32 @@ class Language:
     """The language model, as a text-only model that vLLM knows."""
 
     package: str  # its `language` module needs torch, and is imported on demand
-    architecture: str
+    architecture: str  # a name that vLLM has registered, or MODULE:CLASS among its models
     config: Mapping[str, Any]  # its config.json
     tensors: Callable[[], Shapes] = field(repr=False)  # by their published names
+    other_layouts: Sequence[Callable[[], Shapes]] = field(default=(), repr=False)  # also loadable
+    # How its layers' names begin in checkpoints and adapters, and how those begin in the engine.
+    prefixes: Mapping[str, str] = field(default_factory=dict)
+    # Parts of the names of layers on which vLLM would not apply a LoRA adapter.
+    unadaptable: tuple[str, ...] = ("conv1d",)
+
+    def engine_name(self, name: str) -> str | None:
+        """None for a name outside the language model."""
+        for published, own in self.prefixes.items():
+            if name.startswith(published):
+                return own + name.removeprefix(published)
+        return None
+
+    @property
+    def has_grid_positions(self) -> bool:
+        """M-RoPE: a picture's tokens are numbered by row and column."""
+        rope = self.config.get("rope_parameters") or self.config.get("rope_scaling") or {}
+        return "mrope_section" in rope
+
+    @property
+    def num_linear_layers(self) -> int:
+        """Layers that keep a state of fixed size in place of keys and values."""
+        return list(self.config.get("layer_types") or ()).count("linear_attention")
 
     @property
     def width(self) -> int:
@@ -56,6 +86,7 @@ class Family:
     vision: Vision[Any]
     language: Language
     unused_tensors: tuple[str, ...] = ()  # endings of names that a checkpoint may also hold
+    unused_prefixes: tuple[str, ...] = ()  # and beginnings
 
     @property
     def embedding_width(self) -> int:

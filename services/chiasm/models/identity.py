@@ -4,8 +4,9 @@ import json
 
 from chiasm.cache.keys import digest, fingerprint
 from chiasm.errors import StartupError
-from chiasm.models.checkpoint import Checkpoint, TensorHeader
+from chiasm.models.checkpoint import FLOAT_DTYPES, Checkpoint, TensorHeader
 from chiasm.models.family import Family
+from chiasm.models.tensor_check import PACKED_WEIGHTS
 
 SAMPLED_TENSORS = 256
 SAMPLED_BYTES = 4096
@@ -32,12 +33,16 @@ def vision_headers(checkpoint: Checkpoint, family: Family) -> dict[str, tuple[st
     vision = family.vision
     published = {vision.current_name(name): name for name in checkpoint.shard_of}
     for name in vision.tensors.keys() - published.keys():
+        if any(f"{name.removesuffix('.weight')}.{form}" in published for form in PACKED_WEIGHTS):
+            raise _quantized_tower(checkpoint, name)
         raise StartupError(f"{checkpoint.name} lacks the tensor {name}")
     shards = {checkpoint.shard_of[published[name]] for name in vision.tensors}
     headers = checkpoint.headers(shards, fetch=True)
     found = {}
     for name, shape in vision.tensors.items():
         header = headers.get(published[name])
+        if header and header.dtype not in FLOAT_DTYPES:  # a cast would leave its scales out
+            raise _quantized_tower(checkpoint, name)
         if header is None or header.shape != shape:
             raise StartupError(
                 f"the tensor {name} of {checkpoint.name} is {header and list(header.shape)}, "
@@ -45,6 +50,13 @@ def vision_headers(checkpoint: Checkpoint, family: Family) -> dict[str, tuple[st
             )
         found[name] = (published[name], header)
     return found
+
+
+def _quantized_tower(checkpoint: Checkpoint, tensor: str) -> StartupError:
+    return StartupError(
+        f"the vision tower of {checkpoint.name} is quantised ({tensor}), which is not supported; "
+        "use a checkpoint that quantises only the language model"
+    )
 
 
 def embedding_fingerprint(checkpoint: Checkpoint, family: Family, dtype: str) -> str:

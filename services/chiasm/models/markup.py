@@ -14,11 +14,12 @@ class ThoughtFormat:
     # Whether a grammar leaves room for a thought that the prompt has not opened. This may be a
     # guess: either way, a thought is split from the answer and a schema is enforced.
     expected: bool = True
+    on_own_lines: bool = False  # the line breaks after a marker are markup too
 
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """A call is: call_begin, its label, arguments_begin, JSON, call_end."""
+    """A call is: call_begin, its label, arguments_begin, its arguments, call_end."""
 
     call_begin: str
     arguments_begin: str
@@ -29,6 +30,17 @@ class ToolFormat:
     numbered: bool = False  # the label ends in a colon and the call's number
     # The template variables that declare the tools, for a template that knows tools.
     declare: Callable[[Tools], dict[str, Any]] | None = None
+    separator: str = ""  # between two calls
+    # The token that begins every call, where call_begin has plain text after it. A grammar then
+    # holds the model to that text, since one space more would hide the call.
+    opening_token: str = ""
+    history_as_objects: bool = False  # the template wants past arguments parsed, not as JSON text
+    xml_arguments: bool = False  # each is <parameter=NAME>VALUE</parameter>; otherwise, JSON
+
+    @property
+    def opener(self) -> str:
+        """The token without which the model cannot call a tool, if there is one."""
+        return self.section_begin or self.opening_token
 
     def label(self, name: str, number: int) -> str:
         return self.name_prefix + name + (f":{number}" if self.numbered else "")

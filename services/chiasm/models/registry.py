@@ -11,6 +11,9 @@ from chiasm.models.family import Family
 from chiasm.models.kimi.family import load_k25, load_vl
 from chiasm.models.kimi.markup import K25_THOUGHT, VL_THOUGHT
 from chiasm.models.kimi.tiny import tiny_k25, tiny_k25_int4, tiny_vl
+from chiasm.models.qwen import tiny as tiny_qwen
+from chiasm.models.qwen.family import load_qwen
+from chiasm.models.qwen.markup import QWEN_THOUGHT
 from chiasm.models.smolvlm.family import load_smolvlm
 from chiasm.models.smolvlm.tiny import tiny_smolvlm
 from chiasm.models.tiny import TinyModel
@@ -29,9 +32,13 @@ FAMILIES = {
     "kimi-k2.5": Registration(("kimi_k25",), load_k25, tiny_k25, tiny_k25_int4),
     "aria": Registration(("aria",), load_aria, tiny_aria),
     "smolvlm": Registration(("smolvlm", "idefics3"), load_smolvlm, tiny_smolvlm),
+    "qwen3-vl": Registration(("qwen3_vl",), load_qwen, tiny_qwen.tiny_vl),
+    "qwen3-vl-moe": Registration(("qwen3_vl_moe",), load_qwen, tiny_qwen.tiny_vl_moe),
+    "qwen3.5": Registration(("qwen3_5",), load_qwen, tiny_qwen.tiny_hybrid),
+    "qwen3.5-moe": Registration(("qwen3_5_moe",), load_qwen, tiny_qwen.tiny_hybrid_moe),
 }
 # By the names that --reasoning-parser takes, which are vLLM's.
-THOUGHT_FORMATS = {"kimi": VL_THOUGHT, "kimi_k2": K25_THOUGHT}
+THOUGHT_FORMATS = {"kimi": VL_THOUGHT, "kimi_k2": K25_THOUGHT, "qwen3": QWEN_THOUGHT}
 
 
 def load_family(checkpoint: Checkpoint) -> Family:
@@ -48,6 +55,5 @@ def load_family(checkpoint: Checkpoint) -> Family:
                 raise StartupError(
                     f"the configuration of {checkpoint.name} has a bad value: {error}"
                 ) from None
-    raise StartupError(
-        f"{checkpoint.name} has the model_type {model_type}; Chiasm serves {', '.join(FAMILIES)}"
-    )
+    served = ", ".join(kind for family in FAMILIES.values() for kind in family.model_types)
+    raise StartupError(f"{checkpoint.name} has the model_type {model_type}; Chiasm serves {served}")

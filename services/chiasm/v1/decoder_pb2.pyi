@@ -86,12 +86,15 @@ class GenerateStart(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     ON_DEMAND_FIELD_NUMBER: _builtins.int
     NUM_CHOICES_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.str
     """The fingerprint under which the spans were encoded."""
     cache_salt: _builtins.str
     on_demand: _builtins.bool
     num_choices: _builtins.int
     """0 means 1. The choices share one prefill, and each adds its index to the seed."""
+    adapter: _builtins.str
+    """One of the decoder's `adapters`, or empty for the model itself."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -110,10 +113,11 @@ class GenerateStart(_message.Message):
         sampling: Global___Sampling | None = ...,
         on_demand: _builtins.bool = ...,
         num_choices: _builtins.int = ...,
+        adapter: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "fingerprint", b"fingerprint", "num_choices", b"num_choices", "on_demand", b"on_demand", "sampling", b"sampling", "spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "fingerprint", b"fingerprint", "num_choices", b"num_choices", "on_demand", b"on_demand", "sampling", b"sampling", "spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,8 +3,10 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -46,6 +48,7 @@ class DescribeResponse(_message.Message):
     INSTANCE_ID_FIELD_NUMBER: _builtins.int
     ENCODER_DEVICE_FIELD_NUMBER: _builtins.int
     ON_DEMAND_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """"preprocessor", "encoder" or "decoder"."""
     config_id: _builtins.str
@@ -68,6 +71,10 @@ class DescribeResponse(_message.Message):
     """Encoders: "cpu" or "cuda". Preprocessors: that of the encoder that they have used longest."""
     on_demand: _builtins.bool
     """Preprocessors and decoders: they serve the exchange that `on_demand` asks for."""
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Decoders: the names of their LoRA adapters."""
+
     def __init__(
         self,
         *,
@@ -82,10 +89,11 @@ class DescribeResponse(_message.Message):
         instance_id: _builtins.str = ...,
         encoder_device: _builtins.str = ...,
         on_demand: _builtins.bool = ...,
+        adapters: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_id", b"config_id", "dtype", b"dtype", "encoder_device", b"encoder_device", "fingerprint", b"fingerprint", "instance_id", b"instance_id", "max_model_len", b"max_model_len", "max_queued_bytes", b"max_queued_bytes", "on_demand", b"on_demand", "role", b"role", "tokenizer_id", b"tokenizer_id", "weights_id", b"weights_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "config_id", b"config_id", "dtype", b"dtype", "encoder_device", b"encoder_device", "fingerprint", b"fingerprint", "instance_id", b"instance_id", "max_model_len", b"max_model_len", "max_queued_bytes", b"max_queued_bytes", "on_demand", b"on_demand", "role", b"role", "tokenizer_id", b"tokenizer_id", "weights_id", b"weights_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -11,7 +11,7 @@ from pydantic import Field, field_validator
 from chiasm.errors import InvalidRequest
 from chiasm.gateway.api.fields import Fields, GenerationFields
 from chiasm.gateway.job import Job
-from chiasm.gateway.model import ServedModel
+from chiasm.gateway.model import THINKING_SWITCHES, ServedModel
 from chiasm.gateway.prompt import grammar
 from chiasm.gateway.prompt.conversation import Turn
 from chiasm.gateway.prompt.dialogue import ANY_OBJECT, Dialogue, Tool, ToolChoice
@@ -131,13 +131,18 @@ class DialogueFields(FormatFields):
         return {"type": value} if isinstance(value, str) else value
 
     def dialogue(self, model: ServedModel, turns: list[Turn], **more: Any) -> Dialogue:
+        self.mm_processor_kwargs = model.options.mm_processor_kwargs | self.mm_processor_kwargs
         model.family.media.with_options(self.mm_processor_kwargs)
+        variables = dict(model.options.default_chat_template_kwargs)
+        effort = self.reasoning_effort or self.reasoning.effort or ""
+        if level := model.family.chat.efforts.get(effort):
+            variables["reasoning_effort"] = level
         return Dialogue(
             turns,
             tools=[self._tool(index) for index in range(len(self.tools))],
             tool_choice=self._tool_choice(),
             thinking=self._thinking(model),
-            variables=self.chat_template_kwargs,
+            variables=variables | self.chat_template_kwargs,
             **more,
         )
 
@@ -177,7 +182,7 @@ class DialogueFields(FormatFields):
         )
 
     def _thinking(self, model: ServedModel) -> bool | None:
-        """Every spelling is the same switch. These models have no levels of effort."""
+        """Every spelling is the same switch. The server's default counts only if none is given."""
         asked: dict[str, object] = {
             "thinking": self.thinking and self.thinking.type == "enabled",
             "enable_thinking": self.enable_thinking,
@@ -190,11 +195,13 @@ class DialogueFields(FormatFields):
                 raise InvalidRequest(
                     f"{name}: This model does not think.", name, "unsupported_parameter"
                 )
-        for name in ("thinking", "enable_thinking"):
+        for name in THINKING_SWITCHES:
             asked[f"chat_template_kwargs.{name}"] = self.chat_template_kwargs.get(name)
         given = {name: value for name, value in asked.items() if value is not None}
         for name in (name for name, value in given.items() if not isinstance(value, bool)):
             raise InvalidRequest(f"{name} must be true or false.", name)
         if len(set(given.values())) > 1:
             raise InvalidRequest(f"{' and '.join(given)} disagree.", next(iter(given)))
+        defaults = model.options.default_chat_template_kwargs
+        given = given or {name: defaults[name] for name in THINKING_SWITCHES if name in defaults}
         return all(given.values()) if given else None

@@ -123,7 +123,7 @@ class GenerationFields(Fields):
 
     def completed(self, job: Job, **prompt_fields: Any) -> Job:
         prompt = replace(job.prompt, cache_salt=self.cache_salt, **prompt_fields)
-        return replace(job, prompt=prompt, num_choices=self.n)
+        return replace(job, prompt=prompt, num_choices=self.n, model=self.model)
 
 
 def check_token_ids(model: ServedModel, token_ids: list[int], param: str) -> None:
@@ -133,9 +133,10 @@ def check_token_ids(model: ServedModel, token_ids: list[int], param: str) -> Non
 
 
 def model_name(model: ServedModel, asked: str) -> str:
-    if asked and asked not in model.names:
+    names = [*model.names, *model.adapters]
+    if asked and asked not in names:
         raise NotFound(
-            f"The model {asked[:100]!r} does not exist. This server has {', '.join(model.names)}.",
+            f"The model {asked[:100]!r} does not exist. This server has {', '.join(names)}.",
             "model",
             "model_not_found",
         )

@@ -30,10 +30,12 @@ class ChoiceReader:
         self._thought = rules.thought and ThoughtSplitter(
             rules.thought,
             opened=rules.starts_thinking,
-            also_ends_at=rules.tools.section_begin if rules.tools else "",
+            also_ends_at=rules.tools.opener if rules.tools else "",
         )
         constrained = bool(job.sampling.structural_tag)
-        self._calls = rules.tools and ToolCallSplitter(rules.tools, sound_json=constrained)
+        self._calls = rules.tools and ToolCallSplitter(
+            rules.tools, sound_json=constrained, schemas=rules.tool_schemas
+        )
 
     def read(self, tokens: pb.Tokens) -> Output:
         output = Output(self._index)

@@ -13,14 +13,16 @@ class ThoughtSplitter:
         """`opened`: the prompt has begun the thought. `also_ends_at` stays part of the answer."""
         self._markup = markup
         self._opened = opened
-        self._end = MarkerScanner([markup.end, also_ends_at])
+        self._ends = [markup.end, *[f"\n{markup.end}"] * markup.on_own_lines]
+        self._end = MarkerScanner([*self._ends, also_ends_at])
+        self._after_marker = False
         self._start = ""
         self._state: Literal["starting", "thinking", "answering"] = "starting"
         self.has_thought = opened
 
     @property
     def answering(self) -> bool:
-        return self._state == "answering"
+        return self._state == "answering" and not self._after_marker
 
     def split(self, text: str) -> tuple[str, str]:
         """Returns what is now known to be thought, and to be answer."""
@@ -29,17 +31,28 @@ class ThoughtSplitter:
             visible = self._start.lstrip()
             if visible.startswith(self._markup.begin):
                 self.has_thought, text = True, visible.removeprefix(self._markup.begin)
+                self._after_marker = self._markup.on_own_lines
             elif self._markup.begin.startswith(visible):
                 return "", ""
             else:
                 text = self._start
             self._state = "thinking" if self.has_thought else "answering"
+        text = self._past_line_breaks(text)
         if self._state == "answering":
             return "", text
         thought, marker, rest = self._end.scan(text)
         if marker:
             self._state = "answering"
-        return thought, rest if marker in (None, self._markup.end) else f"{marker}{rest}"
+        if marker in self._ends:
+            self._after_marker = self._markup.on_own_lines
+            return thought, self._past_line_breaks(rest)
+        return thought, f"{marker or ''}{rest}"
+
+    def _past_line_breaks(self, text: str) -> str:
+        if self._after_marker:
+            text = text.lstrip("\n")
+            self._after_marker = not text
+        return text
 
     def flush(self) -> tuple[str, str]:
         if self._state != "starting":

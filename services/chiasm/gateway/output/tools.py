@@ -1,18 +1,21 @@
 """Splits tool calls from an answer."""
 
 import uuid
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
 
 from chiasm.gateway.job import ToolCall
 from chiasm.gateway.output.markers import MarkerScanner
+from chiasm.gateway.output.xml_arguments import XmlArguments
 from chiasm.models.markup import ToolFormat
 
 State = Literal["content", "between", "label", "arguments"]
 
 
 class ToolCallSplitter:
-    def __init__(self, markup: ToolFormat, *, sound_json: bool) -> None:
+    def __init__(
+        self, markup: ToolFormat, *, sound_json: bool, schemas: Mapping[str, Any] | None = None
+    ) -> None:
         """`sound_json`: a grammar shapes the arguments, so their quotes pair up, and a marker
         between two quotes is data. Otherwise one stray quote would swallow all later calls."""
         self._markup = markup
@@ -23,6 +26,8 @@ class ToolCallSplitter:
             "label": {markup.arguments_begin: "arguments", markup.call_end: "between"},
             "arguments": {markup.call_end: "between", markup.section_end: "content"},
         }
+        self._schemas = schemas or {}
+        self._xml: XmlArguments | None = None
         self._label = ""
         self._has_arguments = False
         self._in_string = self._escaped = False
@@ -50,6 +55,10 @@ class ToolCallSplitter:
             self._label += text
         elif self._state == "content" and text:
             yield text
+        elif self._state == "arguments" and self._xml:
+            if converted := self._xml.convert(text):
+                yield ToolCall(self.num_calls - 1, converted)
+            self._in_string = self._sound_json and self._xml.in_value
         elif self._state == "arguments" and (
             text := text if self._has_arguments else text.lstrip()
         ):
@@ -62,12 +71,15 @@ class ToolCallSplitter:
         if self._state == "label":
             # Not the model's own label: its numbers restart when a client trims the history.
             call_id = f"call_{uuid.uuid4().hex[:24]}"
-            yield ToolCall(self.num_calls, id=call_id, name=self._markup.name_in(self._label))
+            name = self._markup.name_in(self._label)
+            yield ToolCall(self.num_calls, id=call_id, name=name)
+            if self._markup.xml_arguments:
+                self._xml = XmlArguments(self._schemas.get(name, {}))
             self.num_calls += 1
             self._label, self._has_arguments = "", False
         call_ends = self._state in ("label", "arguments") and following != "arguments"
         if call_ends and not self._has_arguments:
-            yield ToolCall(self.num_calls - 1, "{}")
+            yield ToolCall(self.num_calls - 1, self._xml.close() if self._xml else "{}")
         self._enter(following)
 
     def _enter(self, state: State) -> None:

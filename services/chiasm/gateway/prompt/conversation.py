@@ -1,8 +1,10 @@
 """A conversation, whichever route it came by, and the prompt that it becomes."""
 
+import json
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any, Literal
 
 from chiasm.errors import InvalidRequest
@@ -30,6 +32,8 @@ def render(
     continuing: bool = False,
 ) -> Prompt:
     """`continuing` leaves the last turn open, for the model to go on with."""
+    if model.family.chat.one_system_turn:
+        turns = _with_one_system_turn(turns)
     media = _media(turns)
     _check_media(model, media)
     messages = [_message(model, turn) for turn in turns]
@@ -46,6 +50,18 @@ def render(
         )
     opening, opens_with_media = _opening(turns)
     return Prompt(text, media, opening=opening, opens_with_media=opens_with_media)
+
+
+def _with_one_system_turn(turns: Sequence[Turn]) -> Sequence[Turn]:
+    """Clients often send both a system and a developer message."""
+    leading = list(takewhile(lambda turn: turn.role == "system", turns))
+    rest = turns[len(leading) :]
+    if any(turn.role == "system" for turn in rest):
+        raise InvalidRequest("This model takes system messages only at the start.", "messages")
+    if len(leading) < 2:
+        return turns
+    parts = [part for turn in leading for part in ("\n\n", *turn.parts)]
+    return [Turn("system", parts[1:]), *rest]
 
 
 def _media(turns: Sequence[Turn]) -> tuple[Media, ...]:
@@ -78,10 +94,7 @@ def _check_media(model: ServedModel, media: Sequence[Media]) -> None:
 
 def _message(model: ServedModel, turn: Turn) -> dict[str, Any]:
     """Content is always a list, so a string and one text part give the same prompt."""
-    calls = [
-        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
-        for c in turn.tool_calls
-    ]
+    calls = [_call(model, call) for call in turn.tool_calls]
     optional = {
         "name": turn.name,
         "reasoning": turn.reasoning,
@@ -90,7 +103,30 @@ def _message(model: ServedModel, turn: Turn) -> dict[str, Any]:
         "tool_call_id": turn.tool_call_id,
     }
     content = [_part(model, part) for part in turn.parts or [""]]
+    if calls and not any(turn.parts) and _wants_objects(model):
+        content = []  # or such a template would part the calls from a text that is not there
     return {"role": turn.role, "content": content} | {k: v for k, v in optional.items() if v}
+
+
+def _wants_objects(model: ServedModel) -> bool:
+    tools = model.family.chat.tools
+    return tools is not None and tools.history_as_objects
+
+
+def _call(model: ServedModel, call: ToolCall) -> dict[str, Any]:
+    arguments: Any = call.arguments
+    if _wants_objects(model):
+        try:
+            arguments = json.loads(call.arguments.strip() or "{}")
+        except (ValueError, RecursionError):
+            arguments = None
+        if not isinstance(arguments, dict):
+            raise InvalidRequest(
+                f"The arguments of an earlier call to {call.name[:128]} are not a JSON object.",
+                "messages",
+            )
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def _part(model: ServedModel, part: str | Media) -> dict[str, str]:

@@ -14,7 +14,7 @@ from chiasm.gateway.sampling import SamplingParams
 from chiasm.models.markup import PLAIN_TOOLS, ThoughtFormat, ToolFormat
 from chiasm.v1.decoder_pb2 import Sampling
 
-ANY_OBJECT = {"type": "object"}
+ANY_OBJECT = grammar.ANY_OBJECT
 NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 BANNED = -100
 
@@ -55,10 +55,21 @@ class Dialogue:
         declarations = [tool.declaration for tool in self.tools]
         if (native := model.family.chat.tools) and native.declare:
             variables |= native.declare(declarations) if declarations else {}
-            turns = tool_history.with_native_ids(self.turns, native)
+            show_ids = native.numbered
+            turns = (
+                tool_history.with_native_ids(self.turns, native)
+                if show_ids
+                else tool_history.in_call_order(self.turns)
+            )
         else:
             turns = tool_history.as_plain_text(self.turns, declarations if self._callable() else [])
-        return render(model, list(turns), variables, continuing=self.continuing)
+        prompt = render(model, list(turns), variables, continuing=self.continuing)
+        thought = model.thought
+        if self.thinking is False and thought and _ends_with(model, prompt, thought.begin):
+            # The template has no switch, so the thought is closed before it starts.
+            closing = f"\n{thought.end}\n\n" if thought.on_own_lines else thought.end
+            prompt = replace(prompt, content=f"{prompt.content}{model.tokenizer.mark(closing)}")
+        return prompt
 
     def job(
         self, model: ServedModel, sampling: Sampling | SamplingParams, rules: OutputRules
@@ -69,7 +80,7 @@ class Dialogue:
         callable_tools = self._callable()
         markup = (chat.tools or PLAIN_TOOLS) if callable_tools else None
         thought, opened = self._thought(model, prompt)
-        answer = self._answer(callable_tools, markup, native=chat.tools is not None)
+        answer = self._answer(callable_tools, markup, sampling, native=chat.tools is not None)
         if answer and thought and (opened or thought.expected):
             answer = grammar.after_thought(answer, thought, markup, opened=opened)
         elif answer:
@@ -80,7 +91,7 @@ class Dialogue:
             tag = grammar.structural_tag(grammar.without_thought(model.thought))
             sampling = replace(sampling, structural_tag=tag)
         if self.tools and chat.tools and not callable_tools:
-            (opener,) = model.tokenizer.encode(model.tokenizer.mark(chat.tools.section_begin))
+            (opener,) = model.tokenizer.encode(model.tokenizer.mark(chat.tools.opener))
             biases = dict(sampling.logit_bias) | {opener: BANNED}
             sampling = replace(sampling, logit_bias=tuple(biases.items()))
         rules = replace(
@@ -88,6 +99,7 @@ class Dialogue:
             thought=thought,
             starts_thinking=opened,
             tools=markup,
+            tool_schemas={tool.name: tool.parameters or {} for tool in callable_tools},
             parallel_calls=self.tool_choice.several,
         )
         return Job(prompt, sampling, rules)
@@ -122,7 +134,12 @@ class Dialogue:
         return not any(_ends_with(model, prompt, marker) for marker in (thought.begin, thought.end))
 
     def _answer(
-        self, tools: Sequence[Tool], markup: ToolFormat | None, *, native: bool
+        self,
+        tools: Sequence[Tool],
+        markup: ToolFormat | None,
+        sampling: SamplingParams,
+        *,
+        native: bool,
     ) -> grammar.Format | None:
         if markup is None:
             return self.answer_format
@@ -136,6 +153,10 @@ class Dialogue:
                 "unsupported_parameter",
             )
         restricted = choice.only is not None or any(tool.strict for tool in tools)
+        # Such a call has text of fixed form, to which a grammar holds the model where it can.
+        restricted |= bool(markup.opening_token) and not (
+            sampling.ignore_eos or sampling.min_tokens
+        )
         if not (required or restricted or self.answer_format):
             return None
         schemas = {t.name: _arguments(t) if required or t.strict else ANY_OBJECT for t in tools}

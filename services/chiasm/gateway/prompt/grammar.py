@@ -13,6 +13,7 @@ Format: TypeAlias = dict[str, Any]
 # Enough for indentation. Without a limit, a model that is in doubt writes spaces for ever.
 MAX_WHITESPACE = 12
 MAX_GRAMMAR_BYTES = 512 * 1024
+ANY_OBJECT = {"type": "object"}
 
 
 def json_value(schema: Mapping[str, Any]) -> Format:
@@ -40,17 +41,29 @@ def tool_calls(markup: ToolFormat, schemas: Mapping[str, Any], *, several: bool)
                 literal(markup.call_begin + markup.name_prefix + name),
                 *number,
                 literal(markup.arguments_begin),
-                json_value(schema),
+                _xml_arguments(schema) if markup.xml_arguments else json_value(schema),
                 literal(markup.call_end),
             )
             for name, schema in schemas.items()
         ]
     )
-    if several:
+    if several and markup.separator:
+        more = {"type": "star", "content": _sequence(literal(markup.separator), calls)}
+        calls = _sequence(calls, more)
+    elif several:
         calls = {"type": "plus", "content": calls}
     if not markup.section_begin:
         return calls
     return _sequence(literal(markup.section_begin), calls, literal(markup.section_end))
+
+
+def _xml_arguments(schema: Mapping[str, Any]) -> Format:
+    if schema != ANY_OBJECT:
+        return json_value(schema) | {"style": "qwen_xml"}
+    # xgrammar's own form for this takes no name with a dash in it.
+    value = {"type": "tag", "begin": ">", "content": _text_without(None), "end": "</parameter>"}
+    parameter = _sequence(literal("<parameter="), regex("[^<>\\n]+"), value, literal("\n"))
+    return {"type": "star", "content": parameter}
 
 
 def text_then_perhaps(calls: Format, markup: ToolFormat) -> Format:
@@ -87,5 +100,5 @@ def _sequence(*formats: Format) -> Format:
 
 
 def _text_without(tools: ToolFormat | None) -> Format:
-    markers = [tools.section_begin, tools.call_begin] if tools else []
+    markers = [tools.opener, tools.call_begin] if tools else []
     return {"type": "any_text", "excludes": [marker for marker in markers if marker]}

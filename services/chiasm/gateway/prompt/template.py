@@ -3,9 +3,12 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from pathlib import Path
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateError
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from chiasm.errors import InvalidRequest, StartupError
@@ -21,14 +24,28 @@ PROBE = [
 ]
 
 
-def read_template(checkpoint: Checkpoint) -> str:
-    """From the files in which transformers' processors look, in their order."""
-    if checkpoint.has("chat_template.jinja"):
-        return checkpoint.read("chat_template.jinja").decode("utf-8-sig")
-    for name in ("chat_template.json", "tokenizer_config.json"):
-        if isinstance(source := checkpoint.json(name, optional=True).get("chat_template"), str):
-            return source
-    raise StartupError(f"{checkpoint.name} has no chat template")
+def read_template(checkpoint: Checkpoint, given: str | None = None) -> str:
+    """`given` is --chat-template: a template, or else the name of its file."""
+    if given is None:
+        if (source := checkpoint.chat_template()) is None:
+            raise StartupError(f"{checkpoint.name} has no chat template; give --chat-template")
+        return source
+    if "{{" in given or "{%" in given:
+        return given
+    try:
+        return Path(given).read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise StartupError(f"--chat-template: cannot read {given}: {error}") from None
+
+
+class _GenerationTag(Extension):
+    """{% generation %} marks what a fine-tune is trained on. It changes no text."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
 class ChatTemplate:
@@ -78,7 +95,7 @@ def _compile(source: str) -> Template:
         return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
     environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
     )
     environment.filters["tojson"] = tojson
     environment.globals["raise_exception"] = raise_exception

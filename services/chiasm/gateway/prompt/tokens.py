@@ -44,11 +44,14 @@ def tokenize(
     spans = []
     position = 0
     units = [unit for layout in layouts for unit in layout.units]
-    for unit in units:
+    clips = {index for index, item in enumerate(prompt.media) if item.kind == "video"}
+    in_clip = [index in clips for index, layout in enumerate(layouts) for _ in layout.units]
+    for unit, is_video in zip(units, in_clip, strict=True):
+        row_id = (is_video and chat.video_placeholder_id) or chat.placeholder_id
         found = short.index(chat.placeholder_id, position)
         token_ids += short[position:found]
         spans.append((len(token_ids), unit.num_rows))
-        token_ids += [chat.placeholder_id] * unit.num_rows
+        token_ids += [row_id] * unit.num_rows
         position = found + 1
     return PromptTokens(token_ids + short[position:], spans, units)
 

@@ -4,6 +4,7 @@ import json
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from chiasm.gateway.prompt.conversation import Turn
 from chiasm.models.markup import PLAIN_TOOLS, ToolFormat, Tools
@@ -25,6 +26,18 @@ def with_native_ids(turns: Sequence[Turn], markup: ToolFormat) -> Iterator[Turn]
         elif turn.role == "tool" and unanswered.get(turn.tool_call_id):
             yield replace(turn, tool_call_id=unanswered[turn.tool_call_id].popleft())
         else:
+            yield turn
+
+
+def in_call_order(turns: Sequence[Turn]) -> Iterator[Turn]:
+    """For a template that shows no ids: only its place tells which call a result answers."""
+    places: dict[str, int] = {}
+    for are_results, run in groupby(turns, lambda turn: turn.role == "tool"):
+        if are_results:
+            yield from sorted(run, key=lambda turn: places.get(turn.tool_call_id, len(places)))
+            continue
+        for turn in run:
+            places = {call.id: place for place, call in enumerate(turn.tool_calls)}
             yield turn
 
 

@@ -51,11 +51,13 @@ def build_app(pipeline: Pipeline, admission: Admission, other_metrics: Sequence[
         except Unavailable:
             context = None
         fixed = {"object": "model", "created": started, "owned_by": "chiasm"}
-        return {"id": name, **fixed, "max_model_len": context}
+        parent = {"parent": pipeline.model.names[0]} if name in pipeline.model.adapters else {}
+        return {"id": name, **fixed, "max_model_len": context, **parent}
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return JSONResponse({"object": "list", "data": list(map(card, pipeline.model.names))})
+        names = [*pipeline.model.names, *pipeline.model.adapters]
+        return JSONResponse({"object": "list", "data": list(map(card, names))})
 
     @app.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Response:

@@ -7,7 +7,8 @@ from chiasm.errors import StartupError
 from chiasm.models.aria.architecture import language_shapes, vision
 from chiasm.models.aria.media import AriaRules
 from chiasm.models.checkpoint import Checkpoint
-from chiasm.models.family import ChatFormat, Family, Language
+from chiasm.models.family import LLAVA_PREFIXES, ChatFormat, Family, Language
+from chiasm.models.quantization import quantization_of
 from chiasm.models.shapes import (
     SiglipConfig,
 )
@@ -17,7 +18,11 @@ def load_aria(checkpoint: Checkpoint) -> Family:
     config = checkpoint.config
     if config.get("vision_feature_layer", -1) != -1:
         raise StartupError("a vision_feature_layer other than the last is not supported")
-    preprocessing = checkpoint.json("preprocessor_config.json")
+    if quantization_of(checkpoint):
+        raise StartupError(
+            f"{checkpoint.name} has a quantization_config, which is not supported for Aria"
+        )
+    preprocessing = checkpoint.image_settings()
     siglip = SiglipConfig.parse(config["vision_config"])
     queries = config.get("projector_patch_to_query_dict") or {1225: 128, 4900: 256}
     rules = AriaRules(
@@ -42,7 +47,12 @@ def load_aria(checkpoint: Checkpoint) -> Family:
         ),
         vision=vision(siglip, rules.max_unit_rows, text["hidden_size"], mean, std),
         language=Language(
-            __package__, "GraniteMoeSharedForCausalLM", text, partial(language_shapes, text)
+            __package__,
+            "GraniteMoeSharedForCausalLM",
+            text,
+            partial(language_shapes, text),
+            prefixes=LLAVA_PREFIXES,
+            unadaptable=(".mlp.",),  # the engine has these under Granite's names
         ),
         unused_tensors=("post_layernorm.weight", "post_layernorm.bias"),
     )

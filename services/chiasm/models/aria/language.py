@@ -1,4 +1,5 @@
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,9 @@ RENAMED = {
 SHARED_HALVES = ("shared_experts.gate_proj.weight", "shared_experts.up_proj.weight")
 
 
-def convert(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+def convert(
+    weights: Iterable[tuple[str, Tensor]], config: Mapping[str, Any] | None = None
+) -> Iterator[tuple[str, Tensor]]:
     """The language model's weights, in GraniteMoeShared's names and layout."""
     halves: dict[str, dict[str, Tensor]] = {}  # by layer; the two may lie in different shards
     for name, tensor in weights:

@@ -12,6 +12,19 @@ from chiasm.models.vision import Vision
 LANGUAGE = "language_model."
 PATCH_EMBED = "vision_tower.patch_embed"
 ENCODER = "vision_tower.encoder"
+# transformers saves Kimi-K2.5 under some names that are neither its own nor the published ones.
+RESAVED_PREFIXES = {
+    f"{LANGUAGE}model.blocks.": f"{LANGUAGE}model.layers.",
+    f"{ENCODER}.patch_embed.": f"{PATCH_EMBED}.",
+    "model.mm_projector.": "mm_projector.",
+}
+
+
+def published_name(name: str) -> str:
+    for resaved, published in RESAVED_PREFIXES.items():
+        if name.startswith(resaved):
+            return published + name.removeprefix(resaved)
+    return name
 
 
 @dataclass(frozen=True)
@@ -62,7 +75,9 @@ class MoonVitConfig:
         self, output_width: int, mean: Sequence[float], std: Sequence[float]
     ) -> Vision[Self]:
         tensors, head_size = self._shapes(output_width), self.width // self.num_heads
-        return Vision(__package__, self, tensors, self.patch_size, head_size, mean, std)
+        return Vision(
+            __package__, self, tensors, self.patch_size, head_size, mean, std, published_name
+        )
 
     def _shapes(self, output_width: int) -> Shapes:
         width, merged = self.width, self.width * self.merge_side**2

@@ -5,7 +5,7 @@ from typing import Any
 
 from chiasm.errors import StartupError
 from chiasm.models.checkpoint import Checkpoint
-from chiasm.models.family import ChatFormat, Family, Language
+from chiasm.models.family import LLAVA_PREFIXES, ChatFormat, Family, Language
 from chiasm.models.kimi.architecture import LANGUAGE, MoonVitConfig, language_shapes
 from chiasm.models.kimi.markup import K25_THOUGHT, K25_TOOLS, VL_THOUGHT
 from chiasm.models.kimi.media import KimiK25Rules, KimiRules, KimiVlRules
@@ -17,7 +17,7 @@ UNSUPPORTED_SETTINGS = ("fixed_output_tokens", "in_patch_limit_video", "max_num_
 
 
 def load_vl(checkpoint: Checkpoint) -> Family:
-    preprocessing = checkpoint.json("preprocessor_config.json")
+    preprocessing = checkpoint.image_settings()
     if not preprocessing.get("pad_input"):
         raise StartupError(f"{checkpoint.name} does not set pad_input, which is not supported")
     tower = MoonVitConfig.parse(
@@ -33,7 +33,7 @@ def load_vl(checkpoint: Checkpoint) -> Family:
 
 
 def load_k25(checkpoint: Checkpoint) -> Family:
-    preprocessing = checkpoint.json("preprocessor_config.json")["media_proc_cfg"]
+    preprocessing = checkpoint.image_settings()["media_proc_cfg"]
     for name in UNSUPPORTED_SETTINGS:
         if preprocessing.get(name) is not None:
             raise StartupError(f"{checkpoint.name} sets {name}, which is not supported")
@@ -65,23 +65,30 @@ def _family(
     preprocessing: Mapping[str, Any],
 ) -> Family:
     text = _text_config(checkpoint.config)
-    named_tokens = checkpoint.json("tokenizer_config.json")["added_tokens_decoder"].values()
+    chat = ChatFormat(
+        placeholder="<|media_pad|>",
+        placeholder_id=checkpoint.config["media_placeholder_token_id"],
+        end_tokens=("<|im_end|>", "[EOS]"),
+    )
+    if checkpoint.has(VOCABULARY_FILE) or not checkpoint.has(chat.tokenizer_file):
+        named = checkpoint.json("tokenizer_config.json")["added_tokens_decoder"].values()
+        chat = replace(chat, tokenizer_file=VOCABULARY_FILE, tokenizer_json=build_tokenizer)
+    else:  # as transformers saved it, and so as a fine-tune was trained with it
+        named = checkpoint.json(chat.tokenizer_file)["added_tokens"]
     return Family(
         name=name,
         media=rules,
-        chat=ChatFormat(
-            placeholder="<|media_pad|>",
-            placeholder_id=checkpoint.config["media_placeholder_token_id"],
-            end_tokens=("<|im_end|>", "[EOS]"),
-            control_tokens=tuple(token["content"] for token in named_tokens),
-            tokenizer_file=VOCABULARY_FILE,
-            tokenizer_json=build_tokenizer,
-        ),
+        chat=replace(chat, control_tokens=tuple(token["content"] for token in named)),
         vision=tower.vision(
             text["hidden_size"], preprocessing["image_mean"], preprocessing["image_std"]
         ),
         language=Language(
-            __package__, "DeepseekV3ForCausalLM", text, partial(language_shapes, text)
+            __package__,
+            "DeepseekV3ForCausalLM",
+            text,
+            partial(language_shapes, text),
+            prefixes=LLAVA_PREFIXES,
+            unadaptable=("kv_b_proj",),  # vLLM folds it into the attention as it loads
         ),
     )
 
@@ -90,7 +97,7 @@ def _text_config(config: Mapping[str, Any]) -> dict[str, Any]:
     text: dict[str, Any] = {**config["text_config"], "model_type": "deepseek_v3"}
     if quantization := text.get("quantization_config") or config.get("quantization_config"):
         text["quantization_config"] = dict(quantization)
-        # In the engine the language model is the root, so its layers lack this prefix.
+        # The config id hashes this spelling. The engine gets its own from `with_engine_names`.
         if ignored := quantization.get("ignore"):
             text["quantization_config"]["ignore"] = [
                 name.replace(LANGUAGE, "").replace(LANGUAGE.replace(".", r"\."), "")

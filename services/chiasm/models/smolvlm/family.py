@@ -4,7 +4,7 @@ from chiasm.errors import StartupError
 from chiasm.models import shapes
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.family import ChatFormat, Family, Language
-from chiasm.models.smolvlm.architecture import TowerConfig, language_shapes
+from chiasm.models.smolvlm.architecture import TEXT_MODEL, TowerConfig, language_shapes
 from chiasm.models.smolvlm.media import SmolVlmRules
 
 # Checkpoints leave out the sizes that equal transformers' defaults.
@@ -19,7 +19,7 @@ LLAMA_DEFAULTS = {
 
 def load_smolvlm(checkpoint: Checkpoint) -> Family:
     config = checkpoint.config
-    preprocessing = checkpoint.json("preprocessor_config.json")
+    preprocessing = checkpoint.image_settings()
     siglip = shapes.SiglipConfig.parse(config["vision_config"])
     tower = TowerConfig(siglip, config.get("scale_factor", 2))
     rules = SmolVlmRules.parse(preprocessing, (siglip.side // tower.merge_side) ** 2)
@@ -37,5 +37,11 @@ def load_smolvlm(checkpoint: Checkpoint) -> Family:
         vision=tower.vision(
             text["hidden_size"], preprocessing["image_mean"], preprocessing["image_std"]
         ),
-        language=Language(__package__, "LlamaForCausalLM", text, partial(language_shapes, text)),
+        language=Language(
+            __package__,
+            "LlamaForCausalLM",
+            text,
+            partial(language_shapes, text),
+            prefixes={f"{TEXT_MODEL}.": "model.", "lm_head.": "lm_head."},
+        ),
     )
