@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from chiasm.models import identity
 from chiasm.models.checkpoint import Checkpoint
-from tests.support.checkpoints import FAMILY_NAMES, write_checkpoint
+from tests.support.checkpoints import FAMILY_NAMES, QWEN_NAMES, write_checkpoint
 from tests.support.processes import run_chiasm
 from tests.support.towers import family_of, runner_of
 
@@ -28,7 +28,9 @@ def fingerprint(folder, dtype="float32"):
     return identity.embedding_fingerprint(Checkpoint(str(folder)), family_of(folder), dtype)
 
 
-@pytest.mark.parametrize("arguments", [*([name] for name in FAMILY_NAMES), ["kimi-k2.5", "--int4"]])
+@pytest.mark.parametrize(
+    "arguments", [*([name] for name in FAMILY_NAMES + QWEN_NAMES), ["kimi-k2.5", "--int4"]]
+)
 def test_a_tiny_model_passes(arguments, tmp_path):
     assert run_chiasm("tiny-model", *arguments, tmp_path).returncode == 0
     result = run_chiasm("check", tmp_path)

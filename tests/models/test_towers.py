@@ -9,12 +9,13 @@ import torch
 from PIL import Image
 
 from chiasm.models.media import Clip
-from tests.support.checkpoints import FAMILY_NAMES, tower_sizes, write_checkpoint
+from tests.support.checkpoints import FAMILY_NAMES, QWEN_NAMES, tower_sizes, write_checkpoint
 from tests.support.photos import noise, photo
 from tests.support.references import REFERENCES
 from tests.support.towers import cut, encode, family_of, runner_of
 
 TOLERANCE = 1e-4
+TOWERS = [*FAMILY_NAMES, *QWEN_NAMES]
 
 
 def units_of(folder, image, **options):
@@ -38,7 +39,7 @@ def assert_towers_match(folder, reference, images, **options):
 
 
 @pytest.mark.parametrize("size", [(451, 300), (29, 1000), (2300, 1700), (15, 14)])
-@pytest.mark.parametrize("family", FAMILY_NAMES)
+@pytest.mark.parametrize("family", TOWERS)
 def test_pixels(tiny, reference, family, size):
     image = photo("chelsea", size)
     actual = patches_of(tiny(family), units_of(tiny(family), image))
@@ -46,7 +47,7 @@ def test_pixels(tiny, reference, family, size):
     torch.testing.assert_close(actual, reference(family).patches(image), atol=1e-6, rtol=0)
 
 
-@pytest.mark.parametrize("family", FAMILY_NAMES)
+@pytest.mark.parametrize("family", TOWERS)
 def test_embeddings_alone_and_packed(tiny, reference, family):
     images = [photo("chelsea"), noise((130, 950)), noise((20, 9), seed=1)]
     assert_towers_match(tiny(family), reference(family), images)
@@ -78,7 +79,7 @@ def test_kimi_k25_video_chunks_packed_with_an_image(tiny, reference):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 0.01), (torch.bfloat16, 0.06)])
-@pytest.mark.parametrize("family", FAMILY_NAMES)
+@pytest.mark.parametrize("family", TOWERS)
 def test_half_precision(tiny, reference, family, dtype, tolerance):
     cheap = {"aria": {"max_image_size": 490}, "smolvlm": {"do_image_splitting": False}}
     image, options = photo("chelsea", (150, 100)), cheap.get(family, {})
@@ -88,7 +89,7 @@ def test_half_precision(tiny, reference, family, dtype, tolerance):
     assert (actual - expected).norm() < tolerance * expected.norm()
 
 
-@pytest.mark.parametrize("family", FAMILY_NAMES)
+@pytest.mark.parametrize("family", TOWERS)
 def test_a_tower_never_waits_for_its_device(tiny, family):
     """The meta device holds no values, so whatever would read one back raises."""
     units = units_of(tiny(family), noise((130, 50)))
@@ -113,12 +114,16 @@ def test_the_tower_benchmark_runs_without_our_other_dependencies():
         ("kimi-k2.5", {}),
         ("aria", {"max_image_size": 490}),
         ("smolvlm", {"do_image_splitting": False}),
+        ("qwen3-vl", {}),
     ],
 )
 def test_embeddings_at_the_towers_real_size(family, options, tmp_path):
     sizes = tower_sizes(
         hidden_size=1152, intermediate_size=4304, num_attention_heads=16, num_hidden_layers=27
     )
+    if family in QWEN_NAMES:
+        qwen = {"depth": 27, "num_heads": 16, "deepstack_visual_indexes": [8, 16, 24]}
+        sizes["vision_config"] |= qwen
     folder = write_checkpoint(family, tmp_path / "model", config=sizes)
     images = [photo("chelsea", (300, 200)), noise((100, 230))]
     assert_towers_match(folder, REFERENCES[family](folder), images, **options)

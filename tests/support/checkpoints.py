@@ -7,6 +7,7 @@ from chiasm.models.registry import FAMILIES
 from chiasm.models.tiny_writer import write_tiny_model
 
 FAMILY_NAMES = ["kimi-vl", "kimi-k2.5", "aria", "smolvlm"]
+QWEN_NAMES = ["qwen3-vl", "qwen3-vl-moe", "qwen3.5", "qwen3.5-moe"]
 
 
 def merged(base, changes):
@@ -20,7 +21,7 @@ def write_checkpoint(family, folder, seed=0, **changes):
     model = FAMILIES[family].tiny()
     files = merged(dict(model.files), {f"{name}.json": value for name, value in changes.items()})
     width = files["config.json"]["vision_config"]["hidden_size"]
-    unused = dict.fromkeys(model.unused, (width,))
+    unused = model.unused if family in QWEN_NAMES else dict.fromkeys(model.unused, (width,))
     write_tiny_model(replace(model, files=files, unused=unused), folder, seed)
     return folder
 

@@ -1,9 +1,12 @@
 """Other ways to run a decoder's engine on a CPU."""
 
+import os
 from pathlib import Path
 
 GPU_RUNNER = {
-    "PYTHONPATH": str(Path(__file__).with_name("gpu_runner")),
+    "PYTHONPATH": os.pathsep.join(
+        [str(Path(__file__).with_name("gpu_runner")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    ),
     "TRITON_INTERPRET": "1",
     "VLLM_USE_V2_MODEL_RUNNER": "1",
 }

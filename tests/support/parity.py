@@ -7,9 +7,13 @@ from tests.support.photos import user
 TOLERANCE = 2e-3  # on log-probabilities
 
 
-def ask(stack, parts, max_tokens=12, **extra):
+def ask(stack, parts, max_tokens=12, history=(), model=None, **extra):
+    """Each turn of `history` is a role, then its parts."""
+    earlier = [user(*said) | {"role": role} for role, *said in history]
     return stack.chat(
+        *earlier,
         user(*parts),
+        model=model or stack.model,
         max_tokens=max_tokens,
         logprobs=True,
         top_logprobs=5,
@@ -27,5 +31,5 @@ def assert_matches(reply, reference, parts, tolerance=TOLERANCE, **options):
     )
     error = (actual - expected.topk(5).values).abs().max()
     print(f"largest error in log-probabilities: {error:.1e}")
-    assert error < tolerance
+    assert error < tolerance, "the log-probabilities differ"
     assert choice.token_ids == expected.argmax(-1).tolist()

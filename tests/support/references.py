@@ -17,6 +17,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.video_utils import VideoMetadata
 
+from tests.support.checkpoints import QWEN_NAMES
 from tests.support.clips import Video
 
 KIMI_PATTERN = (
@@ -121,6 +122,10 @@ class SmolVlmReference(ProcessorReference):
         return self.model.get_image_features(pixels).pooler_output.flatten(0, 1)
 
 
+class Idefics3Reference(ProcessorReference):
+    pillow_processor = transformers.Idefics3ImageProcessorPil
+
+
 class AriaReference(ProcessorReference):
     pillow_processor = transformers.AriaImageProcessorPil
 
@@ -133,6 +138,45 @@ class AriaReference(ProcessorReference):
         inputs = self.inputs(("user", image), **options)
         features = self.model.get_image_features(inputs["pixel_values"], inputs["pixel_mask"])
         return features.pooler_output[0]
+
+
+class QwenReference(ProcessorReference):
+    pillow_processor = transformers.Qwen2VLImageProcessorPil
+
+    def patches(self, image, **options):
+        """transformers has them square by square, and each twice, as the frames of a pair."""
+        inputs = self.inputs(("user", image), **options)
+        _, rows, columns = inputs["image_grid_thw"][0].tolist()
+        squares = inputs["pixel_values"].view(rows // 2, columns // 2, 2, 2, 3, 2, -1)
+        return squares[..., 0, :].transpose(1, 2).reshape(rows * columns, -1)
+
+    def embed(self, image, **options):
+        inputs = self.inputs(("user", image), **options)
+        output = self.model.get_image_features(inputs["pixel_values"], inputs["image_grid_thw"])
+        levels = getattr(output, "deepstack_features", None) or []
+        return torch.cat(
+            [
+                output.pooler_output[0],
+                *(level[0] if isinstance(level, tuple | list) else level for level in levels),
+            ],
+            1,
+        )
+
+    def score(self, parts, continuation, history=(), **options):
+        inputs = self.inputs(*history, ("user", *parts), **options)
+        prompt = inputs["input_ids"][0].tolist()
+        steps = iter(continuation)
+        # generate() knows how positions go on after a picture. It is made to follow our tokens.
+        output = self.model.generate(
+            **inputs,
+            max_new_tokens=len(continuation),
+            do_sample=False,
+            eos_token_id=None,
+            prefix_allowed_tokens_fn=lambda *_: [next(steps)],
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        return prompt, torch.cat(output.logits).log_softmax(-1)
 
 
 class KimiK25Reference:
@@ -240,4 +284,4 @@ REFERENCES = {
     "kimi-k2.5": KimiK25Reference,
     "aria": AriaReference,
     "smolvlm": SmolVlmReference,
-}
+} | dict.fromkeys(QWEN_NAMES, QwenReference)

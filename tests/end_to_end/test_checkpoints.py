@@ -1,0 +1,162 @@
+"""Checkpoints as people have them: re-saved, offline, with adapters, and with a draft model."""
+
+import http.server
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+from PIL import Image, ImageDraw, ImageFont
+
+from chiasm.settings import DEFAULT_MODEL
+from tests.support.checkpoints import write_checkpoint
+from tests.support.finetunes import PROJECTIONS, resave, write_adapter, write_eagle3
+from tests.support.parity import ask, assert_matches
+from tests.support.photos import noise, photo, user
+from tests.support.processes import Serve
+from tests.support.references import REFERENCES, Idefics3Reference, SmolVlmReference
+
+pytestmark = pytest.mark.engine
+PARTS = [noise((260, 150)), "Describe this."]
+
+
+@pytest.fixture
+def offline():
+    """The variables of a machine without a network. No call may reach its stand-in for the hub."""
+    calls = []
+
+    class Hub(http.server.ThreadingHTTPServer):
+        def verify_request(self, request, address):
+            calls.append(address)
+            return False
+
+    with Hub(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler) as hub:
+        threading.Thread(target=hub.serve_forever).start()
+        yield {"HF_HUB_OFFLINE": "1", "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
+        hub.shutdown()
+    assert not calls
+
+
+def test_real_smolvlm_resaved_offline_and_with_adapters(
+    smolvlm, smolvlm_reference, offline, tmp_path
+):
+    folder = resave(smolvlm, tmp_path / "model")
+    references = {str(folder): smolvlm_reference}
+    for seed, (name, rank) in enumerate({"first": 4, "second": 24}.items()):
+        references[name] = SmolVlmReference(smolvlm)
+        targets = rf".*text_model.*\.{PROJECTIONS}"
+        write_adapter(references[name].model, tmp_path / name, targets, seed, rank, scale=0.01)
+    adapters = f"first={tmp_path / 'first'},second={tmp_path / 'second'}"
+    parts, options = [photo("chelsea"), "What animal is this?"], {"do_image_splitting": False}
+
+    with Serve(folder, env=offline, lora_modules=adapters, max_model_len=1024) as stack:
+        stack.wait_ready()
+        assert [model.id for model in stack.client.models.list()] == list(references)
+
+        def answer(name):
+            return ask(stack, parts, model=name, mm_processor_kwargs=options)
+
+        # Each is asked after another has filled the prefix cache with the same prompt.
+        alone = {name: answer(name) for name in references}
+        assert "cat" in alone[str(folder)].choices[0].message.content.lower()
+        assert not any(r.usage.prompt_tokens_details.cached_tokens for r in alone.values())
+        with ThreadPoolExecutor(3) as pool:
+            together = dict(zip(references, pool.map(answer, references), strict=True))
+        assert all(r.usage.prompt_tokens_details.cached_tokens for r in together.values())
+        assert stack.metric("chiasm_encoded_units_total") == 1
+        with pytest.raises(openai.NotFoundError, match="first, second"):
+            stack.chat(user("Hi"), model="third")
+
+    for name, reference in references.items():
+        assert alone[name].model == name
+        assert_matches(alone[name], reference, parts, **options)
+        assert_matches(together[name], reference, parts, **options)
+    with pytest.raises(AssertionError, match="log-probabilities"):
+        assert_matches(alone["first"], smolvlm_reference, parts, **options)
+
+
+@pytest.mark.slow
+def test_a_hub_id_starts_offline_from_a_filled_cache(smolvlm, offline):
+    with Serve(DEFAULT_MODEL, env=offline, max_model_len=1024) as stack:
+        reply = stack.wait_ready().chat(user(photo("chelsea"), "What is this?", detail="low"))
+    assert "cat" in reply.choices[0].message.content.lower()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["kimi-k2.5", "aria", "qwen3-vl-moe", "qwen3.5-moe"])
+def test_a_resaved_checkpoint_answers_as_the_original(tiny, reference, family, tmp_path):
+    with Serve(resave(tiny(family), tmp_path), max_model_len=1024) as stack:
+        assert_matches(ask(stack.wait_ready(), PARTS), reference(family), PARTS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "layers"),
+    [("qwen3-vl", PROJECTIONS), ("qwen3.5", f"({PROJECTIONS}|in_proj_(qkv|z|a|b)|out_proj)")],
+)
+def test_qwen_with_tied_embeddings_and_an_adapter(family, layers, tmp_path):
+    """The small published checkpoints are tied."""
+    tied = {"tie_word_embeddings": True}
+    folder = write_checkpoint(family, tmp_path / "model", config=tied | {"text_config": tied})
+    base, adapted = REFERENCES[family](folder), REFERENCES[family](folder)
+    write_adapter(adapted.model, tmp_path / "mine", rf".*language_model.*\.{layers}")
+    with Serve(folder, lora_modules=f"mine={tmp_path / 'mine'}", max_model_len=1024) as stack:
+        assert_matches(ask(stack.wait_ready(), PARTS), base, PARTS)
+        reply = ask(stack, PARTS, model="mine")
+    assert_matches(reply, adapted, PARTS)
+    with pytest.raises(AssertionError, match="log-probabilities"):
+        assert_matches(reply, base, PARTS)
+
+
+def speculating(folder, dtype="float32", **config):
+    config = json.dumps({"num_speculative_tokens": 2} | config)
+    return Serve(folder, dtype=dtype, max_model_len=1024, speculative_config=config)
+
+
+@pytest.mark.slow
+def test_speculation_from_ngrams_changes_no_answer(tiny, reference):
+    parts = [noise((260, 150)), "one two one two one two"]
+    ngrams = {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+    with speculating(tiny("qwen3-vl"), **ngrams) as stack:
+        reply = ask(stack.wait_ready(), parts, max_tokens=100)
+        assert stack.metric("vllm:spec_decode_num_draft_tokens_total") > 0
+    assert_matches(reply, reference("qwen3-vl"), parts)
+
+
+@pytest.mark.slow
+def test_speculation_with_qwens_own_draft_head(tiny, reference):
+    with speculating(tiny("qwen3.5"), "bfloat16", method="mtp") as stack:
+        (choice,) = ask(stack.wait_ready(), PARTS).choices
+        assert stack.metric("vllm:spec_decode_num_draft_tokens_total") > 0
+    # Rounding to bfloat16 may swap two tokens that are nearly as likely.
+    _, expected = reference("qwen3.5").score(PARTS, choice.token_ids)
+    chosen = expected[range(len(expected)), choice.token_ids]
+    assert (expected.max(-1).values - chosen).max() < 0.2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3-vl", "kimi-k2.5"])
+def test_speculation_with_eagle3_changes_no_answer(family, tmp_path):
+    layers = {"text_config": {"num_hidden_layers": 8}}  # EAGLE3 reads three of them
+    folder = write_checkpoint(family, tmp_path / "model", config=layers)
+    draft = write_eagle3(folder, tmp_path / "draft")
+    with speculating(folder, method="eagle3", model=str(draft)) as stack:
+        reply = ask(stack.wait_ready(), PARTS)
+        assert stack.metric("vllm:spec_decode_num_draft_tokens_total") > 0
+    assert_matches(reply, REFERENCES[family](folder), PARTS)
+
+
+@pytest.mark.slow
+def test_granite_docling_reads_a_page():
+    page = Image.new("RGB", (512, 512), "white")
+    ImageDraw.Draw(page).text((40, 60), "Quarterly report", "black", ImageFont.load_default(36))
+    parts, options = [page, "Convert this page to docling."], {"do_image_splitting": False}
+    model = "ibm-granite/granite-docling-258M"
+    with Serve(model, max_model_len=1024) as stack:
+        more = {"mm_processor_kwargs": options, "skip_special_tokens": False}
+        reply = ask(stack.wait_ready(), parts, max_tokens=24, **more)
+    text = reply.choices[0].message.content
+    assert text.startswith("<doctag>")
+    assert "Quarterly report" in text
+    assert_matches(reply, Idefics3Reference(model), parts, **options)
