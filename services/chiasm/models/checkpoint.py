@@ -23,7 +23,8 @@ FLOAT_DTYPES = ("BF16", "F16", "F32")
 # Keys of whole numbers, which some tools save as 20.0.
 COUNTS = re.compile(
     r"(size|_dim|layers|heads|experts|_tok|_ids?|_index|indexes|embeddings|_rank|_edge|_limit"
-    r"|_frame|_side|pixels|frames|depth|_height|_width|section|resample|^scale_factor|^top_k|^r)$"
+    r"|_frame|_side|pixels|frames|depth|_height|_width|section|resample|^scale_factor|^top_k|^r"
+    r"|resolutions|^\d+)$"
 )
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 

@@ -1,0 +1,61 @@
+"""Files as people save them, and adapters that cannot be served."""
+
+import json
+import shutil
+
+import pytest
+import transformers
+
+from chiasm.cli.check import check
+from chiasm.errors import StartupError
+from chiasm.gateway.model import ServedModel
+from chiasm.gateway.settings import GatewayOptions
+from chiasm.models.adapters import load_adapters
+from chiasm.models.checkpoint import Checkpoint
+from tests.support.checkpoints import FAMILY_NAMES, QWEN_NAMES
+from tests.support.finetunes import resave, write_adapter
+from tests.support.processes import run_chiasm
+from tests.support.towers import family_of
+
+
+@pytest.mark.parametrize("family", ["kimi-k2.5", "aria", "smolvlm", *QWEN_NAMES])
+def test_a_resaved_checkpoint_is_whole_and_preprocesses_alike(tiny, family, tmp_path):
+    check(str(resave(tiny(family), tmp_path)), None)
+    assert family_of(tmp_path).media == family_of(tiny(family)).media
+
+
+@pytest.mark.parametrize("family", FAMILY_NAMES + QWEN_NAMES)
+def test_whole_numbers_may_be_written_with_a_point(tiny, family, tmp_path):
+    folder = shutil.copytree(tiny(family), tmp_path / "model")
+    for path in folder.glob("*config.json"):
+        path.write_text(json.dumps(json.loads(path.read_text(), parse_int=float)))
+    check(str(folder), None)
+    original, changed = (
+        ServedModel.load(GatewayOptions(model=str(f))) for f in (tiny(family), folder)
+    )
+    assert changed.family.media.identity == original.family.media.identity
+    assert changed.family.vision.config.identity == original.family.vision.config.identity
+    assert changed.family.language.tensors() == original.family.language.tensors()
+
+
+def test_another_kind_of_model_gets_one_line(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3"}))
+    (line,) = run_chiasm("check", tmp_path).stderr.splitlines()
+    assert "gemma3; Chiasm serves kimi_vl" in line
+    assert "qwen3_5_moe" in line
+
+
+@pytest.mark.parametrize(
+    ("targets", "message"),
+    [
+        (["q_proj"], r"vision_model.*in the vision tower or projector; merge it"),
+        (r".*modality_projection\.proj", "in the vision tower or projector; merge it"),
+    ],
+)
+def test_an_adapter_that_touches_the_tower_is_refused(tiny, tmp_path, targets, message):
+    model = transformers.AutoModelForImageTextToText.from_pretrained(tiny("smolvlm"))
+    write_adapter(model, tmp_path, targets)
+    with pytest.raises(StartupError, match=message):
+        load_adapters([f"mine={tmp_path}"], family_of(tiny("smolvlm")), ["base"])
+    with pytest.raises(StartupError, match="is an adapter, not a model"):
+        Checkpoint(str(tmp_path))
