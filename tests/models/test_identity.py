@@ -9,7 +9,7 @@ from chiasm.cache import keys
 from chiasm.models import identity
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.registry import load_family
-from tests.support.checkpoints import FAMILY_NAMES
+from tests.support.checkpoints import FAMILY_NAMES, QWEN_NAMES
 
 # What the code of commit ffbe674 gives.
 RELEASED_CONFIG_IDS = {
@@ -59,7 +59,7 @@ def with_each_field_changed(settings):
             yield replace(settings, **{field.name: other})
 
 
-@pytest.mark.parametrize("name", FAMILY_NAMES)
+@pytest.mark.parametrize("name", FAMILY_NAMES + QWEN_NAMES)
 def test_no_setting_is_left_out_of_an_identity(tiny, name):
     family = load_family(Checkpoint(str(tiny(name))))
     for settings in (family.media, family.vision.config):

@@ -93,11 +93,11 @@ def test_smolvlm(smolvlm):
         assert len(prompt_tokens(model, [layout]).token_ids) == around + with_markers
 
 
-@pytest.fixture(scope="module", params=FAMILY_NAMES)
+@pytest.fixture(scope="module", params=[*FAMILY_NAMES, "qwen3.5"])
 def shallow(request, tmp_path_factory):
     """With no layers, a tower is quick at any size, and still makes its rows."""
     folder = tmp_path_factory.mktemp("shallow")
-    write_checkpoint(request.param, folder, config=tower_sizes(num_hidden_layers=0))
+    write_checkpoint(request.param, folder, config=tower_sizes(num_hidden_layers=0, depth=0))
     return ServedModel.load(GatewayOptions(model=str(folder))), runner_of(folder)
 
 
@@ -136,6 +136,8 @@ def test_the_encoder_and_the_decoder_take_every_unit(shallow, size):
         ("kimi-vl", {"in_token_limit": 256}, 11 * 7),
         ("kimi-k2.5", {"in_patch_limit": 256}, 11 * 7),
         ("aria", {"max_image_size": 490}, 128),
+        # 1280 x 720 shrinks by the root of 921600 / 65536, to 341 x 192, and down to whole tokens.
+        ("qwen3-vl", {"max_pixels": 65536}, 10 * 6),
         ("smolvlm", {"do_image_splitting": False}, 81),
         ("smolvlm", {"size": {"longest_edge": 768}}, 5 * 81),
     ],
@@ -151,6 +153,7 @@ def test_options_change_the_layout_and_the_source_key(tiny, family, options, row
     [
         ("kimi-vl", {"in_token_limit": 4097}, "in_token_limit: the most .* 4096"),
         ("kimi-k2.5", {"max_pixels": 9}, "max_pixels: .* takes: fps, max_frames, in_patch_limit"),
+        ("qwen3-vl", {"min_pixels": 9000, "max_pixels": 8000}, "min_pixels: it is over"),
         ("aria", {"max_image_size": 500}, "490 or 980"),
         ("aria", {"split_image": "no"}, "split_image: .*boolean"),
         ("smolvlm", {"size": {"longest_edge": 2305}}, "2304"),

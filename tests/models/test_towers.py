@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize
+from transformers.video_utils import VideoMetadata
 
 from chiasm.models.media import Clip
 from tests.support.checkpoints import FAMILY_NAMES, QWEN_NAMES, tower_sizes, write_checkpoint
@@ -75,6 +77,31 @@ def test_kimi_k25_video_chunks_packed_with_an_image(tiny, reference):
     actual = torch.cat(encode(runner_of(folder), units + units_of(folder, photo("coffee"))))
     media = [frames[:4], frames[4:8], frames[8:], photo("coffee")]
     expected = torch.cat([reference("kimi-k2.5").embed(item) for item in media])
+    assert (actual - expected).abs().max() < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("size", "num_frames", "fps"),
+    [((1920, 1080), 900, 30), ((640, 360), 7, 1), ((90, 50), 3, 25), ((1280, 720), 105, 30)],
+)
+def test_qwen_takes_transformers_frames_at_its_size(tiny, reference, size, num_frames, fps):
+    plan = family_of(tiny("qwen3.5")).media.plan_video(Clip(size, num_frames, fps))
+    processor = reference("qwen3.5").processor.video_processor
+    indices = processor.sample_frames(VideoMetadata(num_frames, fps=fps), fps=processor.fps)
+    assert list(plan.frame_indices) == indices.tolist()
+    areas = {"factor": 32, "min_pixels": 4096, "max_pixels": 25165824}
+    expected = smart_resize(len(indices), size[1], size[0], **areas)
+    assert {(unit.height, unit.width) for unit in plan.layout.units} == {expected}
+
+
+def test_a_pair_of_qwens_frames_is_encoded_as_in_the_whole_clip(tiny, reference):
+    frames = [noise((160, 96), seed) for seed in range(5)]  # of a size that is not resampled
+    plan = family_of(tiny("qwen3-vl")).media.plan_video(Clip((160, 96), 5, 2))
+    actual = torch.cat(encode(runner_of(tiny("qwen3-vl")), cut(plan, *frames)))
+    clip = reference("qwen3-vl").processor.video_processor(
+        [np.stack(frames)], do_sample_frames=False, return_tensors="pt"
+    )
+    expected = reference("qwen3-vl").rows(clip["pixel_values_videos"], clip["video_grid_thw"])
     assert (actual - expected).abs().max() < TOLERANCE
 
 

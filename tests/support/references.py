@@ -152,15 +152,12 @@ class QwenReference(ProcessorReference):
 
     def embed(self, image, **options):
         inputs = self.inputs(("user", image), **options)
-        output = self.model.get_image_features(inputs["pixel_values"], inputs["image_grid_thw"])
-        levels = getattr(output, "deepstack_features", None) or []
-        return torch.cat(
-            [
-                output.pooler_output[0],
-                *(level[0] if isinstance(level, tuple | list) else level for level in levels),
-            ],
-            1,
-        )
+        return self.rows(inputs["pixel_values"], inputs["image_grid_thw"])
+
+    def rows(self, pixels, grids):
+        """The tower's output, with each deepstack level beside it."""
+        output = self.model.model.visual(pixels, grids)
+        return torch.cat([output.pooler_output, *getattr(output, "deepstack_features", [])], 1)
 
     def score(self, parts, continuation, history=(), **options):
         inputs = self.inputs(*history, ("user", *parts), **options)

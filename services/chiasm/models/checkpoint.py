@@ -22,7 +22,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 FLOAT_DTYPES = ("BF16", "F16", "F32")
 # Keys of whole numbers, which some tools save as 20.0.
 COUNTS = re.compile(
-    r"(size|_dim|layers|heads|experts|_tok|_ids?|_index|indexes|embeddings|_rank|_edge|_limit"
+    r"(size|head_dim|layers|heads|experts|_tok|_ids?|_index|indexes|embeddings|_rank|_edge|_limit"
     r"|_frame|_side|pixels|frames|depth|_height|_width|section|resample|^scale_factor|^top_k|^r"
     r"|resolutions|^\d+)$"
 )
