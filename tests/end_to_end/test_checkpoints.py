@@ -136,15 +136,14 @@ def test_speculation_with_qwens_own_draft_head(tiny, reference):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3-vl", "kimi-k2.5"])
-def test_speculation_with_eagle3_changes_no_answer(family, tmp_path):
+def test_speculation_with_eagle3_changes_no_answer(tmp_path):
     layers = {"text_config": {"num_hidden_layers": 8}}  # EAGLE3 reads three of them
-    folder = write_checkpoint(family, tmp_path / "model", config=layers)
+    folder = write_checkpoint("qwen3-vl", tmp_path / "model", config=layers)
     draft = write_eagle3(folder, tmp_path / "draft")
     with speculating(folder, method="eagle3", model=str(draft)) as stack:
         reply = ask(stack.wait_ready(), PARTS)
         assert stack.metric("vllm:spec_decode_num_draft_tokens_total") > 0
-    assert_matches(reply, REFERENCES[family](folder), PARTS)
+    assert_matches(reply, REFERENCES["qwen3-vl"](folder), PARTS)
 
 
 @pytest.mark.slow

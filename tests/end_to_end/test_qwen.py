@@ -113,7 +113,7 @@ def test_forced_calls_are_valid_even_for_random_weights(qwen):
     jsonschema.validate(json.loads(call.function.arguments), schema)
 
 
-@pytest.mark.slow
+@pytest.mark.large
 def test_a_phones_photo_is_served_and_cached_under_the_defaults(tiny):
     parts = [photo("coffee", (4032, 3024)), "What?"]
     with Serve(tiny("qwen3-vl")) as stack:

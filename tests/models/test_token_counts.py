@@ -1,5 +1,8 @@
 """The expected counts come from each family's reference implementations."""
 
+import json
+import shutil
+
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -12,6 +15,7 @@ from chiasm.gateway.prompt.conversation import Turn, render
 from chiasm.gateway.prompt.tokens import tokenize
 from chiasm.gateway.settings import GatewayOptions
 from chiasm.models.media import Clip
+from chiasm.settings import CacheSettings
 from tests.support.checkpoints import FAMILY_NAMES, tower_sizes, write_checkpoint
 from tests.support.towers import cut, encode, family_of, runner_of
 
@@ -67,6 +71,17 @@ def test_kimi_k25_video_chunks(tiny):
     layout = family_of(tiny("kimi-k2.5")).media.plan_video(Clip((640, 360), 150, 30)).layout
     units = [(u.frames, u.height // 14, u.width // 14, u.num_rows) for u in layout.units]
     assert units == [(4, 26, 46, 299), (4, 26, 46, 299), (2, 26, 46, 299)]
+
+
+@pytest.mark.parametrize("width", [2048, 4096, 5120])
+def test_a_phones_photo_fits_a_cache_entry_at_qwens_published_widths(tiny, tmp_path, width):
+    folder = shutil.copytree(tiny("qwen3-vl"), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config["vision_config"]["out_hidden_size"] = width
+    (folder / "config.json").write_text(json.dumps(config))
+    (unit,) = family_of(folder).media.plan_image((4032, 3024)).layout.units
+    float32_bytes = unit.num_rows * 4 * width * 4  # the input, and three deepstack levels
+    assert 0.9 < float32_bytes / CacheSettings().cache_max_entry_bytes <= 1
 
 
 def test_aria(tiny):

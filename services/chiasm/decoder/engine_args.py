@@ -116,8 +116,14 @@ def _adapt_to_cpu(args: AsyncEngineArgs, options: DecoderOptions, family: Family
         # The kernel ignores the expert map and reads past its weights: a crash or a wrong answer.
         raise StartupError("vLLM's CPU kernel for experts cannot take --enable-expert-parallel")
     speculating = args.speculative_config or args.spec_method or args.spec_model
-    if speculating and family.language.num_linear_layers and args.dtype != "bfloat16":
-        raise StartupError("on a CPU, speculative decoding of this model needs --dtype bfloat16")
+    if speculating and family.language.num_linear_layers:
+        # vLLM would copy cached states with a Triton kernel, and die at the first request.
+        if args.dtype != "bfloat16" or args.enable_prefix_caching:
+            raise StartupError(
+                "on a CPU, speculative decoding of this model needs --dtype bfloat16, "
+                "and cannot take --enable-prefix-caching"
+            )
+        args.enable_prefix_caching = False
     if options.gpu_memory_utilization:
         note_unneeded("gpu-memory-utilization", "on a CPU, --kv-cache-memory-bytes sizes the cache")
     if config["max_position_embeddings"] > CPU_LONGEST_UNCAPPED:
