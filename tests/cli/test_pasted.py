@@ -97,6 +97,10 @@ def test_the_model_may_follow_the_flags(parse):
     assert (settings.model, settings.served_model_name) == ("some/model", ["a"])
 
 
+def test_a_value_may_look_like_a_flag(parse):
+    assert parse("some/model --api-key -x1 y2 --port 9").api_key == ["-x1", "y2"]
+
+
 def test_a_config_file_yields_to_the_line(parse, tmp_path):
     text = "model: some/model\r\nport: 1\r\nserved_model_name: [a, b]\r\nenforce-eager: true\r\n"
     (tmp_path / "vllm.yaml").write_text(text, encoding="utf-8-sig")

@@ -9,7 +9,7 @@ from typing import Any, get_origin
 
 import yaml
 
-from chiasm.decoder.vllm_flags import Flag, read_flags, without_unneeded
+from chiasm.decoder.vllm_flags import SEVERAL, Flag, read_flags, without_unneeded
 from chiasm.errors import StartupError
 from chiasm.settings import Settings
 
@@ -20,12 +20,11 @@ def translate(words: Sequence[str], kind: type[Settings]) -> list[str]:
     own = {name.replace("_", "-"): field.annotation for name, field in kind.model_fields.items()}
     # Where MODEL may still follow, a list flag cannot take several words.
     model_first = any(not word.startswith("-") for word in words[:1]) or "--model" in words
-    counts = {"help": 0, "config": 1, "language-model-only": 0} | {
-        name: int(annotation is not bool)
-        for name, annotation in own.items()
-        if not (get_origin(annotation) is list and (model_first or name == "lora-modules"))
-    }
-    flags, result = read_flags(words, counts)
+    counts = {"help": 0, "config": 1, "language-model-only": 0}
+    for name, annotation in own.items():
+        several = get_origin(annotation) is list and (model_first or name == "lora-modules")
+        counts[name] = SEVERAL if several else int(annotation is not bool)
+    flags, result = read_flags([word for word in words if word != "--"], counts)
     flags = _with_config(flags, counts)
     if len(result) > 1:
         raise StartupError(f"{' and '.join(result)} each stand where MODEL does")

@@ -12,6 +12,7 @@ from typing import Any
 log = logging.getLogger(__name__)
 
 REFUSED_STATUS = 3  # of the program that checks engine arguments
+SEVERAL = -1  # as a flag's number of values
 SYNONYMS = {
     "-tp": "tensor-parallel-size",
     "--tensor-parallel": "tensor-parallel-size",
@@ -113,7 +114,7 @@ class Flag:
 
 def read_flags(words: Sequence[str], num_values: dict[str, int]) -> tuple[list[Flag], list[str]]:
     """The flags, and the words that belong to none. A flag that `num_values` does not name takes
-    every word up to the next flag."""
+    every word up to the next flag. One with SEVERAL takes its first whatever it looks like."""
     counts = dict.fromkeys(UNNEEDED_SWITCHES, 0) | dict.fromkeys(UNNEEDED_OPTIONS, 1) | num_values
     flags, others, waiting = [], [], list(words)
     while waiting:
@@ -125,8 +126,10 @@ def read_flags(words: Sequence[str], num_values: dict[str, int]) -> tuple[list[F
         spelling = spelling.replace("_", "-")
         name = SYNONYMS.get(spelling, spelling.removeprefix("--"))
         count = 0 if attached is not None else counts.get(name.removeprefix("no-"))
-        if count is None:
-            count = next((i for i, w in enumerate(waiting) if FLAG.fullmatch(w)), len(waiting))
+        if count is None or count == SEVERAL:
+            least = int(count == SEVERAL)
+            later_flags = (i for i, w in enumerate(waiting) if i >= least and FLAG.fullmatch(w))
+            count = next(later_flags, len(waiting))
         taken, waiting = waiting[:count], waiting[count:]
         values = taken if attached is None else [attached]
         flags.append(Flag(name, key or "", tuple(values), (word, *taken)))

@@ -25,7 +25,7 @@ from vllm.multimodal.processing import (
     BaseProcessingInfo,
 )
 
-from chiasm.models.tensor_check import SCALES
+WEIGHT_SCALES = (".weight_scale", ".weight_scale_inv", ".scales")
 
 
 class SpanInfo(BaseProcessingInfo):
@@ -128,7 +128,7 @@ class ChiasmLanguageModel(nn.Module, SupportsMultiModal, SupportsPP, SupportsLoR
             if not isinstance(layer, LinearBase):
                 continue
             for name, _ in layer.named_parameters(layer_name):
-                if name.endswith(SCALES) and "input_" not in name and name not in loaded:
+                if name.endswith(WEIGHT_SCALES) and name not in loaded:
                     raise ValueError(
                         f"the quantization_config covers {layer_name}, "
                         "but the checkpoint has no scales for it"
