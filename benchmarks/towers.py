@@ -21,6 +21,7 @@ from chiasm.models.aria import architecture as aria
 from chiasm.models.kimi.architecture import MoonVitConfig
 from chiasm.models.layers.attention import KERNELS, choose_kernel
 from chiasm.models.layers.runner import TowerRunner, auto_dtype
+from chiasm.models.qwen import architecture as qwen
 from chiasm.models.shapes import SiglipConfig
 from chiasm.models.smolvlm.architecture import TowerConfig
 from chiasm.models.vision import Vision
@@ -100,6 +101,24 @@ def aria_case(layers, side, heights):
     )
 
 
+def qwen_case(layers, output_width, image_sizes):
+    settings = transformers.Qwen3VLVisionConfig(
+        depth=layers,
+        out_hidden_size=output_width,
+        deepstack_visual_indexes=[index for index in (8, 16, 24) if index < layers],
+    ).to_dict()
+    config = transformers.Qwen3VLConfig(
+        vision_config=settings, text_config=NO_LANGUAGE | {"hidden_size": output_width}
+    )
+    grids = torch.tensor([(1, height // 16, width // 16) for width, height in image_sizes])
+    return Case(
+        qwen.TowerConfig.parse(settings).vision(HALF, HALF),
+        [UnitShape(1, height, width, height * width // 32**2) for width, height in image_sizes],
+        config,
+        lambda pixels: [pixels(int(grids.prod(1).sum()), 3 * 2 * 16 * 16), grids.to(DEVICE)],
+    )
+
+
 def cases(layers, copies):
     small = SiglipConfig(768, 3072, min(layers, 12), 12, 512, 16, 1e-6)
     large = SiglipConfig(WIDTH, MLP_WIDTH, layers, HEADS, 384, 14, 1e-6)
@@ -109,6 +128,7 @@ def cases(layers, copies):
         "SmolVLM2-2.2B": smolvlm(large, 3, 2048, 2 * copies),
         "Kimi-VL": kimi(layers, 2048, mix),
         "Kimi-K2.5": kimi(layers, 7168, mix),
+        "Qwen3-VL-30B": qwen_case(layers, 2048, [(256, 256), (512, 288), (736, 544)] * copies),
         "Aria at 490, 1:1 and 4:3": aria_case(layers, 490, [490, 378] * copies),
         "Aria at 980, 16:9": aria_case(layers, 980, [560] * copies),
     }

@@ -17,8 +17,11 @@ pytestmark = [pytest.mark.engine, pytest.mark.large]
         ("aria", {"tensor_parallel_size": 2}),
         ("kimi-k2.5", {"tensor_parallel_size": 2}),
         ("kimi-vl", {"pipeline_parallel_size": 2}),
+        ("qwen3.5-moe", {"tensor_parallel_size": 2}),
+        # Its first stage must hold the three layers that take deepstack levels.
+        ("qwen3-vl", {"pipeline_parallel_size": 2, "env": {"VLLM_PP_LAYER_PARTITION": "3,1"}}),
     ],
-    ids=["tensor-aria", "tensor-kimi", "pipeline"],
+    ids=["tensor-aria", "tensor-kimi", "pipeline", "tensor-qwen", "pipeline-qwen"],
 )
 def test_two_workers_give_the_references_answer(tiny, reference, family, options):
     parts = [photo("chelsea"), "Describe this."]
