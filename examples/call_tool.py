@@ -21,8 +21,8 @@ messages = [{"role": "user", "content": [picture(sys.argv[1]), question]}]
 options = {"model": client.models.list().data[0].id, "temperature": 0, "max_tokens": 100}
 options |= {"tools": [pydantic_function_tool(LookUpDiet)], "parallel_tool_calls": False}
 
-# "required" gives a valid call on every family, but only Kimi-K2.5 was trained on tools, and only
-# it takes "auto". The small default model often picks the wrong animal.
+# The small default model was not trained on tools, so it must be made to call one. It often picks
+# the wrong animal.
 reply = client.chat.completions.parse(messages=messages, tool_choice="required", **options)
 (call,) = reply.choices[0].message.tool_calls
 animal = call.function.parsed_arguments.animal

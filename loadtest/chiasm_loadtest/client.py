@@ -52,8 +52,7 @@ async def _attempt(session: aiohttp.ClientSession, url: str, body: bytes, sample
     """Returns the seconds after which a refused request may be sent again, or 0."""
     async with session.post(url, data=BytesIO(body)) as response:
         if response.status == 200:
-            timings = SERVER_TIMING.findall(response.headers.get("server-timing", ""))
-            sample.server_timing = {name: float(value) for name, value in timings}
+            sample.server_timing = _timings(response.headers.get("server-timing", ""))
             await _read_events(response, sample)
             return 0
         sample.failure = f"HTTP {response.status}"
@@ -66,6 +65,8 @@ async def _read_events(response: aiohttp.ClientResponse, sample: Sample) -> None
     sample.failure, sample.complaint = "unfinished stream", ""
     async for line in response.content:
         now = time.perf_counter() - sample.planned
+        if line.startswith(b": server-timing:"):  # after a keep-alive, it cannot be a header
+            sample.server_timing = _timings(line.decode())
         data = line.removeprefix(b"data:").strip()
         if not line.startswith(b"data:") or data == b"[DONE]":
             continue
@@ -85,3 +86,7 @@ async def _read_events(response: aiohttp.ClientResponse, sample: Sample) -> None
             sample.prompt_tokens = usage["prompt_tokens"]
             sample.output_tokens = usage["completion_tokens"]
     sample.output_tokens = sample.output_tokens or len(sample.token_times)
+
+
+def _timings(text: str) -> dict[str, float]:
+    return {name: float(value) for name, value in SERVER_TIMING.findall(text)}

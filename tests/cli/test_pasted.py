@@ -144,7 +144,7 @@ def test_all_that_cannot_be_honoured_is_refused_before_anything_starts(tiny):
         "--mm-processor-kwargs {}",
         "--override-generation-config.temperature 0",
         "--download-d /somewhere",
-        "--structured-outputs-config.backend guidance",
+        "--structured-outputs-config.backend outlines",
         "--hf-overrides.vision_config.depth 1",
         "--max-num-seqs many",
     ],

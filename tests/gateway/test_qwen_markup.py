@@ -4,9 +4,8 @@ import json
 
 import pytest
 import transformers
-import xgrammar
-from xgrammar.testing import _is_grammar_accept_string as accepts
 
+from tests.support.grammars import allows
 from tests.support.processes import Gateway
 from tests.support.replies import CHAT, CLOCK, HELLO, WEATHER, error_of, said
 
@@ -21,11 +20,6 @@ WRITTEN = {
     f"<tool_call>\n<function={CLOCK_NAME}>\n</function>\n</tool_call>",
 }
 both_formats = pytest.mark.parametrize("family", WRITTEN)
-
-
-def allows(stack, text):
-    tag = stack.decoder.starts[-1].sampling.structural_tag
-    return accepts(xgrammar.Grammar.from_structural_tag(tag), text)
 
 
 def call(call_id, name, arguments):

@@ -182,7 +182,6 @@ def test_a_callers_mistake_is_a_400_that_names_the_field(smol, fields, param):
         {"chat_template": "{{ 1 }}"},
         {"max_new_tokens": 3},
         {"prompt_logprobs": 0},
-        {"reasoning_effort": "high"},
     ],
     ids=lambda fields: next(iter(fields)),
 )

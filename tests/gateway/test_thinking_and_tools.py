@@ -1,10 +1,9 @@
 import json
 
 import pytest
-import xgrammar
-from xgrammar.testing import _is_grammar_accept_string as accepts
 
 from tests.support.checkpoints import FAMILY_NAMES
+from tests.support.grammars import allows
 from tests.support.photos import noise, user
 from tests.support.processes import Gateway
 from tests.support.replies import CHAT, CLOCK, HELLO, WEATHER, answer, error_of, kimi_calls, said
@@ -15,12 +14,6 @@ SCHEMA = {
     "json_schema": {"name": "w", "schema": WEATHER["function"]["parameters"]},
 }
 NAMED = {"type": "function", "function": {"name": "get_weather"}}
-
-
-def allows(stack, text):
-    """Whether the grammar of the latest request would let the model write this."""
-    tag = stack.decoder.starts[-1].sampling.structural_tag
-    return accepts(xgrammar.Grammar.from_structural_tag(tag), text)
 
 
 @pytest.mark.parametrize("group", [1, 1000])
@@ -127,7 +120,7 @@ def test_parallel_calls(k25, group):
     assert said(k25, tools=[WEATHER, CLOCK], stop="Oslo") == answer(
         "Let me look.", "hm", calls, "tool_calls"
     )
-    assert not k25.decoder.starts[-1].sampling.structural_tag
+    assert allows(k25, f"hm</think>Let me look.{kimi_calls(*calls[:2])}")
 
 
 def test_a_call_ends_a_thought_and_ids_are_unique(k25):
@@ -237,7 +230,7 @@ def test_calls_results_and_their_images_reach_every_familys_prompt(scripted, fam
 
 
 @pytest.mark.parametrize("family", ["kimi-vl", "aria", "smolvlm"])
-def test_other_families_call_through_the_grammar_and_refuse_auto(scripted, family):
+def test_other_families_call_through_the_grammar(scripted, family):
     stack = scripted(family)
     echo = {"type": "function", "function": {"name": "echo", "parameters": {"type": "object"}}}
     arguments = json.dumps({"text": 'a \\" }</tool_call> <|im_end|>'})
@@ -249,5 +242,19 @@ def test_other_families_call_through_the_grammar_and_refuse_auto(scripted, famil
     assert not allows(stack, "Text.")
     assert "The weather now." in stack.decoder.prompt
 
-    error = error_of(stack.http.post(CHAT, json={"messages": HELLO, "tools": [WEATHER]}))
-    assert (error["param"], "not trained" in error["message"]) == ("tool_choice", True)
+    stack.decoder.says(f"Let me see. {text}")
+    result = said(stack, tools=[echo, WEATHER])
+    assert (result["content"].strip(), result["calls"]) == ("Let me see.", [["echo", arguments]])
+    assert all(allows(stack, words) for words in ("Text.", text, f"Let me see. {text}"))
+    assert not allows(stack, text.replace("echo", "other"))
+    assert "The weather now." in stack.decoder.prompt
+
+
+def test_kimi_may_write_arguments_in_the_order_that_its_prompt_shows(k25):
+    keys = {name: {"type": "string"} for name in ("query", "page", "colour")}
+    parameters = {"type": "object", "properties": keys, "required": ["query"]}
+    tool = {"type": "function", "function": {"name": "find", "parameters": parameters}}
+    said(k25, tools=[tool], tool_choice="required")
+    shown = sorted(keys, key=k25.decoder.prompt.index)
+    assert shown != list(keys)
+    assert allows(k25, "</think>" + kimi_calls(("find", json.dumps(dict.fromkeys(shown, "a")))))

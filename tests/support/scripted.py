@@ -10,6 +10,7 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager
 from tokenizers import Tokenizer
 
 from chiasm.concurrency import gather
+from chiasm.grammars.lark import translate
 from chiasm.machine import free_port
 from chiasm.models import identity
 from chiasm.models.checkpoint import Checkpoint
@@ -48,11 +49,12 @@ class ScriptedDecoder:
         self._description.MergeFrom(DescribeResponse(**description))
         self.says("ok")
 
-    def says(self, *texts, group=1, then=None, logprob=-0.5):
+    def says(self, *texts, group=1, then=None, logprob=-0.5, delay_s=0):
         """Choices take the texts in turn. `then` is an error to raise, or a coroutine function to
         wait for, in place of the end token."""
         self._scripts = [self.tokenizer.encode(text).ids for text in texts]
         self._group, self._then, self._logprob = group, then, logprob
+        self._delay_s = delay_s
         self.starts.clear()
         self._num_choices = 0
 
@@ -67,8 +69,13 @@ class ScriptedDecoder:
         self.headers = {"x-request-id": request_id.get()} | outgoing_headers()
         first, self._num_choices = self._num_choices, self._num_choices + start.num_choices
         scripts = [self._scripts[n % len(self._scripts)] for n in range(first, self._num_choices)]
+        tag = start.sampling.structural_tag
+        if tag and (keywords := translate(tag).unenforced):
+            await stream.write(pb.GenerateResponse(unenforced=pb.Unenforced(keywords=keywords)))
         self.num_active += 1
         try:
+            if self._delay_s:
+                await asyncio.sleep(self._delay_s)
             # As an engine does, it waits for the units that are still being encoded.
             if new := {span.unit_key for span in start.spans if span.encoding}:
                 await stream.write(pb.GenerateResponse(wanted=pb.Wanted(unit_keys=new)))

@@ -28,6 +28,7 @@ from chiasm.decoder.plugin import MODULES
 from chiasm.decoder.spans import span_grid, span_name
 from chiasm.decoder.vllm_connector import HandoverSettings
 from chiasm.errors import InvalidRequest, RequestError, StartupError, Unavailable
+from chiasm.grammars.lark import refusal
 from chiasm.models.adapters import Adapter
 from chiasm.units import Embedding
 from chiasm.v1 import decoder_pb2 as pb
@@ -60,6 +61,8 @@ class Engine:
         except (ValueError, RuntimeError, VLLMClientError) as error:
             reason = " ".join(str(error).split())[:500]
             raise StartupError(f"vLLM did not start: {reason}") from None
+        # Grammars have been checked, and vLLM would check each again on the loop.
+        self._llm.input_processor.structured_outputs_config = None
         config = self._llm.vllm_config
         self.max_model_len: int = config.model_config.max_model_len
         self.has_chunked_prefill: bool = config.scheduler_config.enable_chunked_prefill
@@ -88,15 +91,24 @@ class Engine:
         return await off_loop(len(start.token_ids) * 16, _prompt, start)
 
     async def generate(
-        self, prompt: Any, sampling: pb.Sampling, call_id: str, choice: int, adapter: str = ""
+        self,
+        prompt: Any,
+        sampling: pb.Sampling,
+        call_id: str,
+        choice: int,
+        adapter: str = "",
+        lark: str = "",
     ) -> AsyncGenerator[pb.Tokens, None]:
-        """The engine claims the prompt's units under `call_id`, as it reaches them."""
+        """The engine claims the prompt's units under `call_id`, as it reaches them. `lark` is the
+        translation of the sampling's structural tag, if it has one."""
         try:
-            params, request_id = _sampling_params(sampling, choice), f"{call_id}-{choice}"
+            params, request_id = _sampling_params(sampling, choice, lark), f"{call_id}-{choice}"
             lora = self._adapters[adapter] if adapter else None
             outputs = self._llm.generate(prompt, params, request_id, lora_request=lora)
             async with aclosing(outputs):
                 async for output in outputs:
+                    if lark and output.outputs[0].finish_reason == "error":
+                        raise refusal("The schema is too complex to follow through this answer")
                     for tokens in _messages(output, sampling.top_logprobs, choice):
                         yield tokens
         except VLLMClientError as error:
@@ -140,13 +152,14 @@ def _prompt(start: pb.GenerateStart) -> Any:
     )
 
 
-def _sampling_params(sampling: pb.Sampling, choice: int) -> SamplingParams:
+def _sampling_params(sampling: pb.Sampling, choice: int, lark: str) -> SamplingParams:
     def given(name: str, default: Any = None) -> Any:
         return getattr(sampling, name) if sampling.HasField(name) else default  # type: ignore[arg-type]
 
     tag, seed = sampling.structural_tag, given("seed")
     if choice and seed is not None:  # or all choices would be the same
         seed = (seed + choice) % SEED_RANGE
+    grammar = {"grammar": lark} if lark else {"structural_tag": tag}
     return SamplingParams(
         max_tokens=given("max_tokens"),
         min_tokens=sampling.min_tokens,
@@ -162,7 +175,7 @@ def _sampling_params(sampling: pb.Sampling, choice: int) -> SamplingParams:
         stop_token_ids=list(sampling.stop_token_ids),
         ignore_eos=sampling.ignore_eos,
         logprobs=given("top_logprobs"),
-        structured_outputs=StructuredOutputsParams(structural_tag=tag) if tag else None,
+        structured_outputs=StructuredOutputsParams(**grammar) if tag else None,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
     )

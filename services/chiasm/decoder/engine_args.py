@@ -51,8 +51,6 @@ def build_engine_args(
     args.enable_mm_embeds = True
     args.mm_processor_cache_gb = 0
     args.use_tqdm_on_load = False
-    # Left open, the backend would be chosen by the first request, and structural tags need this.
-    args.structured_outputs_config.backend = "xgrammar"
     # The engine's own arguments win, since the chart always sets ours.
     given = {flag.name for flag in read_flags(shlex.split(options.engine_args), {})[0]}
     args.max_model_len = args.max_model_len or options.max_model_len

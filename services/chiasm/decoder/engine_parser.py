@@ -11,10 +11,17 @@ from typing import Any, NoReturn
 from vllm import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from chiasm.decoder.vllm_flags import REFUSED, REFUSED_STATUS, read_flags, without_unneeded
+from chiasm.decoder.vllm_flags import (
+    REFUSED,
+    REFUSED_STATUS,
+    note_unneeded,
+    read_flags,
+    without_unneeded,
+)
 from chiasm.errors import StartupError
 
 UNKNOWN = "neither Chiasm nor vLLM's engine has this flag"
+GRAMMAR_BACKENDS = ("auto", "guidance", "xgrammar")
 
 
 class _Parser(FlexibleArgumentParser):
@@ -72,8 +79,10 @@ def _refused_values(given: Namespace, untouched: Namespace) -> list[str]:
         if vars(given).get(key := name.replace("-", "_")) != vars(untouched).get(key)
     ]
     outputs = given.structured_outputs_config
-    if outputs.backend not in ("auto", "xgrammar") or outputs != type(outputs)(outputs.backend):
-        problems.append("--structured-outputs-config: the gateway writes grammars, for xgrammar")
+    if outputs.backend not in GRAMMAR_BACKENDS or outputs != type(outputs)(outputs.backend):
+        problems.append("--structured-outputs-config: Chiasm writes and enforces its own grammars")
+    elif outputs.backend != "auto":
+        note_unneeded("structured-outputs-config", "llguidance enforces Chiasm's grammars")
     if isinstance(given.hf_overrides, dict):
         fixed = given.hf_overrides.keys() & {"vision_config", "architectures", "model_type"}
         problems += [f"--hf-overrides: it reaches only the language model, not {k}" for k in fixed]

@@ -1,4 +1,4 @@
-"""Checks a structural tag before the engine sees it.
+"""Checks a structural tag that goes to xgrammar, before the engine sees it.
 
 vLLM refuses JSON schemas that xgrammar would enforce only in part, but not inside such a tag.
 """
@@ -12,6 +12,7 @@ import xgrammar
 from vllm.v1.structured_output.backend_xgrammar import has_xgrammar_unsupported_json_features
 
 from chiasm.errors import InvalidRequest
+from chiasm.grammars.walk import parts
 
 SOURCE_LOCATION = re.compile(r"\[[\d:]+\] \S+:\d+:? ")
 
@@ -19,6 +20,8 @@ SOURCE_LOCATION = re.compile(r"\[[\d:]+\] \S+:\d+:? ")
 def check_grammar(tag: str) -> None:
     try:
         schemas = list(_schemas(json.loads(tag)))
+        for schema in schemas:
+            list(parts(schema))  # bounds its chains of references
         xgrammar.Grammar.from_structural_tag(tag)
     except Exception as error:  # the compiler raises RuntimeError and classes of its own
         reason = SOURCE_LOCATION.sub("", str(error)).strip().partition("\n")[0][:200]

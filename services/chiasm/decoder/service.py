@@ -13,6 +13,7 @@ from chiasm.decoder.handover import CallUnits, Handover
 from chiasm.decoder.settings import DecoderOptions
 from chiasm.decoder.spans import PromptUnit, checked_units
 from chiasm.errors import InvalidRequest, TooLarge
+from chiasm.grammars.translator import Translator
 from chiasm.models.family import Family
 from chiasm.v1 import decoder_pb2 as pb
 from chiasm.v1.peer_pb2 import DescribeResponse
@@ -21,6 +22,7 @@ from chiasm.v1.peer_pb2 import DescribeResponse
 # bytes counts this many times, so that such calls add at most a third to the budget.
 UP_FRONT_COST = 3
 SUBMIT_INTERVAL_S = 0.001  # between a call's choices
+MAX_NAMED, MAX_NAME_CHARS = 256, 256  # of the keywords that are not enforced
 
 
 class DecoderService:
@@ -37,6 +39,7 @@ class DecoderService:
         self._engine = engine
         self._handover = handover
         self._options = options
+        self._translator = Translator()
         self._sequences = Budget(options.max_sequences, "max-sequences")
         self._prefill_tokens = Budget(options.max_prefill_tokens, "max-prefill-tokens")
         self._up_front_bytes = Budget(options.max_embedding_bytes, "max-embedding-bytes")
@@ -52,8 +55,7 @@ class DecoderService:
         async with AsyncExitStack() as held:
             held.enter_context(self._sequences.take(num_choices))
             prefill = held.enter_context(self._prefill_tokens.take(len(start.token_ids)))
-            if start.sampling.structural_tag:
-                await asyncio.to_thread(check_grammar, start.sampling.structural_tag)
+            lark = await self._grammar(stream, start.sampling.structural_tag)
             area = self._handover.area
             caller = Caller(stream, area, num_choices, self._options.embedding_timeout)
             call = CallUnits(units, caller, area)
@@ -65,10 +67,28 @@ class DecoderService:
                 await held.enter_async_context(call.all_staged())
             elif units or num_choices > 1:
                 await held.enter_async_context(in_background(caller.converse()))
-            await self._generate(stream, start, call.id, caller, prefill)
+            await self._generate(stream, start, call.id, caller, prefill, lark)
+
+    async def _grammar(self, stream: Stream, tag: str) -> str:
+        """The tag as Lark. Empty if there is none, or if it goes to xgrammar as it is."""
+        if not tag:
+            return ""
+        if not (grammar := await self._translator.translate(tag)):
+            await asyncio.to_thread(check_grammar, tag)
+            return ""
+        if grammar.unenforced:
+            keywords = [keyword[:MAX_NAME_CHARS] for keyword in grammar.unenforced[:MAX_NAMED]]
+            await stream.write(pb.GenerateResponse(unenforced=pb.Unenforced(keywords=keywords)))
+        return grammar.lark
 
     async def _generate(
-        self, stream: Stream, start: pb.GenerateStart, call_id: str, caller: Caller, prefill: Hold
+        self,
+        stream: Stream,
+        start: pb.GenerateStart,
+        call_id: str,
+        caller: Caller,
+        prefill: Hold,
+        lark: str,
     ) -> None:
         prompt = await self._engine.prompt(start)
         prefilled, one_at_a_time = asyncio.Event(), asyncio.Lock()
@@ -79,7 +99,9 @@ class DecoderService:
             if choice:
                 async with one_at_a_time:  # submitting a long prompt takes the loop milliseconds
                     await asyncio.sleep(SUBMIT_INTERVAL_S)
-            outputs = self._engine.generate(prompt, start.sampling, call_id, choice, start.adapter)
+            outputs = self._engine.generate(
+                prompt, start.sampling, call_id, choice, start.adapter, lark
+            )
             async with aclosing(outputs):
                 async for tokens in outputs:
                     if not prefilled.is_set():

@@ -15,6 +15,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from chiasm.decoder.claims import Claims
 from chiasm.decoder.vllm_connector import HandoverSettings, Load
+from chiasm.decoder.vllm_grammar import Grammars
 from chiasm.decoder.window import Claim, Demand
 
 log = init_logger("vllm.chiasm")  # in the engine's process, only vLLM's loggers are set up
@@ -29,6 +30,8 @@ def build_scheduler(*, vllm_config: VllmConfig, **arguments: Any) -> Any:
     if operators := HandoverSettings.of(vllm_config).scheduler_cls:
         base = resolve_obj_by_qualname(operators)
     log.info("Spans are loaded on demand in %s", base.__name__)
+    manager = arguments["structured_output_manager"]  # vLLM has no setting for a backend of ours
+    manager.backend = Grammars(vllm_config, manager.tokenizer)
     return type(base.__name__, (OnDemandScheduler, base), {})(vllm_config=vllm_config, **arguments)
 
 

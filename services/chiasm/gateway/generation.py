@@ -75,6 +75,7 @@ class Generation:
                 while readers:
                     reply = await stream.read()
                     if not reply.HasField("tokens"):
+                        self.visit.unenforced = reply.unenforced.keywords or self.visit.unenforced
                         supplier.answer(reply)
                         continue
                     tokens, now = reply.tokens, time.perf_counter()

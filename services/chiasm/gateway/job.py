@@ -13,11 +13,12 @@ from chiasm.models.markup import ThoughtFormat, ToolFormat
 
 @dataclass(frozen=True)
 class Media:
-    kind: Literal["image", "video"]
+    kind: Literal["image", "video", "document"]
     url: str
     low_detail: bool
     param: str  # where it stands in the client's request
     answered: bool = False  # a turn of the model's follows it
+    pages: str = ""  # as in "1-3,7"; empty for all
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Prompt:
     opens_with_media: bool = False
     add_special_tokens: bool = False
     param: str = "messages"
+    page_break: str = ""  # what the template writes between two images
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,9 @@ class Job:
     output: OutputRules
     num_choices: int = 1
     model: str = ""  # the name that was asked for, which may be an adapter's
+    # Whether the token limit may reach past the context, which then ends the answer.
+    limit_may_overreach: bool = False
+    ignored: Sequence[str] = ()  # the request's hints that this model cannot use
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "sampling", SamplingParams.of(self.sampling))
@@ -69,6 +74,8 @@ class Visit:
     stage_seconds: dict[str, float] = field(default_factory=dict)
     num_cached_units: int = 0
     num_encoded_units: int = 0
+    ignored: Sequence[str] = ()  # as in Job
+    unenforced: Sequence[str] = ()  # schemas' keywords
 
     def spent(self, stage: str, seconds: float) -> None:
         self.stage_seconds[stage] = self.stage_seconds.get(stage, 0) + seconds
@@ -108,6 +115,7 @@ class Output:
     logprobs: list[ScoredToken] = field(default_factory=list)
     num_reasoning_tokens: int = 0
     finish_reason: str | None = None
+    stop_string: str = ""  # the one that ended it
 
     def add_call(self, piece: ToolCall) -> None:
         if self.tool_calls and (last := self.tool_calls[-1]).index == piece.index:
@@ -123,7 +131,7 @@ class Output:
         self.token_ids += more.token_ids
         self.logprobs += more.logprobs
         self.num_reasoning_tokens += more.num_reasoning_tokens
-        self.finish_reason = more.finish_reason
+        self.finish_reason, self.stop_string = more.finish_reason, more.stop_string
 
 
 @dataclass

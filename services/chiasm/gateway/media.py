@@ -184,6 +184,7 @@ class RequestMedia:
             cache_salt=self._prompt.cache_salt,
             options_json=json.dumps(dict(self._prompt.media_options)),
             on_demand=True,
+            page_break=self._prompt.page_break,
             **fields,
         )
 

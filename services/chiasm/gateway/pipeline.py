@@ -45,7 +45,8 @@ class Pipeline:
     ) -> AsyncGenerator[Event, None]:
         """Closing the generator cancels the job in every service."""
         prompt, decoder = job.prompt, self._longest_context()
-        answer_tokens = max(1, job.sampling.max_tokens or 0, job.sampling.min_tokens)
+        limit = 0 if job.limit_may_overreach else job.sampling.max_tokens or 0
+        answer_tokens, visit.ignored = max(1, limit, job.sampling.min_tokens), job.ignored
         async with RequestMedia(self._preprocessors, prompt, decoder, visit) as media:
             layouts = await media.plan()
             tokens = await self._tokenize(prompt, layouts, decoder.max_model_len)

@@ -14,7 +14,11 @@ from chiasm.v1.preprocessor_pb2_grpc import PreprocessorServiceStub
 Stream: TypeAlias = ClientStream[pb.PrepareRequest, pb.PrepareResponse]
 Replies: TypeAlias = AsyncGenerator[pb.PrepareResponse, None]
 
-KINDS = {"image": pb.MEDIA_KIND_IMAGE, "video": pb.MEDIA_KIND_VIDEO}
+KINDS = {
+    "image": pb.MEDIA_KIND_IMAGE,
+    "video": pb.MEDIA_KIND_VIDEO,
+    "document": pb.MEDIA_KIND_DOCUMENT,
+}
 
 
 async def prepare(
@@ -37,6 +41,7 @@ async def prepare(
             low_detail=media.low_detail,
             expected_source_key=source_key,
             answered=media.answered,
+            pages=media.pages,
         )
     least_busy_first = sorted(pool.ready(), key=lambda peer: (peer.num_calls, random.random()))
     stream: Stream

@@ -45,6 +45,9 @@ class GatewayOptions(NamingSettings):
     client_timeout: float = Field(
         120, gt=0, description="Seconds that a client gets to send its body, or to take an event."
     )
+    sse_keep_alive_interval: float = Field(
+        15, ge=0, description="Seconds of silence after which a stream gets a comment; 0 for never."
+    )
 
 
 class GatewaySettings(GatewayOptions):

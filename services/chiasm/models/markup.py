@@ -31,11 +31,13 @@ class ToolFormat:
     # The template variables that declare the tools, for a template that knows tools.
     declare: Callable[[Tools], dict[str, Any]] | None = None
     separator: str = ""  # between two calls
-    # The token that begins every call, where call_begin has plain text after it. A grammar then
+    # The marker that begins every call, where call_begin has plain text after it. A grammar then
     # holds the model to that text, since one space more would hide the call.
     opening_token: str = ""
     history_as_objects: bool = False  # the template wants past arguments parsed, not as JSON text
     xml_arguments: bool = False  # each is <parameter=NAME>VALUE</parameter>; otherwise, JSON
+    # The tools with their arguments in the order that the prompt shows. A grammar allows no other.
+    as_shown: Callable[[Tools], Tools] = list
 
     @property
     def opener(self) -> str:
@@ -52,4 +54,6 @@ class ToolFormat:
 
 
 # For models that were not trained on tools: a grammar makes them write this.
-PLAIN_TOOLS = ToolFormat('<tool_call>{"name": "', '", "arguments": ', "}</tool_call>")
+PLAIN_TOOLS = ToolFormat(
+    '<tool_call>{"name": "', '", "arguments": ', "}</tool_call>", opening_token="<tool_call>"
+)

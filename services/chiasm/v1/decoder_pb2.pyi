@@ -221,7 +221,9 @@ class Sampling(_message.Message):
     top_logprobs: _builtins.int
     """If set, each token comes with its log-probability and this many alternatives."""
     structural_tag: _builtins.str
-    """An xgrammar structural tag, as JSON, that the output must follow. Empty means none."""
+    """An xgrammar structural tag, as JSON, that the output must follow. Empty means none. A schema
+    in it may have "param", its place in the client's request, and "strict".
+    """
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     @_builtins.property
@@ -284,6 +286,7 @@ class GenerateResponse(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     WANTED_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    UNENFORCED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def missing(self) -> Global___Missing: ...
     @_builtins.property
@@ -292,6 +295,10 @@ class GenerateResponse(_message.Message):
     def wanted(self) -> Global___Wanted: ...
     @_builtins.property
     def failure(self) -> _common_pb2.Failure: ...
+    @_builtins.property
+    def unenforced(self) -> Global___Unenforced:
+        """Before any tokens, and only for schemas that have a "param"."""
+
     def __init__(
         self,
         *,
@@ -299,16 +306,39 @@ class GenerateResponse(_message.Message):
         tokens: Global___Tokens | None = ...,
         wanted: Global___Wanted | None = ...,
         failure: _common_pb2.Failure | None = ...,
+        unenforced: Global___Unenforced | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "missing", b"missing", "step", b"step", "tokens", b"tokens", "wanted", b"wanted"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "missing", b"missing", "step", b"step", "tokens", b"tokens", "unenforced", b"unenforced", "wanted", b"wanted"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "missing", b"missing", "step", b"step", "tokens", b"tokens", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "missing", b"missing", "step", b"step", "tokens", b"tokens", "unenforced", b"unenforced", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["missing", "tokens", "wanted", "failure"]  # noqa: Y015
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["missing", "tokens", "wanted", "failure", "unenforced"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 
 Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
+
+@_typing.final
+class Unenforced(_message.Message):
+    """The keywords that the grammar does not enforce as written: each is a "param" and a JSON pointer."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEYWORDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def keywords(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        keywords: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keywords", b"keywords"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Unenforced: _TypeAlias = Unenforced  # noqa: Y015
 
 @_typing.final
 class Wanted(_message.Message):

@@ -29,12 +29,16 @@ class _MediaKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_MediaKind.V
     MEDIA_KIND_UNSPECIFIED: _MediaKind.ValueType  # 0
     MEDIA_KIND_IMAGE: _MediaKind.ValueType  # 1
     MEDIA_KIND_VIDEO: _MediaKind.ValueType  # 2
+    MEDIA_KIND_DOCUMENT: _MediaKind.ValueType  # 3
+    """A PDF, or an image."""
 
 class MediaKind(_MediaKind, metaclass=_MediaKindEnumTypeWrapper): ...
 
 MEDIA_KIND_UNSPECIFIED: MediaKind.ValueType  # 0
 MEDIA_KIND_IMAGE: MediaKind.ValueType  # 1
 MEDIA_KIND_VIDEO: MediaKind.ValueType  # 2
+MEDIA_KIND_DOCUMENT: MediaKind.ValueType  # 3
+"""A PDF, or an image."""
 Global___MediaKind: _TypeAlias = MediaKind  # noqa: Y015
 
 @_typing.final
@@ -79,6 +83,7 @@ class PrepareStart(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     ON_DEMAND_FIELD_NUMBER: _builtins.int
     WANTED_UNIT_KEYS_FIELD_NUMBER: _builtins.int
+    PAGE_BREAK_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.str
     """Only encoders with this fingerprint are used."""
     cache_salt: _builtins.str
@@ -87,6 +92,10 @@ class PrepareStart(_message.Message):
     dtype: _builtins.str
     """The dtype that the fingerprint stands for."""
     on_demand: _builtins.bool
+    page_break: _builtins.str
+    """What the chat template writes between two images, which also goes between a file's pages.
+    If unset, a file of several pages is refused.
+    """
     @_builtins.property
     def items(self) -> _containers.RepeatedCompositeFieldContainer[Global___MediaItem]: ...
     @_builtins.property
@@ -110,12 +119,15 @@ class PrepareStart(_message.Message):
         dtype: _builtins.str = ...,
         on_demand: _builtins.bool = ...,
         wanted_unit_keys: _abc.Iterable[_builtins.bytes] | None = ...,
+        page_break: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_page_break", b"_page_break", "page_break", b"page_break"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "dtype", b"dtype", "fingerprint", b"fingerprint", "items", b"items", "on_demand", b"on_demand", "options_json", b"options_json", "repair_unit_keys", b"repair_unit_keys", "wanted_unit_keys", b"wanted_unit_keys"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_page_break", b"_page_break", "cache_salt", b"cache_salt", "dtype", b"dtype", "fingerprint", b"fingerprint", "items", b"items", "on_demand", b"on_demand", "options_json", b"options_json", "page_break", b"page_break", "repair_unit_keys", b"repair_unit_keys", "wanted_unit_keys", b"wanted_unit_keys"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__page_break: _TypeAlias = _typing.Literal["page_break"]  # noqa: Y015
+    _WhichOneofArgType__page_break: _TypeAlias = _typing.Literal["_page_break", b"_page_break"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__page_break) -> _WhichOneofReturnType__page_break | None: ...
 
 Global___PrepareStart: _TypeAlias = PrepareStart  # noqa: Y015
 
@@ -129,6 +141,7 @@ class MediaItem(_message.Message):
     LOW_DETAIL_FIELD_NUMBER: _builtins.int
     EXPECTED_SOURCE_KEY_FIELD_NUMBER: _builtins.int
     ANSWERED_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
     kind: Global___MediaKind.ValueType
     param: _builtins.str
     """Where the item stands in the client's request. Errors name it."""
@@ -140,6 +153,8 @@ class MediaItem(_message.Message):
     """An earlier turn showed the item, so the prefix cache may cover it. With `on_demand`, it is
     not encoded until it is wanted.
     """
+    pages: _builtins.str
+    """The pages to take, counted from 1, as in "1-3,7,10-". Empty means all."""
     def __init__(
         self,
         *,
@@ -149,10 +164,11 @@ class MediaItem(_message.Message):
         low_detail: _builtins.bool = ...,
         expected_source_key: _builtins.bytes = ...,
         answered: _builtins.bool = ...,
+        pages: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answered", b"answered", "expected_source_key", b"expected_source_key", "kind", b"kind", "low_detail", b"low_detail", "param", b"param", "url_bytes", b"url_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answered", b"answered", "expected_source_key", b"expected_source_key", "kind", b"kind", "low_detail", b"low_detail", "pages", b"pages", "param", b"param", "url_bytes", b"url_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

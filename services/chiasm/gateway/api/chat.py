@@ -105,7 +105,7 @@ async def _stream(
         if delta or output.finish_reason or scored:
             await chunks.send(_choice(request, output) | {"delta": delta}, [result])
 
-    async with aclosing(pipeline.generate(job, exchange.visit)) as events:
+    async with exchange.keeping_alive(), aclosing(pipeline.generate(job, exchange.visit)) as events:
         async for event in events:
             if isinstance(event, Delta):
                 await send(event.so_far, event.output)

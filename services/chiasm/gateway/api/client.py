@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, TypeVar
 
 from chiasm.errors import RequestError
@@ -26,6 +27,9 @@ class Client(Protocol):
 
     async def send_event(self, value: object, name: str | None = None) -> None:
         """Sends the next event of a streamed reply."""
+
+    def keeping_alive(self) -> AbstractAsyncContextManager[None]:
+        """For the time in which a streamed reply is made, so that no proxy takes it for dead."""
 
 
 def error_body(error: RequestError) -> dict[str, Any]:

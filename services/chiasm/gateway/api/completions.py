@@ -104,7 +104,8 @@ async def handle(pipeline: Pipeline, exchange: Client, body: dict[str, Any]) -> 
                     so_far[number] = event.so_far
                     await chunks.send(choice(number, event.so_far, event.output), so_far.values())
 
-    await gather(map(stream, range(len(jobs))))
+    async with exchange.keeping_alive():
+        await gather(map(stream, range(len(jobs))))
     await chunks.end(so_far.values())
 
 

@@ -15,7 +15,6 @@ from chiasm.gateway.model import THINKING_SWITCHES, ServedModel
 from chiasm.gateway.prompt import grammar
 from chiasm.gateway.prompt.conversation import Turn
 from chiasm.gateway.prompt.dialogue import ANY_OBJECT, Dialogue, Tool, ToolChoice
-from chiasm.gateway.prompt.schemas import LOOKAHEAD, check_schema
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ToolName = Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
@@ -27,6 +26,7 @@ def _details(value: dict[str, Any], key: str, param: str) -> tuple[Any, str]:
 
 class SchemaFormat(Fields):
     schema_: dict[str, Any] = Field(alias="schema")
+    strict: bool = False
 
 
 def read_format(value: dict[str, Any], param: str) -> grammar.Format | None:
@@ -37,9 +37,8 @@ def read_format(value: dict[str, Any], param: str) -> grammar.Format | None:
             return grammar.json_value(ANY_OBJECT)
         case "json_schema" | "json_object":
             details, param = _details(value, "json_schema", param)
-            schema = SchemaFormat.parse(details, param).schema_
-            check_schema(schema, f"{param}.schema")
-            return grammar.json_value(schema)
+            given = SchemaFormat.parse(details, param)
+            return grammar.json_value(given.schema_, f"{param}.schema", strict=given.strict)
     raise InvalidRequest(f"{param}.type must be text, json_object or json_schema.", f"{param}.type")
 
 
@@ -54,13 +53,13 @@ class StructuredOutputs(Fields):
     def formats(self) -> list[grammar.Format]:
         for name in (name for name, value in (self.model_extra or {}).items() if value):
             param = f"structured_outputs.{name[:40]}"
-            raise InvalidRequest(f"{param} is not supported.", param, "unsupported_parameter")
+            advice = "Send json, json_object, regex or choice."
+            raise InvalidRequest(
+                f"{param} is not supported. {advice}", param, "unsupported_parameter"
+            )
         formats = [grammar.json_value(ANY_OBJECT)] * self.json_object
         if self.json_ is not None:
-            check_schema(self.json_, "structured_outputs.json")
-            formats.append(grammar.json_value(self.json_))
-        if LOOKAHEAD.search(self.regex):
-            raise InvalidRequest("The grammar cannot look ahead.", "structured_outputs.regex")
+            formats.append(grammar.json_value(self.json_, "structured_outputs.json"))
         if self.regex:
             formats.append(grammar.regex(self.regex))
         if self.choice:
@@ -95,21 +94,24 @@ class AllowedTools(Fields):
 def _function(value: dict[str, Any], param: str) -> tuple[Function, str]:
     if value.get("type", "function") != "function":
         raise InvalidRequest(
-            f"{param}: Only function tools are supported.", f"{param}.type", "unsupported_parameter"
+            f"{param}: Only function tools are supported, since the server runs none itself. "
+            'Leave this one out, or send it with the type "function" and its parameters.',
+            f"{param}.type",
+            "unsupported_parameter",
         )
     details, param = _details(value, "function", param)
     return Function.parse(details, param), param
 
 
 class Thinking(Fields):
-    type: Literal["enabled", "disabled"]
-    budget_tokens: None = None
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = None
 
 
 class Reasoning(Fields):
     effort: Effort | None = None
     enabled: bool | None = None
-    max_tokens: None = None
+    max_tokens: int | None = None
 
 
 class DialogueFields(FormatFields):
@@ -125,7 +127,7 @@ class DialogueFields(FormatFields):
     mm_processor_kwargs: dict[str, Any] = {}
     add_special_tokens: bool = False
 
-    @field_validator("tool_choice", mode="before")
+    @field_validator("tool_choice", mode="before", json_schema_input_type=str | dict[str, Any])
     @classmethod
     def _bare_mode(cls, value: Any) -> Any:
         return {"type": value} if isinstance(value, str) else value
@@ -143,6 +145,7 @@ class DialogueFields(FormatFields):
             tool_choice=self._tool_choice(),
             thinking=self._thinking(model),
             variables=variables | self.chat_template_kwargs,
+            ignored=self._unusable_hints(model),
             **more,
         )
 
@@ -181,20 +184,27 @@ class DialogueFields(FormatFields):
             "tool_choice must be none, auto, required, a function or allowed_tools.", "tool_choice"
         )
 
-    def _thinking(self, model: ServedModel) -> bool | None:
-        """Every spelling is the same switch. The server's default counts only if none is given."""
-        asked: dict[str, object] = {
-            "thinking": self.thinking and self.thinking.type == "enabled",
+    def _unusable_hints(self, model: ServedModel) -> list[str]:
+        hints: dict[str, object] = {
+            "thinking.budget_tokens": self.thinking and self.thinking.budget_tokens,
+            "reasoning.max_tokens": self.reasoning.max_tokens,
+        }
+        hints |= {} if _thinks(model) else self._switches()
+        return [name for name, value in hints.items() if value]
+
+    def _switches(self) -> dict[str, object]:
+        """Every spelling is the same switch."""
+        return {
+            "thinking": self.thinking and self.thinking.type != "disabled",
             "enable_thinking": self.enable_thinking,
             "reasoning_effort": self.reasoning_effort and self.reasoning_effort != "none",
             "reasoning.effort": self.reasoning.effort and self.reasoning.effort != "none",
             "reasoning.enabled": self.reasoning.enabled,
         }
-        if model.family.chat.thought is None and model.thought is None:
-            for name in (name for name, value in asked.items() if value):
-                raise InvalidRequest(
-                    f"{name}: This model does not think.", name, "unsupported_parameter"
-                )
+
+    def _thinking(self, model: ServedModel) -> bool | None:
+        """The server's default counts only if the request gives no switch."""
+        asked = self._switches() if _thinks(model) else {}
         for name in THINKING_SWITCHES:
             asked[f"chat_template_kwargs.{name}"] = self.chat_template_kwargs.get(name)
         given = {name: value for name, value in asked.items() if value is not None}
@@ -205,3 +215,7 @@ class DialogueFields(FormatFields):
         defaults = model.options.default_chat_template_kwargs
         given = given or {name: defaults[name] for name in THINKING_SWITCHES if name in defaults}
         return all(given.values()) if given else None
+
+
+def _thinks(model: ServedModel) -> bool:
+    return model.family.chat.thought is not None or model.thought is not None

@@ -6,12 +6,14 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from chiasm.errors import InvalidRequest, NotFound
-from chiasm.gateway.api.unsupported import UNSUPPORTED
+from chiasm.gateway.api.unsupported import UNSUPPORTED, unsupported
 from chiasm.gateway.job import Job, OutputRules
 from chiasm.gateway.model import SAMPLING_DEFAULTS, ServedModel
 from chiasm.v1.decoder_pb2 import Sampling
 
 MAX_CHOICES = 128
+# Fields that ask for a manner and not for a result. A route that does not know one passes it over.
+HINTS = ("reasoning_effort", "verbosity")
 
 Limit = Annotated[int, Field(ge=1, lt=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -75,7 +77,7 @@ class GenerationFields(Fields):
     cache_salt: str = Field("", max_length=1024)
     return_token_ids: bool = False
 
-    @field_validator("stop", mode="before")
+    @field_validator("stop", mode="before", json_schema_input_type=str | list[Stop])
     @classmethod
     def _one_stop(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
@@ -85,9 +87,7 @@ class GenerationFields(Fields):
         for name, value in (self.model_extra or {}).items():
             neutral = UNSUPPORTED.get(name)
             if neutral is not None and value not in ([], "", *neutral):
-                raise InvalidRequest(
-                    f"{name} is not supported here.", name, "unsupported_parameter"
-                )
+                raise unsupported(name)
         return self
 
     def sampling(self, model: ServedModel, limit: int | None, top_logprobs: int | None) -> Sampling:
@@ -123,7 +123,9 @@ class GenerationFields(Fields):
 
     def completed(self, job: Job, **prompt_fields: Any) -> Job:
         prompt = replace(job.prompt, cache_salt=self.cache_salt, **prompt_fields)
-        return replace(job, prompt=prompt, num_choices=self.n, model=self.model)
+        hints = [name for name in HINTS if name in (self.model_extra or {})]
+        ignored = (*job.ignored, *hints)
+        return replace(job, prompt=prompt, num_choices=self.n, model=self.model, ignored=ignored)
 
 
 def check_token_ids(model: ServedModel, token_ids: list[int], param: str) -> None:

@@ -1,9 +1,9 @@
 """Chat messages, as turns."""
 
 import json
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from chiasm.errors import InvalidRequest
 from chiasm.gateway.api.fields import Fields
@@ -11,6 +11,7 @@ from chiasm.gateway.job import Media, ToolCall
 from chiasm.gateway.prompt.conversation import Turn
 
 Detail = Literal["auto", "low", "high", "original"]
+Pages = Annotated[str, Field(max_length=1000, coerce_numbers_to_str=True)]
 TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 THOUGHT_TYPES = ("thinking", "reasoning", "reasoning_text")
 
@@ -18,9 +19,29 @@ THOUGHT_TYPES = ("thinking", "reasoning", "reasoning_text")
 class MediaUrl(Fields):
     url: str
     detail: Detail | None = None
+    pages: Pages = ""
 
 
-class Part(Fields):
+class File(Fields):
+    file_data: str = ""
+    file_url: str = ""
+    pages: Pages = ""
+    detail: Detail | None = None
+
+    def document(self, param: str) -> Media:
+        url = self.file_url or self.file_data
+        if not url or (self.file_url and self.file_data):
+            raise InvalidRequest(
+                f"{param}: Give a file as either file_data or file_url. "
+                "Files are not stored, so there is no file_id.",
+                param,
+            )
+        if self.file_data and ":" not in url[:80]:  # bare base64
+            url = f"data:;base64,{url}"
+        return Media("document", url, self.detail == "low", param, pages=self.pages)
+
+
+class Part(File):
     """In the chat or the responses spelling. A client's `uuid` for an image is never trusted."""
 
     type: str = ""
@@ -29,9 +50,9 @@ class Part(Fields):
     thinking: str | None = None
     image_url: MediaUrl | None = None
     video_url: MediaUrl | None = None
-    detail: Detail | None = None
+    file: File | None = None
 
-    @field_validator("image_url", "video_url", mode="before")
+    @field_validator("image_url", "video_url", mode="before", json_schema_input_type=str | MediaUrl)
     @classmethod
     def _bare_url(cls, value: Any) -> Any:
         return {"url": value} if isinstance(value, str) else value
@@ -39,16 +60,20 @@ class Part(Fields):
     def read(self, param: str) -> str | Media:
         if self.image_url and self.type in ("image_url", "input_image", "image", ""):
             low = (self.image_url.detail or self.detail) == "low"
-            return Media("image", self.image_url.url, low, param)
+            pages = self.image_url.pages or self.pages
+            return Media("image", self.image_url.url, low, param, pages=pages)
         if self.video_url and self.type in ("video_url", "input_video", "video", ""):
             low = (self.video_url.detail or self.detail) == "low"
             return Media("video", self.video_url.url, low, param)
+        if self.type in ("file", "input_file"):
+            beside = self.model_dump(include={"pages", "detail"}, exclude_unset=True)
+            return (self.file or self).model_copy(update=beside).document(param)
         text = self.refusal if self.type == "refusal" else self.text
         if text is not None and self.type in (*TEXT_TYPES, ""):
             return text
         raise InvalidRequest(
-            f"{param}: A part must hold text, an image_url or a video_url. "
-            "Audio, files and ready-made embeddings are not supported.",
+            f"{param}: A part must hold text, an image_url, a video_url or a file. "
+            "Audio, stored files and ready-made embeddings are not supported.",
             param,
         )
 
@@ -92,14 +117,19 @@ class Message(Fields):
     tool_calls: list[PastCall] = []
     tool_call_id: str = ""
 
-    _parts = field_validator("content", mode="before")(as_parts)
+    _parts = field_validator(
+        "content", mode="before", json_schema_input_type=str | list[Part] | None
+    )(as_parts)
 
     def turn(self, param: str) -> Turn:
         extra = self.model_extra or {}
         # Each of these is how some other API carries what would otherwise be lost here.
         for name in ("function_call", "audio", "images"):
             if extra.get(name):
-                raise InvalidRequest(f"{param}.{name} is not supported.", f"{param}.{name}")
+                raise InvalidRequest(
+                    f"{param}.{name} is not supported. Send content parts and tool_calls.",
+                    f"{param}.{name}",
+                )
         if self.role == "user" and "content" not in self.model_fields_set:
             raise InvalidRequest(f"{param}.content: Field required.", f"{param}.content")
         if self.tool_calls and self.role != "assistant":

@@ -4,7 +4,7 @@ import time
 import uuid
 from contextlib import aclosing
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import Field, field_validator
 
@@ -14,6 +14,7 @@ from chiasm.gateway.api.controls import DialogueFields, read_format
 from chiasm.gateway.api.fields import Fields, Limit, model_name
 from chiasm.gateway.api.messages import CalledFunction, Message, Part, as_parts, read_parts
 from chiasm.gateway.api.response_events import ResponseEvents
+from chiasm.gateway.api.unsupported import NOTHING_STORED
 from chiasm.gateway.events import Delta
 from chiasm.gateway.job import Job, ToolCall
 from chiasm.gateway.model import ServedModel
@@ -39,7 +40,7 @@ class PastReasoning(Fields):
 
 class TextOptions(Fields):
     format: dict[str, Any] = {"type": "text"}
-    verbosity: Literal["medium"] = "medium"
+    verbosity: str = "medium"
 
 
 class ResponsesRequest(DialogueFields):
@@ -51,7 +52,7 @@ class ResponsesRequest(DialogueFields):
     metadata: dict[str, str] = {}
     n: int = Field(1, ge=1, le=1)
 
-    @field_validator("input", mode="before")
+    @field_validator("input", mode="before", json_schema_input_type=str | list[dict[str, Any]])
     @classmethod
     def _plain_text(cls, value: Any) -> Any:
         return [{"role": "user", "content": value}] if isinstance(value, str) else value
@@ -62,9 +63,10 @@ class ResponsesRequest(DialogueFields):
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include
         limit = self.max_output_tokens or self.max_tokens
         sampling = self.sampling(model, limit, self.top_logprobs if scored else None)
-        return self.completed(
-            dialogue.job(model, sampling, self.output_rules(model)), param="input"
-        )
+        job = dialogue.job(model, sampling, self.output_rules(model))
+        if self.text.verbosity != "medium":
+            job = replace(job, ignored=(*job.ignored, "text.verbosity"))
+        return self.completed(job, param="input")
 
     def _turns(self) -> list[Turn]:
         """Reasoning, a message and calls are separate items here, and one turn for the model."""
@@ -103,7 +105,14 @@ class ResponsesRequest(DialogueFields):
 
 
 def _turn(item: dict[str, Any], param: str) -> Turn:
-    match item.get("type") or "message":
+    # A reference may come with no type.
+    match item.get("type") or ("item_reference" if item.keys() == {"id"} else "message"):
+        case "item_reference":
+            raise InvalidRequest(
+                f"{param} refers to an earlier item. {NOTHING_STORED}",
+                param,
+                "unsupported_parameter",
+            )
         case "message":
             return Message.parse(item, param).turn(param)
         case "function_call":
@@ -143,7 +152,7 @@ async def handle(pipeline: Pipeline, exchange: Client, body: dict[str, Any]) -> 
         return
 
     exchange.error_event = events.error
-    async with aclosing(pipeline.generate(job, exchange.visit)) as steps:
+    async with exchange.keeping_alive(), aclosing(pipeline.generate(job, exchange.visit)) as steps:
         async for step in steps:
             if isinstance(step, Delta):
                 for event in events.of(step.so_far, step.output):

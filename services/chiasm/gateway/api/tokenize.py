@@ -1,4 +1,4 @@
-"""POST /tokenize, as in vLLM. Media is fetched and measured, but not decoded or encoded."""
+"""POST /tokenize and /detokenize, as in vLLM. Media is measured, but not decoded or encoded."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,10 +7,26 @@ from chiasm.errors import InvalidRequest
 from chiasm.gateway.api.chat import ChatRequest
 from chiasm.gateway.api.client import Client
 from chiasm.gateway.api.completions import CompletionRequest
-from chiasm.gateway.api.fields import model_name
+from chiasm.gateway.api.fields import Fields, check_token_ids, model_name
 from chiasm.gateway.job import Prompt
 from chiasm.gateway.model import ServedModel
 from chiasm.gateway.pipeline import Pipeline
+
+
+class DetokenizeRequest(Fields):
+    model: str = ""
+    tokens: list[int]
+
+    def text(self, model: ServedModel) -> str:
+        model_name(model, self.model)
+        check_token_ids(model, self.tokens, "tokens")
+        return model.tokenizer.decode(self.tokens)
+
+
+async def detokenize(pipeline: Pipeline, exchange: Client, body: dict[str, Any]) -> None:
+    request = await exchange.work_on_body(DetokenizeRequest.parse, body)
+    text = await exchange.work_on_body(request.text, pipeline.model)
+    await exchange.send_built(lambda: {"prompt": text}, len(request.tokens))
 
 
 async def handle(pipeline: Pipeline, exchange: Client, body: dict[str, Any]) -> None:

@@ -3,7 +3,10 @@
 A route that does not declare one of them refuses it, unless it is "", [] or a value listed here.
 """
 
+import json
 from collections.abc import Sequence
+
+from chiasm.errors import InvalidRequest
 
 UNSUPPORTED: dict[str, Sequence[object]] = {
     # OpenAI
@@ -13,7 +16,6 @@ UNSUPPORTED: dict[str, Sequence[object]] = {
     "function_call": ("none",),
     "web_search_options": (),
     "moderation": (),
-    "verbosity": ("medium",),
     "best_of": (1,),
     "echo": (False,),
     "suffix": (),
@@ -30,7 +32,6 @@ UNSUPPORTED: dict[str, Sequence[object]] = {
     "logprobs": (False,),
     "max_completion_tokens": (),
     "max_output_tokens": (),
-    "reasoning_effort": (),
     "continue_final_message": (False,),
     "add_generation_prompt": (True,),
     # vLLM
@@ -75,3 +76,25 @@ UNSUPPORTED: dict[str, Sequence[object]] = {
     "json_schema": (),
     "lora_path": (),
 }
+NOTHING_STORED = "Nothing is stored, so send the whole conversation each time, and store: false."
+INSTEAD = {
+    "functions": "Send tools.",
+    "function_call": "Send tool_choice.",
+    "previous_response_id": NOTHING_STORED,
+    "conversation": NOTHING_STORED,
+    "max_new_tokens": "Send max_tokens.",
+    "n_predict": "Send max_tokens.",
+    "repeat_penalty": "Send repetition_penalty.",
+    "guided_json": "Send response_format.",
+    "json_schema": "Send response_format.",
+    "guided_regex": "Send structured_outputs.regex.",
+    "regex": "Send structured_outputs.regex.",
+    "guided_choice": "Send structured_outputs.choice.",
+    "lora_path": "Name the adapter in model.",
+}
+
+
+def unsupported(name: str) -> InvalidRequest:
+    neutral = "".join(f", or send {json.dumps(value)}" for value in UNSUPPORTED[name])
+    advice = INSTEAD.get(name, f"Leave it out{neutral}.")
+    return InvalidRequest(f"{name} is not supported here. {advice}", name, "unsupported_parameter")

@@ -48,7 +48,10 @@ class ChoiceReader:
             if tokens.logprobs:
                 output.logprobs.append(self._scored(token_id, tokens.logprobs[position]))
             text = self._text(token_id, is_stop=ended and position == len(token_ids) - 1)
-            text, end_marker = self._until_marker(self._end_of_turn, text)
+            if self._calls and self._calls.in_string:  # where an end marker is only data
+                text, end_marker = self._end_of_turn.flush() + text, ""
+            else:
+                text, end_marker = self._until_marker(self._end_of_turn, text)
             self._take_text(text, output)
             if end_marker or self._stopped:
                 self._characters.reset()  # half a character after the end is no part of the answer
@@ -78,7 +81,7 @@ class ChoiceReader:
             if isinstance(piece, str):
                 text, marker = self._until_marker(self._stop, piece)
                 output.content += text + (marker if self._rules.include_stop else "")
-                self._stopped = bool(marker)
+                self._stopped, output.stop_string = bool(marker), marker
             elif piece.index and not self._rules.parallel_calls:
                 self._stopped = True
             else:

@@ -34,6 +34,11 @@ class ToolCallSplitter:
         self.num_calls = 0
         self._enter("content")
 
+    @property
+    def in_string(self) -> bool:
+        """Whether the text so far ends inside a string of a call's arguments."""
+        return self._in_string
+
     def split(self, text: str) -> Iterator[str | ToolCall]:
         """Yields content, and pieces of calls, in order."""
         while text:

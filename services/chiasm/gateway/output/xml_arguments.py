@@ -15,8 +15,8 @@ MARKERS = {"between": [BEGIN], "name": [">"], "value": [END, f"\n{END}"]}
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 TYPES = {dict: "object", list: "array", bool: "boolean", type(None): "null", str: "string"}
 ANY_TYPE = {*TYPES.values(), "number"}
-# A grammar lets spaces stand around a string that has one of these.
-FIXED_FORMS = {"enum", "const", "pattern", "format"}
+# Spaces around a string that has one of these are no part of it.
+FIXED_FORMS = {"enum", "const", "format"}
 MAX_ALTERNATIVES = 256
 
 

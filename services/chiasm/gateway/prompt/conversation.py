@@ -49,7 +49,13 @@ def render(
             "messages",
         )
     opening, opens_with_media = _opening(turns)
-    return Prompt(text, media, opening=opening, opens_with_media=opens_with_media)
+    return Prompt(
+        text,
+        media,
+        opening=opening,
+        opens_with_media=opens_with_media,
+        page_break=model.template.page_break,
+    )
 
 
 def _with_one_system_turn(turns: Sequence[Turn]) -> Sequence[Turn]:
@@ -79,7 +85,7 @@ def _media(turns: Sequence[Turn]) -> tuple[Media, ...]:
 def _check_media(model: ServedModel, media: Sequence[Media]) -> None:
     limits = {"image": model.options.max_images, "video": model.options.max_videos}
     for kind, most in limits.items():
-        params = [item.param for item in media if item.kind == kind]
+        params = [item.param for item in media if _shown_as(item) == kind]
         if kind == "video" and params and not model.family.media.takes_video:
             raise InvalidRequest(
                 f"{params[0]}: This model does not take video.", params[0], "unsupported_media"
@@ -134,7 +140,11 @@ def _part(model: ServedModel, part: str | Media) -> dict[str, str]:
         return {"type": "text", "text": part}
     if part.kind == "video" and not model.family.chat.video_marker:
         return {"type": "text", "text": model.template.placeholder}
-    return {"type": part.kind}
+    return {"type": _shown_as(part)}
+
+
+def _shown_as(item: Media) -> str:
+    return "video" if item.kind == "video" else "image"
 
 
 def _opening(turns: Sequence[Turn]) -> tuple[str, bool]:

@@ -9,7 +9,6 @@ from chiasm.gateway.job import Job, OutputRules, Prompt
 from chiasm.gateway.model import ServedModel
 from chiasm.gateway.prompt import grammar, tool_history
 from chiasm.gateway.prompt.conversation import Turn, render
-from chiasm.gateway.prompt.schemas import check_schema
 from chiasm.gateway.sampling import SamplingParams
 from chiasm.models.markup import PLAIN_TOOLS, ThoughtFormat, ToolFormat
 from chiasm.v1.decoder_pb2 import Sampling
@@ -45,6 +44,7 @@ class Dialogue:
     variables: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continuing: bool = False
+    ignored: Sequence[str] = ()  # as in Job
 
     def prompt(self, model: ServedModel) -> Prompt:
         for name in self.variables.keys() & model.template.reserved_names:
@@ -62,7 +62,9 @@ class Dialogue:
                 else tool_history.in_call_order(self.turns)
             )
         else:
-            turns = tool_history.as_plain_text(self.turns, declarations if self._callable() else [])
+            offered = [tool.declaration for tool in self._callable()]
+            optional = self.tool_choice.mode == "auto"
+            turns = tool_history.as_plain_text(self.turns, offered, optional=optional)
         prompt = render(model, list(turns), variables, continuing=self.continuing)
         thought = model.thought
         if self.thinking is False and thought and _ends_with(model, prompt, thought.begin):
@@ -86,7 +88,10 @@ class Dialogue:
         elif answer:
             thought = None
         if answer:
+            may_be_text = self.tool_choice.mode == "auto" and markup and not self.answer_format
+            end_texts = rules.end_texts if may_be_text else ()
             sampling, rules = constrained(sampling, rules, answer)
+            rules = replace(rules, end_texts=end_texts)
         elif model.thought and self._must_stop_thought(model, prompt) and not sampling.ignore_eos:
             tag = grammar.structural_tag(grammar.without_thought(model.thought))
             sampling = replace(sampling, structural_tag=tag)
@@ -102,7 +107,7 @@ class Dialogue:
             tool_schemas={tool.name: tool.parameters or {} for tool in callable_tools},
             parallel_calls=self.tool_choice.several,
         )
-        return Job(prompt, sampling, rules)
+        return Job(prompt, sampling, rules, ignored=self.ignored)
 
     def _callable(self) -> list[Tool]:
         choice, by_name = self.tool_choice, {tool.name: tool for tool in self.tools}
@@ -145,27 +150,29 @@ class Dialogue:
             return self.answer_format
         choice = self.tool_choice
         required = choice.mode == "required"
-        if not required and not native:
-            raise InvalidRequest(
-                'This model was not trained to decide when to call tools, so tool_choice "auto" '
-                '(the default) is not possible. Name a tool, or use "required" or "none".',
-                "tool_choice",
-                "unsupported_parameter",
-            )
-        restricted = choice.only is not None or any(tool.strict for tool in tools)
-        # Such a call has text of fixed form, to which a grammar holds the model where it can.
-        restricted |= bool(markup.opening_token) and not (
-            sampling.ignore_eos or sampling.min_tokens
-        )
-        if not (required or restricted or self.answer_format):
+        # A grammar holds even a free call to the tools' names, unless the request rules it out.
+        insisted = choice.only is not None or any(tool.strict for tool in tools)
+        if (sampling.ignore_eos or sampling.min_tokens) and not (
+            required or insisted or self.answer_format
+        ):
             return None
-        schemas = {t.name: _arguments(t) if required or t.strict else ANY_OBJECT for t in tools}
-        calls = grammar.tool_calls(markup, schemas, several=choice.several)
+        # A model that knows tools may order its arguments freely, which a schema would forbid.
+        held = [tool for tool in tools if required or tool.strict or not native]
+        arguments = {tool.name: grammar.json_value(ANY_OBJECT) for tool in tools}
+        shown = self._parameters_as_shown(markup) if held else {}
+        for tool in held:
+            schema = shown[tool.name] or NO_ARGUMENTS
+            arguments[tool.name] = grammar.json_value(schema, tool.param, strict=tool.strict)
+        calls = grammar.calls_with(markup, arguments, several=choice.several)
         if required:
             return calls
         if self.answer_format:
             return grammar.one_of([calls, self.answer_format])
         return grammar.text_then_perhaps(calls, markup)
+
+    def _parameters_as_shown(self, markup: ToolFormat) -> dict[str, Any]:
+        shown = markup.as_shown([tool.declaration for tool in self.tools])
+        return {tool["function"]["name"]: tool["function"].get("parameters") for tool in shown}
 
 
 def constrained(
@@ -189,10 +196,3 @@ def constrain(sampling: Sampling, rules: OutputRules, answer: grammar.Format) ->
 
 def _ends_with(model: ServedModel, prompt: Prompt, marker: str) -> bool:
     return str(prompt.content).rstrip().endswith(model.tokenizer.mark(marker))
-
-
-def _arguments(tool: Tool) -> Mapping[str, Any]:
-    if not tool.parameters:
-        return NO_ARGUMENTS
-    check_schema(tool.parameters, tool.param)
-    return tool.parameters

@@ -1,4 +1,4 @@
-"""What an answer must look like, as an xgrammar structural tag."""
+"""What an answer must look like, as a structural tag. The decoder checks and compiles it."""
 
 import json
 import re
@@ -10,14 +10,14 @@ from chiasm.models.markup import ThoughtFormat, ToolFormat
 
 Format: TypeAlias = dict[str, Any]
 
-# Enough for indentation. Without a limit, a model that is in doubt writes spaces for ever.
-MAX_WHITESPACE = 12
 MAX_GRAMMAR_BYTES = 512 * 1024
 ANY_OBJECT = {"type": "object"}
 
 
-def json_value(schema: Mapping[str, Any]) -> Format:
-    return {"type": "json_schema", "json_schema": schema, "max_whitespace_cnt": MAX_WHITESPACE}
+def json_value(schema: Mapping[str, Any], param: str = "", *, strict: bool = False) -> Format:
+    """`param` is where the schema stands in the client's request."""
+    origin = {"param": param, "strict": strict} if param else {}
+    return {"type": "json_schema", "json_schema": schema, **origin}
 
 
 def regex(pattern: str) -> Format:
@@ -34,6 +34,12 @@ def one_of(formats: Sequence[Format]) -> Format:
 
 def tool_calls(markup: ToolFormat, schemas: Mapping[str, Any], *, several: bool) -> Format:
     """One call, or more, to the tools whose argument schemas are given by name."""
+    arguments = {name: json_value(schema) for name, schema in schemas.items()}
+    return calls_with(markup, arguments, several=several)
+
+
+def calls_with(markup: ToolFormat, arguments: Mapping[str, Format], *, several: bool) -> Format:
+    """One call, or more. Each tool's arguments are a `json_value`."""
     number = [literal(":"), regex("[0-9]{1,4}")] if markup.numbered else []
     calls = one_of(
         [
@@ -41,10 +47,10 @@ def tool_calls(markup: ToolFormat, schemas: Mapping[str, Any], *, several: bool)
                 literal(markup.call_begin + markup.name_prefix + name),
                 *number,
                 literal(markup.arguments_begin),
-                _xml_arguments(schema) if markup.xml_arguments else json_value(schema),
+                value | {"style": "qwen_xml"} if markup.xml_arguments else value,
                 literal(markup.call_end),
             )
-            for name, schema in schemas.items()
+            for name, value in arguments.items()
         ]
     )
     if several and markup.separator:
@@ -55,15 +61,6 @@ def tool_calls(markup: ToolFormat, schemas: Mapping[str, Any], *, several: bool)
     if not markup.section_begin:
         return calls
     return _sequence(literal(markup.section_begin), calls, literal(markup.section_end))
-
-
-def _xml_arguments(schema: Mapping[str, Any]) -> Format:
-    if schema != ANY_OBJECT:
-        return json_value(schema) | {"style": "qwen_xml"}
-    # xgrammar's own form for this takes no name with a dash in it.
-    value = {"type": "tag", "begin": ">", "content": _text_without(None), "end": "</parameter>"}
-    parameter = _sequence(literal("<parameter="), regex("[^<>\\n]+"), value, literal("\n"))
-    return {"type": "star", "content": parameter}
 
 
 def text_then_perhaps(calls: Format, markup: ToolFormat) -> Format:

@@ -71,6 +71,16 @@ class ChatTemplate:
             raise StartupError("the chat template assembles control tokens, which is not supported")
         if probe.count(self.placeholder) != 1:
             raise StartupError(f"the chat template does not write {chat.placeholder} for an image")
+        self.page_break = self._between_images()
+
+    def _between_images(self) -> str:
+        """With this between them, a file's pages read as if each had been sent as an image."""
+        pair = [{"role": "user", "content": [{"type": "image"}] * 2}]
+        try:
+            _, between, _ = self.render(pair, {}).split(self.placeholder)
+        except (InvalidRequest, ValueError):  # it takes one image to a message
+            return ""
+        return self._tokenizer.unmark(between)
 
     @property
     def reserved_names(self) -> set[str]:

@@ -56,6 +56,9 @@ class MarkingTokenizer:
         (encoding,) = self._tokenizer.encode_batch_fast([text], False, add_special_tokens)
         return list(encoding.ids)
 
+    def decode(self, token_ids: list[int]) -> str:
+        return self.unmark(self._tokenizer.decode(token_ids, skip_special_tokens=False))
+
     def surely_exceeds(self, text: str, num_tokens: int) -> bool:
         """Counts slice by slice and stops early, since a huge text takes gigabytes to tokenise."""
         if len(text) <= max(SLICE_CHARS, 4 * num_tokens):

@@ -41,11 +41,12 @@ def in_call_order(turns: Sequence[Turn]) -> Iterator[Turn]:
             yield turn
 
 
-def as_plain_text(turns: Sequence[Turn], tools: Tools) -> Iterator[Turn]:
+def as_plain_text(turns: Sequence[Turn], tools: Tools, *, optional: bool = False) -> Iterator[Turn]:
     """For a template that knows no tools, and would drop calls and garble their results."""
     if tools:
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         text = f"You can call these tools:\n{listing}\nWrite a call as {_call('NAME', '{...}')}"
+        text += "\nIf you need no tool, or have its result, answer in plain words." * optional
         if turns[0].role == "system":
             yield replace(turns[0], parts=[*turns[0].parts, f"\n\n{text}"])
             turns = turns[1:]

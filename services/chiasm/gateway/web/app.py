@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Sequence
-from functools import partial
+from datetime import UTC, datetime
+from functools import cache, partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -12,30 +13,36 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from chiasm import __version__
 from chiasm.errors import NotFound, RequestError, Unavailable
 from chiasm.gateway.api import chat, completions, responses, tokenize
-from chiasm.gateway.api.client import error_body
+from chiasm.gateway.api.anthropic import routes as anthropic
 from chiasm.gateway.api.fields import model_name
 from chiasm.gateway.pipeline import Pipeline
 from chiasm.gateway.settings import GatewayOptions
 from chiasm.gateway.web import playground
 from chiasm.gateway.web.endpoint import Admission, Endpoint
-from chiasm.gateway.web.exchange import error_response
+from chiasm.gateway.web.exchange import error_format, error_response, is_anthropics
+from chiasm.gateway.web.headers import IGNORED, UNENFORCED
 from chiasm.gateway.web.middleware import ApiKeys, RequestIds
+from chiasm.gateway.web.openapi import openapi_document
 from chiasm.gateway.web.scrape import scrape
 
 WORK_ROUTES = {
     "/v1/chat/completions": chat.handle,
     "/v1/responses": responses.handle,
     "/v1/completions": completions.handle,
+    "/v1/messages": anthropic.create,
+    "/v1/messages/count_tokens": anthropic.count_tokens,
     "/tokenize": tokenize.handle,
+    "/detokenize": tokenize.detokenize,
 }
 OPEN_ROUTES = ("/health", "/ready", "/metrics", *playground.FILES)
 
 
 def build_app(pipeline: Pipeline, admission: Admission, other_metrics: Sequence[str]) -> ASGIApp:
     app = FastAPI(openapi_url=None)
-    started = int(time.time())
+    started, cached_openapi = int(time.time()), cache(openapi_document)
     endpoints = {
         route: Endpoint(route, partial(handler, pipeline), admission)
         for route, handler in WORK_ROUTES.items()
@@ -45,23 +52,37 @@ def build_app(pipeline: Pipeline, admission: Admission, other_metrics: Sequence[
 
     playground.add_playground(app, pipeline)
 
-    def card(name: str) -> dict[str, Any]:
+    def card(name: str, request: Request) -> dict[str, Any]:
         try:
             context = pipeline.decoder_description().max_model_len
         except Unavailable:
             context = None
+        if is_anthropics(request.scope):
+            times = {"created_at": datetime.fromtimestamp(started, UTC).isoformat()}
+            names = {"id": name, "type": "model", "display_name": name}
+            return {**names, **times, "max_input_tokens": context}
         fixed = {"object": "model", "created": started, "owned_by": "chiasm"}
         parent = {"parent": pipeline.model.names[0]} if name in pipeline.model.adapters else {}
         return {"id": name, **fixed, "max_model_len": context, **parent}
 
     @app.get("/v1/models")
-    async def list_models() -> Response:
+    async def list_models(request: Request) -> Response:
         names = [*pipeline.model.names, *pipeline.model.adapters]
-        return JSONResponse({"object": "list", "data": list(map(card, names))})
+        listing = {"object": "list", "data": [card(name, request) for name in names]}
+        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        return JSONResponse(listing | page if is_anthropics(request.scope) else listing)
 
     @app.get("/v1/models/{name:path}")
-    async def get_model(name: str) -> Response:
-        return JSONResponse(card(model_name(pipeline.model, name)))
+    async def get_model(name: str, request: Request) -> Response:
+        return JSONResponse(card(model_name(pipeline.model, name), request))
+
+    @app.get("/version")
+    async def version() -> Response:
+        return JSONResponse({"version": __version__})
+
+    @app.get("/openapi.json")
+    def openapi() -> Response:  # not async, so the framework runs it in a thread
+        return JSONResponse(cached_openapi())
 
     @app.get("/health")
     async def health() -> Response:
@@ -79,13 +100,15 @@ def build_app(pipeline: Pipeline, admission: Admission, other_metrics: Sequence[
 
     @app.exception_handler(RequestError)
     async def report(request: Request, error: RequestError) -> Response:
-        return error_response(error)
+        return error_response(error, request.scope)
 
     @app.exception_handler(HTTPException)
     async def report_route(request: Request, failure: HTTPException) -> Response:
         code = "method_not_allowed" if failure.status_code == 405 else None
         error = NotFound(f"There is no route {request.method} {request.url.path[:100]}.", code=code)
-        return JSONResponse(error_body(error), failure.status_code, failure.headers)
+        return JSONResponse(
+            error_format(request.scope)(error), failure.status_code, failure.headers
+        )
 
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
         """Past the framework, whose layers would each handle every streamed token."""
@@ -104,6 +127,6 @@ def _guarded(app: ASGIApp, options: GatewayOptions) -> ASGIApp:
             allow_origins=options.allowed_origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=["x-request-id", "server-timing", "retry-after"],
+            expose_headers=["x-request-id", "server-timing", "retry-after", IGNORED, UNENFORCED],
         )
     return RequestIds(app)

@@ -4,23 +4,30 @@ import asyncio
 import math
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from typing import Any, TypeVar
 
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from chiasm.concurrency import off_loop
+from chiasm.concurrency import in_background, off_loop
 from chiasm.errors import InvalidRequest, RequestError, TooLarge
+from chiasm.gateway.api.anthropic import replies as anthropic
 from chiasm.gateway.api.client import error_body, to_json
 from chiasm.gateway.job import Visit
 from chiasm.gateway.settings import GatewayOptions
 from chiasm.gateway.web.body import parse_body
+from chiasm.gateway.web.headers import visit_headers
 
 T = TypeVar("T")
 PARSING_COST = 16  # a byte of a body takes about as long as hashing this many
 VALUE_COST = 100  # and a value in a reply this many
+STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
 # Some clients split a stream into lines wherever Unicode allows it.
 _LINE_BREAKS = {0x85: "\\u0085", 0x2028: "\\u2028", 0x2029: "\\u2029"}
 
@@ -35,8 +42,20 @@ def error_headers(error: RequestError) -> dict[str, str]:
     return {"www-authenticate": "Bearer"} if error.http_status == 401 else {}
 
 
-def error_response(error: RequestError) -> JSONResponse:
-    return JSONResponse(error_body(error), error.http_status, error_headers(error))
+def is_anthropics(scope: Scope) -> bool:
+    """Both APIs have /v1/models, so there the header of Anthropic's clients decides."""
+    path: str = scope["path"]
+    return path.startswith("/v1/messages") or (
+        path.startswith("/v1/models") and "anthropic-version" in Headers(scope=scope)
+    )
+
+
+def error_format(scope: Scope | None) -> Callable[[RequestError], dict[str, Any]]:
+    return anthropic.error_body if scope and is_anthropics(scope) else error_body
+
+
+def error_response(error: RequestError, scope: Scope | None = None) -> JSONResponse:
+    return JSONResponse(error_format(scope)(error), error.http_status, error_headers(error))
 
 
 class Exchange:
@@ -45,12 +64,14 @@ class Exchange:
     ) -> None:
         self.headers = Headers(scope=scope)
         self.visit = visit
+        self._error_body = error_format(scope)
         # A route whose streams report errors in another form replaces this.
-        self.error_event: Callable[[RequestError], dict[str, Any]] = error_body
+        self.error_event = self._error_body
         self._receive = receive
         self._send = send
         self._options = options
-        self._streaming = False
+        self._streaming = self._headers_were_early = False
+        self._last_sent = time.monotonic()
         self._sending_since: float | None = None
 
     async def read_json(self) -> dict[str, Any]:
@@ -95,25 +116,44 @@ class Exchange:
         await self._send_whole(body, 200, {})
 
     async def send_event(self, value: object, name: str | None = None) -> None:
-        """The status line goes with the first event, so an earlier failure gets its real status."""
+        """The status line goes with the first event or keep-alive, so that an earlier failure
+        gets its real status."""
         data = value if isinstance(value, str) else to_json(value)
         if not data.isascii():
             data = data.translate(_LINE_BREAKS)
         event = f"event: {name}\ndata: {data}\n\n" if name else f"data: {data}\n\n"
+        if self._headers_were_early:  # so what they would have said goes into comments
+            self._headers_were_early = False
+            late = visit_headers(self.visit)
+            event = "".join(f": {key}: {text}\n" for key, text in late.items()) + event
+        await self._send_to_stream(event)
+
+    def keeping_alive(self) -> AbstractAsyncContextManager[None]:
+        if not self._options.sse_keep_alive_interval:
+            return nullcontext()
+        return in_background(self._keep_alive(self._options.sse_keep_alive_interval))
+
+    async def _keep_alive(self, interval_s: float) -> None:
+        while True:
+            await asyncio.sleep(self._last_sent + interval_s - time.monotonic())
+            if self._sending_since:  # the client is not reading, and needs no more
+                await asyncio.sleep(interval_s)
+            elif time.monotonic() - self._last_sent >= interval_s:
+                self._headers_were_early |= not self._streaming
+                await self._send_to_stream(": keep-alive\n\n")
+
+    async def _send_to_stream(self, text: str) -> None:
         if not self._streaming:
             self._streaming = True
-            headers = {"content-type": "text/event-stream; charset=utf-8"}
-            await self._start(
-                200, headers | {"cache-control": "no-cache", "x-accel-buffering": "no"}
-            )
-        await self._send_body(event.encode())
+            await self._start(200, STREAM_HEADERS)
+        await self._send_body(text.encode())
 
     async def _send_error(self, error: RequestError) -> None:
         if self._streaming:
             event = self.error_event(error)
             await self.send_event(event, event.get("type"))
         else:
-            body = to_json(error_body(error)).encode()
+            body = to_json(self._error_body(error)).encode()
             await self._send_whole(body, error.http_status, error_headers(error))
 
     async def end(self, error: RequestError | None) -> None:
@@ -131,7 +171,7 @@ class Exchange:
         await self._send_body(body)
 
     async def _send_body(self, body: bytes, *, more: bool = True) -> None:
-        self._sending_since = time.monotonic()
+        self._sending_since = self._last_sent = time.monotonic()
         # This waits while the socket's buffer is full, which holds the decoder's stream back.
         await self._send({"type": "http.response.body", "body": body, "more_body": more})
         self._sending_since = None
@@ -141,12 +181,6 @@ class Exchange:
             raise TooLarge(f"The body is over the limit of {self._options.max_body_bytes:,} bytes.")
 
     async def _start(self, status: int, headers: dict[str, str]) -> None:
-        visit = self.visit
-        timings = [f"{stage};dur={s * 1000:.1f}" for stage, s in visit.stage_seconds.items()]
-        if visit.num_cached_units or visit.num_encoded_units:
-            timings.append(f"cached-units;desc={visit.num_cached_units}")
-            timings.append(f"encoded-units;desc={visit.num_encoded_units}")
-        if timings:
-            headers["server-timing"] = ", ".join(timings)
+        headers = headers | visit_headers(self.visit)
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": raw})

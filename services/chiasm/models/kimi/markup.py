@@ -28,6 +28,20 @@ def declare_tools(tools: Tools) -> dict[str, Any]:
     return {"tools": tools, "tools_ts_str": text}
 
 
+def as_shown(tools: Tools) -> Tools:
+    """The declaration sorts every object's keys, and in TypeScript the required ones go first."""
+
+    def required_first(schema: dict[str, Any]) -> dict[str, Any]:
+        properties, required = schema.get("properties"), schema.get("required")
+        if isinstance(properties, dict) and isinstance(required, list):
+            names = sorted(properties, key=lambda name: name not in required)
+            schema["properties"] = {name: properties[name] for name in names}
+        return schema
+
+    hook = required_first if "tools_ts_str" in declare_tools(tools) else None
+    return list(json.loads(json.dumps(tools, sort_keys=True), object_hook=hook))
+
+
 VL_THOUGHT = ThoughtFormat("◁think▷", "◁/think▷")
 K25_THOUGHT = ThoughtFormat("<think>", "</think>")
 K25_TOOLS = ToolFormat(
@@ -39,6 +53,7 @@ K25_TOOLS = ToolFormat(
     call_end="<|tool_call_end|>",
     section_end="<|tool_calls_section_end|>",
     declare=declare_tools,
+    as_shown=as_shown,
 )
 
 

@@ -23,9 +23,12 @@ export async function chat(body, key, signal, onDelta) {
   const streamed = { ...body, stream: true, stream_options: { include_usage: true } };
   const options = { method: "POST", body: JSON.stringify(streamed), signal };
   const response = await call("v1/chat/completions", key, options);
-  const timings = (response.headers.get("server-timing") ?? "").matchAll(/([\w-]+);\w+=([\d.]+)/g);
-  const result = { timing: Object.fromEntries([...timings].map(([, name, n]) => [name, Number(n)])) };
-  for await (const event of events(response)) {
+  const result = { timing: readTiming(response.headers.get("server-timing") ?? "") };
+  for await (const line of lines(response)) {
+    // After a keep-alive, the timing cannot be a header.
+    if (line.startsWith(": server-timing:")) result.timing = readTiming(line);
+    if (!line.startsWith("data: {")) continue;
+    const event = JSON.parse(line.slice("data: ".length));
     if (event.error) throw new Error(event.error.message);
     const [choice] = event.choices;
     if (choice) onDelta(choice.delta);
@@ -36,14 +39,17 @@ export async function chat(body, key, signal, onDelta) {
   return result;
 }
 
-async function* events(response) {
+function readTiming(text) {
+  const timings = text.matchAll(/([\w-]+);\w+=([\d.]+)/g);
+  return Object.fromEntries([...timings].map(([, name, n]) => [name, Number(n)]));
+}
+
+async function* lines(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const lines = (rest + read.value).split("\n");
-    rest = lines.pop();
-    for (const line of lines) {
-      if (line.startsWith("data: {")) yield JSON.parse(line.slice("data: ".length));
-    }
+    const whole = (rest + read.value).split("\n");
+    rest = whole.pop();
+    yield* whole;
   }
 }

@@ -1,0 +1,59 @@
+"""The engine's grammars: llguidance, and xgrammar for a structural tag that only it can read."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import llguidance.torch
+from llguidance import LLMatcher
+from vllm.v1.structured_output.backend_guidance import GuidanceGrammar
+from vllm.v1.structured_output.backend_types import StructuredOutputBackend, StructuredOutputOptions
+from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend
+
+from chiasm.grammars.vocabulary import grammar_tokenizer
+
+
+class Grammars(StructuredOutputBackend):
+    def __init__(self, config: Any, tokenizer: Any) -> None:
+        super().__init__(config, tokenizer, config.model_config.get_vocab_size())
+        folder = Path(config.model_config.model)
+        self._tokenizer = grammar_tokenizer(
+            (folder / "tokenizer.json").read_text(encoding="utf-8"),
+            self.vocab_size,
+            json.loads((folder / "generation_config.json").read_text())["eos_token_id"],
+        )
+
+    def compile_grammar(self, request_type: Any, grammar_spec: str, **options: Any) -> Any:
+        if request_type == StructuredOutputOptions.STRUCTURAL_TAG:
+            return self._xgrammar.compile_grammar(request_type, grammar_spec, **options)
+        matcher = LLMatcher(self._tokenizer, grammar_spec, log_level=0)
+        return _Grammar(matcher, self._tokenizer, self.vocab_size)
+
+    def allocate_token_bitmask(self, max_num_seqs: int) -> Any:
+        return llguidance.torch.allocate_token_bitmask(max_num_seqs, self.vocab_size)
+
+    def destroy(self) -> None:
+        pass
+
+    @cached_property
+    def _xgrammar(self) -> Any:
+        return XgrammarBackend(self.vllm_config, self.tokenizer, self.vocab_size)
+
+
+class _Grammar(GuidanceGrammar):
+    terminated: bool
+
+    def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
+        """A matcher that has met one of its limits allows only the end token. vLLM would take
+        that for a finished answer."""
+        was_stopped = self.ll_matcher.is_stopped()
+        if not set(tokens).isdisjoint(self.ll_tokenizer.eos_tokens):
+            self.rollback_lag = int(was_stopped and not self.terminated)
+            self.terminated = True
+        if not was_stopped:
+            self.ll_matcher.consume_tokens(tokens)
+        return not self.ll_matcher.is_error()
+
+    def check_error(self) -> None:
+        """vLLM's would log the schema and the answer."""

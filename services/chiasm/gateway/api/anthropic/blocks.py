@@ -1,0 +1,141 @@
+"""Messages and their content blocks, as turns."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from pydantic import field_validator
+
+from chiasm.errors import InvalidRequest
+from chiasm.gateway.api.fields import Fields
+from chiasm.gateway.api.messages import Detail, Pages
+from chiasm.gateway.job import Media, ToolCall
+from chiasm.gateway.prompt.conversation import Turn
+
+# Claude Code opens its system prompt with this. It changes with each request, so with it in the
+# prompt no prefix would ever be cached.
+BILLING_LINE = "x-anthropic-billing-header:"
+
+BLOCKS = str | list[dict[str, Any]]  # as /openapi.json shows them
+
+
+def as_blocks(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class Container(Fields):
+    content: list["Block"] = []
+
+    _blocks = field_validator("content", mode="before", json_schema_input_type=BLOCKS)(as_blocks)
+
+    def parts(self, param: str) -> list[str | Media]:
+        return joined(self.content, f"{param}.content")
+
+
+class Source(Container):
+    type: str
+    data: str = ""
+    url: str = ""
+
+    def address(self, param: str) -> str:
+        if self.type not in ("base64", "url"):
+            raise InvalidRequest(
+                f"{param}.source: Files are not stored. Send a source of the type base64 or url.",
+                f"{param}.source",
+                "unsupported_parameter",
+            )
+        return self.url if self.type == "url" else f"data:;base64,{self.data}"
+
+
+class Block(Container):
+    """The fields of every type. `pages` and `detail` are ours."""
+
+    type: str
+    text: str | None = None
+    thinking: str = ""
+    source: Source | str | None = None
+    title: str = ""
+    context: str = ""
+    citations: Any = None
+    pages: Pages = ""
+    detail: Detail | None = None
+    id: str = ""
+    name: str = ""
+    input: dict[str, Any] = {}
+    tool_use_id: str = ""
+    tool_name: str = ""
+    is_error: bool = False
+
+    def read(self, param: str) -> list[str | Media]:
+        low, source = self.detail == "low", self.source
+        if isinstance(self.citations, dict) and self.citations.get("enabled"):
+            message = f"{param}.citations: No model here gives citations. Leave it out."
+            raise InvalidRequest(message, f"{param}.citations", "unsupported_parameter")
+        heading: list[str | Media] = [f"{text}\n" for text in (self.title, self.context) if text]
+        match self.type, source:
+            case "text", _ if self.text is not None:
+                return [self.text]
+            case "image", Source():
+                return [Media("image", source.address(param), low, param, pages=self.pages)]
+            case "document", Source(type="text"):
+                return [*heading, source.data]
+            case "document", Source(type="content"):
+                return [*heading, *source.parts(f"{param}.source")]
+            case "document", Source():
+                url = source.address(param)
+                return [*heading, Media("document", url, low, param, pages=self.pages)]
+            case "search_result", str():
+                return [*heading, f"{source}\n", *self.parts(param)]
+            case "tool_reference", _:
+                return [self.tool_name]
+        raise InvalidRequest(
+            f"{param}: Send text, or an image or document with its source. The assistant may also "
+            "have thinking and tool_use, and the user tool_result.",
+            param,
+        )
+
+
+class Message(Container):
+    role: Literal["user", "assistant", "system"]
+    content: list[Block]
+
+    def turns(self, param: str) -> Iterator[Turn]:
+        """A system message in mid-conversation reads as the user's, as every template allows."""
+        own = ("thinking", "redacted_thinking", "tool_use")
+        apart = own if self.role == "assistant" else ("tool_result",)
+        parts = joined(self.content, f"{param}.content", apart)
+        if self.role == "assistant":
+            uses = [block for block in self.content if block.type == "tool_use"]
+            calls = [
+                ToolCall(index, json.dumps(use.input, ensure_ascii=False), use.id, use.name)
+                for index, use in enumerate(uses)
+            ]
+            thought = "".join(block.thinking for block in self.content)
+            yield Turn("assistant", parts, reasoning=thought, tool_calls=calls)
+            return
+        for index, block in enumerate(self.content):
+            if block.type == "tool_result":
+                result = [*["Error: "] * block.is_error, *block.parts(f"{param}.content[{index}]")]
+                yield Turn("tool", result, tool_call_id=block.tool_use_id)
+        if parts or not self.content:
+            yield Turn("user", parts)
+
+
+def joined(blocks: list[Block], param: str, apart: tuple[str, ...] = ()) -> list[str | Media]:
+    """The blocks' parts, but for the types in `apart`. Blocks of text are paragraphs."""
+    parts: list[str | Media] = []
+    for index, block in enumerate(blocks):
+        if block.type in apart:
+            continue
+        more = block.read(f"{param}[{index}]")
+        before, after = parts[-1] if parts else None, more[0] if more else None
+        if isinstance(before, str) and isinstance(after, str) and not before.endswith("\n"):
+            parts.append("\n\n")
+        parts += more
+    return parts
+
+
+def system_turns(blocks: list[Block]) -> list[Turn]:
+    kept = [block for block in blocks if not (block.text or "").startswith(BILLING_LINE)]
+    parts = joined(kept, "system")
+    return [Turn("system", parts)] if any(parts) else []

@@ -1,0 +1,116 @@
+"""A request to /v1/messages, as a job."""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from chiasm.errors import InvalidRequest
+from chiasm.gateway.api.anthropic.blocks import BLOCKS, Block, Message, as_blocks, system_turns
+from chiasm.gateway.api.controls import DialogueFields, Effort, SchemaFormat, ToolName
+from chiasm.gateway.api.fields import Fields, Stop
+from chiasm.gateway.job import Job
+from chiasm.gateway.model import ServedModel
+from chiasm.gateway.prompt import grammar
+from chiasm.gateway.prompt.dialogue import Dialogue, Tool, ToolChoice
+
+MODES: dict[str, Literal["none", "auto", "required"]] = {
+    "none": "none",
+    "auto": "auto",
+    "any": "required",
+    "tool": "required",
+}
+
+
+class ToolFields(Fields):
+    name: ToolName
+    description: str | None = None
+    input_schema: dict[str, Any]
+    strict: bool = False
+
+
+class ToolChoiceFields(Fields):
+    type: Literal["none", "auto", "any", "tool"]
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class OutputConfig(Fields):
+    effort: Effort | None = None
+    format: SchemaFormat | None = None
+
+
+class MessagesRequest(DialogueFields):
+    """The sampling fields that it shares with the chat route mean the same here."""
+
+    messages: list[Message] = Field(min_length=1)
+    system: list[Block] = []
+    stop_sequences: list[Stop] = Field([], max_length=64)
+    output_config: OutputConfig = OutputConfig()
+    output_format: SchemaFormat | None = None
+    context_management: dict[str, Any] = {}
+    mcp_servers: list[Any] = []
+    n: int = Field(1, ge=1, le=1)
+
+    _blocks = field_validator("system", mode="before", json_schema_input_type=BLOCKS)(as_blocks)
+
+    def conversation(self, model: ServedModel) -> Dialogue:
+        if self.mcp_servers:
+            message = "mcp_servers: The server calls no tools itself. Send them as tools."
+            raise InvalidRequest(message, "mcp_servers", "unsupported_parameter")
+        turns = system_turns(self.system)
+        for index, item in enumerate(self.messages):
+            turns += item.turns(f"messages[{index}]")
+        # A last message of the assistant's is the beginning of its answer.
+        prefilled = turns[-1].role == "assistant" and not turns[-1].tool_calls
+        dialogue = self.dialogue(
+            model,
+            turns,
+            answer_format=self.answer_format(*self._formats()),
+            add_generation_prompt=not prefilled,
+            continuing=prefilled,
+        )
+        variables, ignored = dict(dialogue.variables), list(dialogue.ignored)
+        if level := model.family.chat.efforts.get(self.output_config.effort or ""):
+            variables["reasoning_effort"] = level
+        elif self.output_config.effort:
+            ignored.append("output_config.effort")
+        ignored += ["context_management"] * bool(self.context_management)
+        # In this API a model thinks only when it is asked to.
+        thinking = bool(dialogue.thinking) if model.thought else dialogue.thinking
+        return replace(dialogue, variables=variables, ignored=ignored, thinking=thinking)
+
+    def job(self, model: ServedModel) -> Job:
+        sampling = self.sampling(model, self.max_tokens, None)
+        rules = replace(self.output_rules(model), stop=(*self.stop, *self.stop_sequences))
+        job = self.completed(self.conversation(model).job(model, sampling, rules))
+        # Agents send one large max_tokens to every model.
+        return replace(job, limit_may_overreach=True)
+
+    def _formats(self) -> list[grammar.Format]:
+        given = {"output_config.format": self.output_config.format}
+        given["output_format"] = self.output_format
+        return [
+            grammar.json_value(form.schema_, f"{param}.schema", strict=True)
+            for param, form in given.items()
+            if form
+        ]
+
+    def _tool(self, index: int) -> Tool:
+        param = f"tools[{index}]"
+        if (self.tools[index].get("type") or "custom") != "custom":
+            raise InvalidRequest(
+                f"{param}: This model knows none of Anthropic's built-in tools. Leave this one "
+                "out, or send it with no type, and with a description and an input_schema.",
+                f"{param}.type",
+                "unsupported_parameter",
+            )
+        tool = ToolFields.parse(self.tools[index], param)
+        function = tool.model_dump(include={"name", "description"}, exclude_none=True)
+        declaration = {"type": "function", "function": function | {"parameters": tool.input_schema}}
+        return Tool(tool.name, declaration, tool.input_schema, tool.strict, f"{param}.input_schema")
+
+    def _tool_choice(self) -> ToolChoice:
+        choice = ToolChoiceFields.parse(self.tool_choice, "tool_choice")
+        only = [choice.name] if choice.type == "tool" else None
+        return ToolChoice(MODES[choice.type], only, not (only or choice.disable_parallel_tool_use))

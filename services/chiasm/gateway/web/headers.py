@@ -1,0 +1,30 @@
+"""What a reply's headers say of how its request went."""
+
+from collections.abc import Sequence
+from urllib.parse import quote
+
+from chiasm.gateway.job import Visit
+
+IGNORED, UNENFORCED = "x-chiasm-ignored", "x-chiasm-unenforced"
+MAX_LIST_CHARS = 2048  # proxies take about 4 KiB of headers in all
+
+
+def visit_headers(visit: Visit) -> dict[str, str]:
+    timings = [f"{stage};dur={s * 1000:.1f}" for stage, s in visit.stage_seconds.items()]
+    if visit.num_cached_units or visit.num_encoded_units:
+        timings.append(f"cached-units;desc={visit.num_cached_units}")
+        timings.append(f"encoded-units;desc={visit.num_encoded_units}")
+    headers = {
+        "server-timing": ", ".join(timings),
+        IGNORED: _listed(visit.ignored),
+        UNENFORCED: _listed(visit.unenforced),
+    }
+    return {name: value for name, value in headers.items() if value}
+
+
+def _listed(names: Sequence[str]) -> str:
+    """Escaped as in a URL, since a schema's keys are the client's own text."""
+    text = ", ".join(quote(name, safe="[]#/$") for name in names)
+    return (
+        text if len(text) <= MAX_LIST_CHARS else f"{text[:MAX_LIST_CHARS].rpartition(',')[0]}, ..."
+    )

@@ -1,0 +1,1 @@
+"""Turns what an answer must look like into a grammar for llguidance. Nothing here needs torch."""

@@ -1,0 +1,154 @@
+"""A structural tag, as the Lark grammar that llguidance takes.
+
+llguidance's lexer is greedy and never goes back. So free text and the marker that ends it must be
+one terminal, and so must other neighbours that are plain patterns.
+"""
+
+import json
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, TypeAlias
+
+from llguidance import LLMatcher, LLTokenizer
+
+from chiasm.errors import InvalidRequest
+from chiasm.grammars.schemas import enforceable, first_line, json_rule, strict_refusal
+from chiasm.grammars.terminals import literal, regex, text_without
+from chiasm.grammars.walk import SchemaError
+from chiasm.grammars.xml_arguments import XmlArguments
+
+Format: TypeAlias = dict[str, Any]
+
+# The model spells fixed text with tokens of its own choice, as it did in training.
+OPTIONS = '%llguidance {"no_forcing": true}'
+REPEATS = {"optional": "?", "star": "*", "plus": "+"}
+PLAIN = ("const_string", "regex")
+BYTES = LLTokenizer("byte")
+
+
+class OtherFormat(Exception):
+    """The tag uses a part of xgrammar's language that no gateway writes."""
+
+
+@dataclass(frozen=True)
+class Grammar:
+    lark: str
+    unenforced: tuple[str, ...] = ()  # each is a request's field, then a JSON pointer
+
+
+def translate(tag: str) -> Grammar:
+    """Raises InvalidRequest or OtherFormat. An outsize schema can crash or stall the caller."""
+    writer = _Writer()
+    try:
+        start = writer.rule(json.loads(tag)["format"])
+    except (LookupError, TypeError, ValueError, AttributeError):
+        raise OtherFormat from None
+    lark = "\n".join([OPTIONS, f"start: {start}", *writer.definitions])
+    matcher = LLMatcher(BYTES, lark, log_level=0)
+    matcher.compute_bitmask()
+    if matcher.is_error():
+        raise refusal(f"The schema does not compile: {first_line(matcher.get_error())}")
+    return Grammar(lark, tuple(writer.unenforced))
+
+
+def refusal(problem: str, param: str | None = None) -> InvalidRequest:
+    return InvalidRequest(f"{problem.rstrip('.')}.", param, "invalid_schema")
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.definitions: list[str] = []
+        self.unenforced: list[str] = []
+        self._names: dict[str, str] = {}
+
+    def rule(self, node: Format) -> str:
+        match node["type"]:
+            case "const_string" | "regex":
+                return self._terminal(_plain(node))
+            case "any_text":
+                return self._terminal(text_without(node.get("excludes", ())))
+            case "tag" if node["content"]["type"] == "any_text":
+                inner = text_without([node["end"], *node["content"].get("excludes", ())])
+                return self._terminal(f"{literal(node['begin'])} {inner} {literal(node['end'])}")
+            case "json_schema":
+                return self._schema(node)
+            case "or":
+                return f"({' | '.join(map(self.rule, node['elements']))})"
+            case "sequence":
+                return f"({self._sequence(node['elements'])})"
+            case "optional" | "star" | "plus":
+                return f"({self.rule(node['content'])}){REPEATS[node['type']]}"
+        raise OtherFormat
+
+    def _sequence(self, nodes: list[Format]) -> str:
+        match nodes:
+            case [
+                {"type": "any_text", "excludes": [marker, *_]} as text,
+                {"type": "optional", "content": calls},
+            ]:
+                free = text_without(text["excludes"])
+                opened = self._terminal(f"{free} {literal(marker)}")
+                return f"{self.rule(text)} | {opened} {self.rule(_after(marker, calls))}"
+        if any(node["type"] == "any_text" for node in nodes[:-1]):
+            raise OtherFormat
+        steps: list[str] = []
+        for is_plain, group in groupby(nodes, lambda node: node["type"] in PLAIN):
+            run = list(group)
+            steps += (
+                [self._terminal(" ".join(map(_plain, run)))] if is_plain else map(self.rule, run)
+            )
+        return " ".join(steps)
+
+    def _schema(self, node: Format) -> str:
+        """Only a gateway that names the request's field can report what is not enforced."""
+        key = json.dumps(node)
+        if key in self._names:
+            return self._names[key]
+        param, strict = node.get("param"), node.get("strict", False)
+        try:
+            found = enforceable(node["json_schema"], strict=strict)
+            match node.get("style", "json"):
+                case "json":
+                    body = json_rule(found.schema)
+                case "qwen_xml":
+                    arguments = XmlArguments(found.schema, self._terminal)
+                    body = arguments.rule()
+                    if strict and arguments.left_out:
+                        raise strict_refusal(arguments.left_out[0])
+                    found.left_out += arguments.left_out
+                case _:
+                    raise OtherFormat
+        except SchemaError as error:
+            raise refusal(f"{param or 'The schema'} {error}", param) from None
+        if param:
+            self.unenforced += [param + place for place in (*found.left_out, *found.narrowed)]
+        return self._define(key, "value", body)
+
+    def _terminal(self, body: str) -> str:
+        return self._names.get(body) or self._define(body, "TEXT", body)
+
+    def _define(self, key: str, kind: str, body: str) -> str:
+        name = self._names[key] = f"{kind}_{len(self._names)}"
+        self.definitions.append(f"{name}: {body}")
+        return name
+
+
+def _plain(node: Format) -> str:
+    return literal(node["value"]) if node["type"] == "const_string" else regex(node["pattern"])
+
+
+def _after(marker: str, node: Format) -> Format:
+    """What is left of a format that always begins with the marker."""
+    match node:
+        case {"type": "const_string", "value": str(text)} if text.startswith(marker):
+            return node | {"value": text.removeprefix(marker)}
+        case {"type": "sequence", "elements": [first, *rest]}:
+            return node | {"elements": [_after(marker, first), *rest]}
+        case {"type": "or", "elements": options}:
+            return node | {"elements": [_after(marker, option) for option in options]}
+        case {"type": "plus", "content": content}:
+            return {
+                "type": "sequence",
+                "elements": [_after(marker, content), node | {"type": "star"}],
+            }
+    raise OtherFormat

@@ -1,0 +1,126 @@
+"""The part of a JSON schema that llguidance enforces. The library itself is asked which that is."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from jsonschema import Draft7Validator, Draft202012Validator
+from llguidance import LLMatcher
+
+from chiasm.grammars.rewrites import allow_negative_multiples, close_objects, rewrite
+from chiasm.grammars.walk import Schema, SchemaError, outline, parts
+
+# llguidance cannot bound free whitespace, and a model that is in doubt writes spaces for ever.
+LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+LABELS = ("$id", "id", "$schema")  # these constrain nothing
+# Other keywords are tried beside these, since what they can do depends on them.
+STRUCTURE = ("type", "properties", "required", "additionalProperties", "prefixItems", "items")
+DISCRIMINATOR_DEPTH = 3  # from a oneOf to an option, to its property, to that one's options
+META_SCHEMAS = [kind(kind.META_SCHEMA) for kind in (Draft202012Validator, Draft7Validator)]
+ERROR_PREFIX = re.compile(r"at \d+\(\d+\): (failed to compile JSON schema: )?")
+
+
+@dataclass
+class Enforceable:
+    schema: Schema
+    left_out: list[str] = field(default_factory=list)  # keywords, as JSON pointers
+    narrowed: list[str] = field(default_factory=list)  # enforced, but not all values are allowed
+
+
+def enforceable(given: Mapping[str, Any], *, strict: bool) -> Enforceable:
+    """Raises SchemaError for an invalid schema, and for a strict one with anything left out."""
+    result = Enforceable(root := json.loads(json.dumps(given)))
+    for part, place in parts(root):
+        rewrite(root, part)
+        if not str(part.get("$ref", "#")).startswith("#"):  # another document
+            del part["$ref"]
+            result.left_out.append(f"{place}/$ref")
+    if problem_with(json_rule(root)):
+        for part, place in parts(root):
+            result.left_out += _drop_unsupported(root, part, place)
+        for part, place in list(parts(root)):
+            result.left_out += _as_any_of(root, part, place)
+    if strict and result.left_out:
+        raise strict_refusal(result.left_out[0])
+    close_objects(root)
+    for part, place in list(parts(root)):
+        if not allow_negative_multiples(part, strict=strict):
+            (result.narrowed if strict else result.left_out).append(f"{place}/multipleOf")
+    if problem := problem_with(json_rule(root)):
+        if strict or _is_unsatisfiable(problem):
+            raise SchemaError(f"does not compile: {problem}")
+        return Enforceable({"type": "object"} if root.get("type") == "object" else {}, ["#"])
+    return result
+
+
+def strict_refusal(pointer: str) -> SchemaError:
+    place, _, keyword = pointer.rpartition("/")
+    return SchemaError(
+        f"has {keyword[:40]} at {place[:200]}, which the grammar cannot enforce. "
+        "Take it out, or set strict to false to have the rest enforced"
+    )
+
+
+def json_rule(schema: Mapping[str, Any]) -> str:
+    return "%json " + json.dumps({**schema, "x-guidance": LAYOUT})
+
+
+def problem_with(rule: str) -> str:
+    """Why llguidance does not take this body of a Lark rule, if it does not."""
+    return first_line(LLMatcher.validate_grammar(f"start: {rule}"))
+
+
+def first_line(error: str) -> str:
+    """The lines after it quote the grammar."""
+    reasons = [line for line in error.splitlines() if line.startswith("error: ")]
+    line = ERROR_PREFIX.sub("", (reasons or error.splitlines() or [""])[0])
+    return line.removeprefix("error: ")[:200]
+
+
+def _drop_unsupported(root: Schema, part: Schema, place: str) -> Iterator[str]:
+    alone = outline(root, part, 0)
+    if isinstance(alone.get("oneOf"), list):  # judged later, with its options
+        del alone["oneOf"]
+    if _is_supported(alone):
+        return
+    kept: Schema = {}
+    # A pattern is tried before a format, so that it can stand for one.
+    for keyword in sorted(alone, key=lambda key: (key not in STRUCTURE, key == "format")):
+        if _is_supported(kept | {keyword: alone[keyword]}):
+            kept[keyword] = alone[keyword]
+            continue
+        value = part.pop(keyword)
+        if keyword in LABELS:
+            continue
+        if not any(meta.is_valid({keyword: value}) for meta in META_SCHEMAS):
+            raise SchemaError(f"is not a valid JSON schema at {place[:200]}/{keyword[:40]}")
+        if keyword == "patternProperties":  # or the keys that it let in would be shut out
+            part.pop("additionalProperties", None)
+        if not (keyword == "format" and "pattern" in kept):
+            yield f"{place}/{keyword}"
+
+
+def _as_any_of(root: Schema, part: Schema, place: str) -> Iterator[str]:
+    """llguidance takes a oneOf only if it can show that no value fits two options, and does not
+    look behind references for that."""
+    if not isinstance(part.get("oneOf"), list):
+        return
+    overlapping = not _is_supported(outline(root, part, DISCRIMINATOR_DEPTH))
+    options = part.pop("oneOf")
+    if "anyOf" in part:
+        part["allOf"] = [*part.get("allOf", ()), {"anyOf": options}]
+    else:
+        part["anyOf"] = options
+    if overlapping:
+        yield f"{place}/oneOf"
+
+
+def _is_supported(schema: Schema) -> bool:
+    problem = problem_with(json_rule(schema))
+    return not problem or _is_unsatisfiable(problem)
+
+
+def _is_unsatisfiable(problem: str) -> bool:
+    return problem.startswith("Unsatisfiable")

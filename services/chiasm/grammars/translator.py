@@ -1,0 +1,105 @@
+"""Has each distinct structural tag translated once, in a worker process."""
+
+import asyncio
+import json
+import signal
+import sys
+from asyncio.subprocess import DEVNULL, PIPE, Process
+from contextlib import suppress
+from typing import TypeAlias
+
+from cachetools import LRUCache
+
+from chiasm.cache.keys import digest
+from chiasm.errors import InvalidRequest, Unavailable
+from chiasm.grammars import worker
+from chiasm.grammars.lark import Grammar, refusal
+
+Outcome: TypeAlias = Grammar | InvalidRequest | None
+
+NUM_WORKERS = 2  # so that one slow schema holds up no other
+CACHE_BYTES = 64 * 2**20
+ENTRY_BYTES = 1024  # besides its text
+MAX_LINE_BYTES = 8 * 2**20
+TOO_SLOW = f"The schema takes over {worker.MAX_SECONDS} seconds to compile. Lower its limits"
+TOO_LARGE = "The schema is too large or too deeply nested to compile"
+
+
+class Translator:
+    """Workers start when they are first needed, and end when this process does."""
+
+    def __init__(self) -> None:
+        self._known: LRUCache[bytes, Outcome] = LRUCache(CACHE_BYTES, _size)
+        self._running: dict[bytes, asyncio.Task[Outcome]] = {}
+        self._turns = asyncio.Semaphore(NUM_WORKERS)
+        self._idle: list[Process] = []
+
+    async def translate(self, tag: str) -> Grammar | None:
+        """None for a tag that only xgrammar can read. Raises InvalidRequest."""
+        key = digest(tag)
+        if key not in self._known and key not in self._running:
+            await self._turns.acquire()  # a caller that leaves before its turn leaves no work
+            if key in self._known or key in self._running:
+                self._turns.release()
+            else:
+                self._running[key] = asyncio.create_task(self._run(key, tag))
+        running = self._running.get(key)
+        outcome = await asyncio.shield(running) if running else self._known[key]
+        if isinstance(outcome, InvalidRequest):
+            raise outcome.detached()
+        return outcome
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._running.values(), return_exceptions=True)
+        while self._idle:
+            await _end(self._idle.pop())
+
+    async def _run(self, key: bytes, tag: str) -> Outcome:
+        try:
+            outcome = self._known[key] = await self._ask(tag)
+            return outcome
+        finally:
+            del self._running[key]
+            self._turns.release()
+
+    async def _ask(self, tag: str) -> Outcome:
+        self._idle = [process for process in self._idle if process.returncode is None]
+        process = self._idle.pop() if self._idle else await _start()
+        assert process.stdin
+        assert process.stdout
+        line = b""
+        with suppress(ConnectionError, ValueError):  # the latter for a line over the limit
+            process.stdin.write(f"{json.dumps(tag)}\n".encode())
+            line = await process.stdout.readline()
+        if not line.endswith(b"\n"):
+            killed = process.stdout.at_eof() and await process.wait() == -signal.SIGKILL
+            await _end(process)
+            if killed:  # from outside, so it says nothing of the schema
+                raise Unavailable("The process that compiles schemas was killed.")
+            return refusal(TOO_SLOW if process.returncode == -signal.SIGPROF else TOO_LARGE)
+        self._idle.append(process)
+        match json.loads(line):
+            case {"grammar": grammar}:
+                return Grammar(grammar["lark"], tuple(grammar["unenforced"]))
+            case {"refusal": fields}:
+                return InvalidRequest(*fields)
+        return None
+
+
+async def _start() -> Process:
+    command = [sys.executable, "-P", "-m", worker.__name__]
+    return await asyncio.create_subprocess_exec(
+        *command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, limit=MAX_LINE_BYTES
+    )
+
+
+async def _end(process: Process) -> None:
+    with suppress(ProcessLookupError):
+        process.kill()
+    await process.communicate()
+
+
+def _size(outcome: Outcome) -> int:
+    if isinstance(outcome, Grammar):
+        return ENTRY_BYTES + len(outcome.lark) + sum(map(len, outcome.unenforced))
+    return ENTRY_BYTES

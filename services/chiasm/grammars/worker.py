@@ -1,0 +1,44 @@
+"""A process that translates structural tags, and dies of those that would harm an engine.
+
+It reads a tag, and writes the outcome, as one line of JSON each.
+"""
+
+import json
+import resource
+import signal
+import sys
+import threading
+from dataclasses import asdict
+from typing import Any
+
+from chiasm.errors import InvalidRequest
+from chiasm.grammars.lark import OtherFormat, translate
+
+MAX_SECONDS = 5  # of processor time, so that a busy machine refuses no more than an idle one
+MAX_MEMORY_BYTES = 2**30
+STACK_BYTES = 2**20  # half of the least that an engine's thread has
+
+
+def outcome(tag: str) -> dict[str, Any]:
+    try:
+        return {"grammar": asdict(translate(tag))}
+    except InvalidRequest as error:
+        return {"refusal": [error.message, error.param, error.code]}
+    except OtherFormat:
+        return {}
+
+
+def serve() -> None:
+    for line in sys.stdin:
+        signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)  # its signal ends the process
+        print(json.dumps(outcome(json.loads(line))), flush=True)
+
+
+if __name__ == "__main__":
+    # The parent drains on these signals, and needs its workers to finish.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    threading.stack_size(STACK_BYTES)
+    threading.Thread(target=serve).start()
