@@ -56,7 +56,7 @@ bench: setup
 
 bench-stages: setup
 	@scripts/get-redis
-	for stage in towers preprocessing overhead; do $(BIN)/python -m benchmarks.$$stage || exit; done
+	for stage in towers preprocessing video overhead; do $(BIN)/python -m benchmarks.$$stage || exit; done
 
 # A conversation of 100 screenshots, with embeddings of 39 MB.
 bench-scale: setup

@@ -16,9 +16,11 @@ RUN python3 -m venv /opt/uv \
         --constraint requirements/cpu.txt --override requirements/overrides.txt \
         --requirement pyproject.toml ${EXTRA:+--extra "$EXTRA"}
 
-# vLLM's CPU kernels link to it.
-RUN [ -z "$EXTRA" ] || { apt-get update -qq && apt-get install -y -qq --no-install-recommends libnuma1 \
-    && rm -r /var/lib/apt/lists/*; }
+# The font is for PDFs that do not embed their Chinese, Japanese or Korean one. vLLM's CPU kernels
+# link to libnuma.
+RUN apt-get update -qq \
+    && apt-get install -y -qq --no-install-recommends fonts-wqy-zenhei ${EXTRA:+libnuma1} \
+    && rm -r /var/lib/apt/lists/*
 
 COPY . .
 RUN /opt/uv/bin/uv pip install --quiet --no-cache --python /opt/chiasm --compile-bytecode --no-deps .

@@ -1,6 +1,6 @@
 """The values that pass between the services."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
 Dtype: TypeAlias = Literal["float32", "bfloat16", "float16"]
@@ -41,6 +41,9 @@ class Layout:
 
     texts: tuple[str, ...]
     units: tuple[UnitShape, ...]
+    units_per_page: tuple[int, ...] = field(
+        default=(), compare=False
+    )  # known to preprocessors only
 
     def __post_init__(self) -> None:
         assert len(self.texts) == len(self.units) + 1

@@ -2,10 +2,12 @@
 
 import struct
 import zlib
+from io import BytesIO
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+import tifffile
+from PIL import ExifTags, Image, ImageCms
 from PIL import ImageFile as PillowFile
 
 from chiasm.errors import InvalidRequest
@@ -130,7 +132,7 @@ def test_deep_greyscale_keeps_all_256_levels(dtype, white, format):
     assert_shows(file_of(Image.fromarray((levels * white / 255).astype(dtype)), format), levels)
 
 
-@pytest.mark.parametrize("format", ["GIF", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("format", ["GIF", "PNG", "WEBP"])
 def test_an_animation_stands_for_its_first_frame(format):
     later = {"save_all": True, "append_images": [noise(CLEAN.size, 1)]} | LOSSLESS.get(format, {})
     assert_shows(file_of(CLEAN, format, **later), CLEAN, 10 * (format in LOSSY))
@@ -140,3 +142,82 @@ def test_an_animation_stands_for_its_first_frame(format):
 def test_no_other_decoder_is_reachable(format):
     with pytest.raises(InvalidRequest, match="Send JPEG, PNG, WebP, GIF, TIFF, BMP, AVIF or HEIC"):
         ImageFile(file_of(CLEAN, format), 10**6)
+
+
+RAMP = np.tile(np.arange(256), (64, 1))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "black", "white"),
+    [
+        ("<f4", 0, 1.02),
+        ("<f4", 0, 300),
+        ("<f4", 0, 1e-4),
+        ("<f4", -1000, 3000),
+        ("<i4", 0, 700),
+        ("<u2", 0, 4095),
+    ],
+)
+def test_numbers_of_any_range_fill_the_scale(dtype, black, white):
+    values = (black + RAMP / 255 * (white - black)).astype(dtype)
+    if dtype == "<f4":
+        values[0, :4] = [np.nan, np.inf, -3.4e38, white * 1000]
+    assert_shows(file_of(Image.fromarray(values), "TIFF"), RAMP, 1)
+
+
+def test_signed_bytes():
+    stored = Image.fromarray((RAMP - 128).astype(np.int8).view(np.uint8))
+    assert_shows(file_of(stored, "TIFF", tiffinfo={ExifTags.Base.SampleFormat: 2}), RAMP)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF"])
+def test_a_colour_profile_is_applied(format):
+    """sRGB's profile under another name, with its red and blue primaries exchanged."""
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    profile = profile.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
+    profile = profile.replace("sRGB".encode("utf-16-be"), "sBGR".encode("utf-16-be"))
+    stored, options = Image.fromarray(np.asarray(CLEAN)[..., ::-1]), {"subsampling": 0}
+    assert_shows(file_of(stored, format, icc_profile=profile, **options), CLEAN, 5)
+    assert_shows(file_of(CLEAN, format, icc_profile=b"damaged", **options), CLEAN, 5)
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_may_lack_its_end_marker_but_no_pixels(progressive):
+    file = file_of(CLEAN, "JPEG", progressive=progressive)
+    assert_shows(file[:-2], pixels(file))
+    with pytest.raises(OSError, match="truncated"):
+        pixels(file[:-100])
+
+
+def test_a_fax_is_not_squashed_and_a_thumbnail_is_not_a_page():
+    assert ImageFile(file_of(CLEAN, "TIFF", dpi=(204, 102)), 10**6).size == (96, 128)
+    thumbnail = CLEAN.resize((24, 16))
+    thumbnail.encoderinfo = {"tiffinfo": {ExifTags.Base.NewSubfileType: 1}}
+    file = file_of(CLEAN, "TIFF", save_all=True, append_images=[thumbnail, CLEAN.copy()])
+    assert ImageFile(file, 10**6).num_pages == 2
+
+
+def test_an_avifs_crop_is_applied():
+    """libavif writes no crop, so one takes the place of a colour profile of the same length."""
+    file = file_of(CLEAN, "AVIF", quality=95, icc_profile=b"x" * 28)
+    crop = b"clap" + struct.pack(">8i", 48, 1, 32, 1, -24, 1, 16, 1)
+    start = file.index(b"ipma")
+    file = file.replace(b"colrprof" + b"x" * 28, crop)
+    # A crop must be marked as essential. It is the item's fourth property.
+    file = file[:start] + file[start:].replace(b"\x83\x04", b"\x83\x84", 1)
+    assert_shows(file, CLEAN.crop((0, 32, 48, 64)), 10)
+
+
+def test_sound_files_that_cannot_be_read_say_why():
+    floats = BytesIO()
+    tifffile.imwrite(floats, np.zeros((8, 8, 3), np.float32), photometric="rgb")
+    entry = struct.pack("<HHI", ExifTags.Base.Compression, 3, 1)
+    webp = file_of(CLEAN, "TIFF").replace(entry + b"\1\0", entry + struct.pack("<H", 50001))
+    bitmap = file_of(CLEAN, "BMP")
+    for file, words in [
+        (floats.getvalue(), "floating-point colour"),
+        (webp, "compressed with webp"),
+        (bitmap[:30] + b"\4" + bitmap[31:], "Unsupported BMP compression"),
+    ]:
+        with pytest.raises(InvalidRequest, match=words):
+            pixels(file)

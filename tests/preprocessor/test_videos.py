@@ -36,6 +36,12 @@ def distance(a, b):
         ("avi", "mpeg4"),
         ("mpegts", "libx264"),
         ("gif", "gif"),
+        ("avi", "libx264"),
+        ("h264", "libx264"),
+        ("hevc", "libx265"),
+        ("vob", "mpeg2video"),
+        ("flv", "libx264"),
+        ("asf", "wmv2"),
     ],
 )
 def test_each_container_gives_the_asked_frames(format, codec):

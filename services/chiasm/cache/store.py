@@ -139,8 +139,9 @@ class CacheStore:
             if checksum != digest(key, body):
                 DAMAGED.inc()
                 continue
-            texts, shapes, unit_keys = json.loads(body)
-            layout = Layout(tuple(texts), tuple(UnitShape(*shape) for shape in shapes))
+            texts, shapes, units_per_page, unit_keys = json.loads(body)
+            units = tuple(UnitShape(*shape) for shape in shapes)
+            layout = Layout(tuple(texts), units, tuple(units_per_page))
             found[key] = SourceEntry(layout, tuple(map(bytes.fromhex, unit_keys)))
         return found
 

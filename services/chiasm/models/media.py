@@ -79,6 +79,10 @@ class MediaRules(ABC):
     @abstractmethod
     def plan_image(self, size: Size) -> Plan: ...
 
+    def drawing_size(self, size: Size) -> Size:
+        """The size at which to draw a page, so that it need not be shrunk or enlarged."""
+        return size
+
     def plan_video(self, clip: Clip) -> Plan:
         raise InvalidRequest("This model does not take video.", code="unsupported_media")
 

@@ -7,9 +7,11 @@ from urllib.parse import unquote_to_bytes
 import pybase64
 
 from chiasm.errors import InvalidRequest
+from chiasm.preprocessor.decoding import frame_list
 
 PREFIX = re.compile(rb"\s{0,64}data:", re.IGNORECASE)
 HEADER = re.compile(rb"([^,]{0,1024}),")
+FRAMES = re.compile(rb"video/jpeg", re.IGNORECASE)
 URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 
 
@@ -18,13 +20,22 @@ def is_data_url(url: bytes | memoryview) -> bool:
 
 
 def read_data_url(url: bytes | memoryview) -> bytes:
-    """The declared media type is ignored: the bytes say what the file is."""
+    """The bytes say what the file is. The declared type only marks a list of frames."""
     header = HEADER.match(url)
     if header is None:
         raise _invalid("it has no comma before its data")
     payload = memoryview(url)[header.end() :]
     if not header[1].rstrip().lower().endswith(b"base64"):
         return unquote_to_bytes(bytes(payload))
+    if not FRAMES.search(header[1]):
+        return _from_base64(payload)
+    frames = bytes(payload).split(b",", frame_list.MAX_FRAMES)
+    if len(frames) > frame_list.MAX_FRAMES:
+        raise _invalid(f"it lists more than {frame_list.MAX_FRAMES:,} frames")
+    return frame_list.pack(map(_from_base64, frames))
+
+
+def _from_base64(payload: bytes | memoryview) -> bytes:
     try:
         return pybase64.b64decode(payload, validate=True)
     except binascii.Error:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, starmap
 
 from chiasm.budget import Budget, Hold
 from chiasm.cache.keys import source_key
@@ -112,9 +112,9 @@ class Preparation:
             settled = await self._units_to_leave(entries.values())
             for key, entry in entries.items():
                 source = self._sources[key]
-                source.layout = entry.layout
+                source.layout, source.unit_keys = entry.layout, list(entry.unit_keys)
                 if settled.issuperset(entry.unit_keys):
-                    source.cached, source.unit_keys = True, list(entry.unit_keys)
+                    source.cached = True
                     self._cached_units.update(entry.unit_keys)
             await gather(self._measure(s) for s in self._sources.values() if s.key not in entries)
         return [source.layout for source in self._items]
@@ -175,17 +175,13 @@ class Preparation:
         return [pb.PreparedItem(source_key=s.key, unit_keys=s.unit_keys) for s in self._items]
 
     async def _load(self, item: pb.MediaItem, url: memoryview, hold: Hold) -> Source:
-        options, start = self._shared.options, self._start
-        rules = self._rules.cheapest() if item.low_detail else self._rules
-        recipe, max_bytes = (
-            Recipe("image", rules, options.max_image_pixels),
-            options.max_image_bytes,
-        )
-        if item.kind == pb.MEDIA_KIND_VIDEO:
-            recipe = Recipe("video", rules, options.max_video_pixels, options.max_video_frames)
-            max_bytes = options.max_video_bytes
+        options, start, recipe = self._shared.options, self._start, self._recipe(item)
+        max_bytes = options.max_video_bytes if recipe.kind == "video" else options.max_image_bytes
         file = await self._shared.fetcher.read(url, max_bytes, hold)
-        how = f"{recipe.kind} {rules.identity}"
+        how = f"{recipe.kind} {recipe.rules.identity}"
+        # A released gateway expects the key that a released preprocessor gave it.
+        if recipe.page_break is not None:
+            how += json.dumps([recipe.pages, recipe.page_break])
         key = await off_loop(len(file), source_key, start.fingerprint, start.cache_salt, how, file)
         if item.expected_source_key and key != item.expected_source_key:
             raise MediaChanged(f"{item.param}: The URL's content changed during the request.")
@@ -193,6 +189,20 @@ class Preparation:
         if item.answered and start.on_demand and not self._asked_for:
             source.keys_only = True
         return source
+
+    def _recipe(self, item: pb.MediaItem) -> Recipe:
+        options, start = self._shared.options, self._start
+        rules = self._rules.cheapest() if item.low_detail else self._rules
+        if item.kind == pb.MEDIA_KIND_VIDEO:
+            return Recipe("video", rules, options.max_video_pixels, options.max_video_frames)
+        return Recipe(
+            "document" if item.kind == pb.MEDIA_KIND_DOCUMENT else "image",
+            rules,
+            options.max_image_pixels,
+            options.max_pages,
+            item.pages,
+            start.page_break if start.HasField("page_break") else None,
+        )
 
     async def _measure(self, source: Source) -> None:
         def take(layout: Layout, _: memoryview) -> None:
@@ -203,38 +213,65 @@ class Preparation:
                 await self._shared.workers.run(Measure(source.recipe), source.file, take)
 
     async def _cut(self, source: Source, decoded_ahead: Budget, in_flight: Budget) -> None:
-        """Each unit sets off for an encoder as soon as the worker has cut it."""
-        shared, start, shapes = self._shared, self._start, source.layout.units
-        job = Cut(
+        """Of a known document, only the pages with a wanted unit are drawn again."""
+        start, shared = self._start, self._shared
+        whole = Cut(
             source.recipe, source.layout, start.fingerprint, start.cache_salt, source.keys_only
         )
-        num_bytes = 0 if source.keys_only else sum(shape.num_bytes for shape in shapes)
+        jobs = dict(whole.split())
+        if source.unit_keys and self._asked_for and len(jobs) > 1:
+            jobs = {
+                first: job
+                for first, job in jobs.items()
+                if self._asked_for & {*source.unit_keys[first : first + len(job.layout.units)]}
+            }
+        source.unit_keys = source.unit_keys or [b""] * len(source.layout.units)
+        uncut = set(jobs)
+
+        async def note_cut(first: int) -> None:
+            uncut.remove(first)
+            if not uncut:
+                metrics.DECODED.labels(source.recipe.kind).inc()
+                entry = SourceEntry(source.layout, tuple(source.unit_keys))
+                shared.recent_sources.put(source.key, entry)
+                await shared.store.put_source(source.key, entry)
+                source.is_cut.set()
+
+        async def run(first: int, job: Cut) -> None:
+            num_bytes = 0 if job.keys_only else sum(shape.num_bytes for shape in job.layout.units)
+            with (
+                await decoded_ahead.wait_for(min(num_bytes, decoded_ahead.capacity)),
+                await shared.pixel_bytes.wait_for(num_bytes),
+            ):
+                async with task_group() as encodings:
+                    await self._run_job(source, first, job, encodings, in_flight)
+                    await note_cut(first)
+
+        if not jobs:
+            source.is_cut.set()
+        with _blaming(source.param):
+            await gather(starmap(run, jobs.items()))
+
+    async def _run_job(
+        self, source: Source, first: int, job: Cut, encodings: asyncio.TaskGroup, in_flight: Budget
+    ) -> None:
+        """Each unit sets off for an encoder as soon as the worker has cut it."""
+        shapes = enumerate(job.layout.units, first)
 
         async def look_up(key: bytes, shape: UnitShape, pixels: memoryview) -> None:
             if await self._must_encode(key, shape):
                 encodings.create_task(self._encode(key, shape, pixels, in_flight))
 
         def take(key: bytes, pixels: memoryview) -> None:
-            shape = shapes[len(source.unit_keys)]
-            source.unit_keys.append(key)
-            if not source.keys_only:
+            index, shape = next(shapes)
+            source.unit_keys[index] = key
+            if not job.keys_only:
                 look_ups.create_task(look_up(key, shape, pixels))
 
-        with (
-            _blaming(source.param),
-            await decoded_ahead.wait_for(min(num_bytes, decoded_ahead.capacity)),
-            await shared.pixel_bytes.wait_for(num_bytes),
-        ):
-            async with task_group() as encodings:
-                async with task_group() as look_ups, self._worker_turns:
-                    began = time.perf_counter()
-                    await shared.workers.run(job, source.file, take)
-                    self._note_decoding(began)
-                metrics.DECODED.labels(source.recipe.kind).inc()
-                entry = SourceEntry(source.layout, tuple(source.unit_keys))
-                shared.recent_sources.put(source.key, entry)
-                await shared.store.put_source(source.key, entry)
-                source.is_cut.set()
+        async with task_group() as look_ups, self._worker_turns:
+            began = time.perf_counter()
+            await self._shared.workers.run(job, source.file, take)
+            self._note_decoding(began)
 
     async def _must_encode(self, key: bytes, shape: UnitShape) -> bool:
         """True once for each distinct unit that this call has to send to an encoder."""

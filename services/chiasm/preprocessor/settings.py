@@ -8,10 +8,11 @@ class PreprocessorOptions(CacheSettings):
         None, gt=0, description="Processes that decode media. By default, one a core, up to 8."
     )
     decode_timeout: float = Field(120, gt=0, description="Seconds allowed for decoding one file.")
-    max_image_bytes: Bytes = Field(ByteSize(50 * MIB), description="The largest image file.")
+    max_image_bytes: Bytes = Field(ByteSize(50 * MIB), description="The largest image or PDF file.")
     max_image_pixels: int = Field(
         100_000_000, gt=0, description="The most pixels in an image, before any resizing."
     )
+    max_pages: int = Field(100, gt=0, description="The most pages taken from one PDF or TIFF.")
     max_video_bytes: Bytes = Field(ByteSize(90 * MIB), description="The largest video file.")
     max_video_pixels: int = Field(4096 * 2304, gt=0, description="The most pixels in a frame.")
     max_video_frames: int = Field(256, gt=0, description="The most frames taken from one video.")

@@ -23,9 +23,9 @@ spec:
     - host: {{ quote $host }}
       http:
         paths: # not /metrics, which needs no key
-          {{- range list "/v1" "/tokenize" "/playground" "/" }}
+          {{- range list "/v1" "/tokenize" "/detokenize" "/version" "/openapi.json" "/playground" "/" }}
           - path: {{ . }}
-            pathType: {{ ternary "Exact" "Prefix" (eq . "/") }}
+            pathType: {{ get (dict "/" "Exact" "/openapi.json" "ImplementationSpecific") . | default "Prefix" }}
             backend:
               service: { name: {{ include "chiasm.name" $ }}-gateway, port: { name: http } }
           {{- end }}

@@ -47,8 +47,11 @@ class KimiRules(MediaRules):
     def cheapest(self) -> Self:
         return replace(self, max_patches=min(self.max_patches, LOW_DETAIL_PATCHES))
 
+    def drawing_size(self, size: Size) -> Size:
+        return self._fit(size, self.max_patches)
+
     def plan_image(self, size: Size) -> Plan:
-        return self._plan(("", ""), self._fit(size, self.max_patches), [1])
+        return self._plan(("", ""), self.drawing_size(size), [1])
 
     def makes(self, shape: UnitShape) -> bool:
         return (

@@ -148,9 +148,11 @@ class QwenRules(MediaRules):
         # A thin image keeps one token on its short side, however low the limit.
         return max(self.pixel_limit // self.step**2, 2 * MAX_ASPECT)
 
+    def drawing_size(self, size: Size) -> Size:
+        return self._fit(size, self.min_pixels, self.max_pixels)
+
     def plan_image(self, size: Size) -> Plan:
-        fitted = self._fit(size, self.min_pixels, self.max_pixels)
-        return self._plan(("", ""), fitted, [1])
+        return self._plan(("", ""), self.drawing_size(size), [1])
 
     def plan_video(self, clip: Clip) -> Plan:
         """Each pair of frames is a picture with its time before it. A last frame stands alone,

@@ -106,6 +106,9 @@ class SmolVlmRules(MediaRules):
     def max_unit_rows(self) -> int:
         return self.tile_rows
 
+    def drawing_size(self, size: Size) -> Size:
+        return _scale_long_side(size, self.longest_edge)
+
     def plan_image(self, size: Size) -> Plan:
         tile = self.tile_size
         scaled = _scale_long_side(size, self.longest_edge)

@@ -1,14 +1,17 @@
 """An image file, as upright 8-bit RGB on white."""
 
 import struct
+from contextlib import suppress
+from fractions import Fraction
 from io import BytesIO
 
-import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from chiasm.errors import InvalidRequest
 from chiasm.models.media import Size
+from chiasm.preprocessor.decoding import tiffs
+from chiasm.preprocessor.decoding.colours import to_rgb
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF")
 ACCEPTED = "JPEG, PNG, WebP, GIF, TIFF, BMP, AVIF or HEIC"
@@ -23,6 +26,8 @@ UPRIGHT = {
 }
 # A side of a million pixels is a small file, but resizing it builds enormous filter tables.
 MAX_SIDE = 65535
+END_OF_JPEG = b"\xff\xd9"
+CLEAN_APERTURE = b"\0\0\0\x28clap"  # a box's length and type
 
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, decode_threads=1)
 Image.MAX_IMAGE_PIXELS = None  # ImageFile applies the configured limit
@@ -31,28 +36,59 @@ Image.core.set_blocks_max(6)  # type: ignore[attr-defined]
 
 
 class ImageFile:
-    """Opening reads the header only. An animation stands for its first frame."""
+    """Opening reads the header only. An animation stands for its first frame, and a TIFF for the
+    page that was turned to last."""
 
     def __init__(self, file: bytes, max_pixels: int) -> None:
         try:
             self._image = Image.open(BytesIO(file), formats=FORMATS)
         except UnidentifiedImageError:
-            raise InvalidRequest(
-                f"The file is {_what_it_is(file)}. Send {ACCEPTED}.", code="invalid_image"
-            ) from None
-        width, height = self._image.size
-        check_pixels((width, height), max_pixels)
-        self._orientation = _orientation(self._image, file)
+            raise _invalid(f"The file is {_what_it_is(file)}.") from None
+        except OSError as error:
+            if "unsupported" not in str(error).lower():
+                raise
+            raise _invalid(f"The image is of a kind that cannot be read ({error}).") from None
+        self._file, self._max_pixels = file, max_pixels
+        self._pages = tiffs.page_frames(self._image) if self._image.format == "TIFF" else []
+        self.num_pages = len(self._pages) or 1
+        self.turn_to(0)
+
+    def turn_to(self, page: int) -> None:
+        if self._pages:
+            self._image.seek(self._pages[page])
+        check_pixels(self._image.size, self._max_pixels)
+        self._crop = _avif_crop(self._image, self._file)
+        self._orientation = _orientation(self._image, self._file)
+        width, height = tiffs.shown_size(self._image) if self._pages else self._image.size
+        if self._crop:
+            width, height = self._crop[2] - self._crop[0], self._crop[3] - self._crop[1]
+        check_pixels((width, height), self._max_pixels)
+        self._stored_size = self._image.size
         self.size: Size = (height, width) if self._orientation >= 5 else (width, height)
 
     def decode(self) -> Image.Image:
-        self._image.load()
-        image = _to_rgb(self._image)
+        image = to_rgb(self._loaded())
+        if image.size != self._stored_size:
+            raise ValueError("its pixels are not the size that its header gives")
+        if self._crop:
+            image = image.crop(self._crop)
         if self._orientation in UPRIGHT:
             image = image.transpose(UPRIGHT[self._orientation])
         if image.size != self.size:
-            raise ValueError("its pixels are not the size that its header gives")
-        return image
+            image = image.resize(self.size, Image.Resampling.BICUBIC)
+        # Turning a TIFF's page would overwrite the pixels.
+        return image.copy() if image is self._image and self.num_pages > 1 else image
+
+    def _loaded(self) -> Image.Image:
+        try:
+            self._image.load()
+        except OSError:
+            if self._image.format == "JPEG" and (whole := _with_end_marker(self._file)):
+                return whole
+            if self._pages and (kind := tiffs.unreadable_kind(self._image.getexif())):
+                raise _invalid(f"The file is {kind}.") from None
+            raise
+        return self._image
 
 
 def check_pixels(size: Size, max_pixels: int) -> None:
@@ -65,15 +101,51 @@ def check_pixels(size: Size, max_pixels: int) -> None:
         )
 
 
+def _invalid(problem: str) -> InvalidRequest:
+    return InvalidRequest(f"{problem} Send {ACCEPTED}.", code="invalid_image")
+
+
 def _what_it_is(file: bytes) -> str:
     start = file[:512].lstrip().lower()
     if not file:
         return "empty"
     if start.startswith(b"%pdf"):
-        return "a PDF, not an image"
+        return "a PDF, which goes in a file or document part, not in an image part"
     if start.startswith(b"<"):
         return "an SVG drawing" if b"<svg" in start else "an HTML or XML page, not an image"
+    if start.startswith(b"pk\x03\x04"):
+        return "an Office document or a ZIP archive; a document must be saved as a PDF"
+    if start[4:11] == b"ftypavi":
+        return "an AVIF that is damaged, or breaks the format's rules for alpha or cropping"
+    if kind := tiffs.unreadable_kind(tiffs.first_tags(file)):
+        return kind
     return "not an image in an accepted format, or its header is damaged"
+
+
+def _with_end_marker(file: bytes) -> Image.Image | None:
+    """A JPEG that lacks only its end marker. The decoder would make up any pixels that are lost
+    too, so they are whole only if stray bytes before the marker change nothing."""
+    ends = (END_OF_JPEG, b"\xa5\x5a" * 32 + END_OF_JPEG)
+    plain, padded = (Image.open(BytesIO(file + end), formats=["JPEG"]) for end in ends)
+    with suppress(OSError):
+        if plain.tobytes() == padded.tobytes():
+            return plain
+    return None
+
+
+def _avif_crop(image: Image.Image, file: bytes) -> tuple[int, int, int, int] | None:
+    """The clean aperture, which Pillow leaves to its caller: size and offset, as fractions."""
+    if image.format != "AVIF":
+        return None
+    start = file.find(CLEAN_APERTURE, 0, file.find(b"ipma"))
+    if start < 0:
+        return None
+    numbers = struct.unpack_from(">IIIIiIiI", file, start + len(CLEAN_APERTURE))
+    width, height, right, down = map(Fraction, numbers[::2], numbers[1::2])
+    left, top = (image.width - width) / 2 + right, (image.height - height) / 2 + down
+    if not (0 <= left <= image.width - width and 0 <= top <= image.height - height):
+        return None
+    return int(left), int(top), int(left) + max(1, int(width)), int(top) + max(1, int(height))
 
 
 def _orientation(image: Image.Image, file: bytes) -> int:
@@ -98,30 +170,3 @@ def _late_png_exif(file: bytes) -> bytes | None:
             return file[position + 8 : position + 8 + length]
         position += length + 12
     return None
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        image = _to_eight_bits(image)
-    if image.has_transparency_data:
-        overlay = image.convert("RGBA")
-        image = Image.new("RGB", image.size, "white")
-        image.paste(overlay, mask=overlay)
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deep greyscale at 255, which turns nearly all of it white."""
-    values = np.asarray(image)
-    levels = np.nan_to_num(values.astype(np.float32), copy=False, posinf=0, neginf=0)
-    if image.mode.startswith("I;16"):
-        bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))[0]
-        white = 2**bits - 1
-    else:  # these modes declare no range, so take the smallest usual one that holds the picture
-        peak = float(levels.max())
-        white = next((usual for usual in (1, 255, 65535) if peak <= usual), peak)
-    levels *= 255 / white
-    grey = levels.round(out=levels).clip(0, 255, out=levels).astype(np.uint8)
-    if isinstance(transparent := image.info.get("transparency"), int):
-        grey[values == transparent] = 255
-    return Image.fromarray(grey)

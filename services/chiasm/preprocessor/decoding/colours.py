@@ -1,0 +1,74 @@
+"""A decoded image of any mode, as 8-bit sRGB on white."""
+
+from contextlib import suppress
+from io import BytesIO
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageCms
+
+SRGB = ImageCms.createProfile("sRGB")
+SIGNED = 2  # as a TIFF's SampleFormat
+USUAL_WHITES = (1, 255, 65535)
+SENSOR_WHITES = (255, 1023, 4095)  # cameras write 8, 10 or 12 bits into 16 and do not say so
+OUTLIER_PERCENT = 0.1  # a few hot pixels must not darken all the others
+NO_DATA = 1e30  # maps mark a gap with the largest float
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    profile, tags = image.info.get("icc_profile"), getattr(image, "tag_v2", {})
+    if image.mode == "L" and tags.get(ExifTags.Base.SampleFormat) == (SIGNED,):
+        image = Image.fromarray(np.asarray(image).view(np.int8).astype(np.int32))
+    if image.mode.startswith(("I", "F")):
+        image = _to_eight_bits(image, tags.get(ExifTags.Base.BitsPerSample, (16,))[0])
+    if image.has_transparency_data:
+        overlay = image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(overlay, mask=overlay)
+    if profile:
+        image = _to_srgb(image, profile)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _to_srgb(image: Image.Image, icc_profile: bytes) -> Image.Image:
+    """As viewers do, this passes over a profile that is damaged or is for other channels."""
+    with suppress(OSError, TypeError, ImageCms.PyCMSError):
+        profile = ImageCms.ImageCmsProfile(BytesIO(icc_profile))
+        if "srgb" not in (profile.profile.profile_description or "").lower():
+            plain = image.convert("RGB") if image.mode == "P" else image
+            return ImageCms.profileToProfile(plain, profile, SRGB, outputMode="RGB") or image
+    return image
+
+
+def _to_eight_bits(image: Image.Image, bits: int) -> Image.Image:
+    """Pillow's own conversion clips deep greyscale at 255, which turns nearly all of it white."""
+    values = np.asarray(image)
+    levels = values.astype(np.float32)
+    if image.mode.startswith("I;16"):
+        peak = levels.max()
+        black, white = 0.0, float(next((w for w in SENSOR_WHITES if peak <= w), 2**bits - 1))
+    else:
+        known = np.abs(levels) < NO_DATA
+        black, white = _range_of(levels[known])
+        levels[~known] = black
+    levels -= black
+    levels *= 255 / (white - black)
+    grey = levels.round(out=levels).clip(0, 255, out=levels).astype(np.uint8)
+    if isinstance(transparent := image.info.get("transparency"), int):
+        grey[values == transparent] = 255
+    return Image.fromarray(grey)
+
+
+def _range_of(levels: NDArray[Any]) -> tuple[float, float]:
+    """Black and white, for numbers that declare neither: a usual range if the picture fills a
+    good part of it, and otherwise the picture's own."""
+    if not levels.size:
+        return 0, 1
+    low, high = map(float, np.percentile(levels, [OUTLIER_PERCENT, 100 - OUTLIER_PERCENT]))
+    if low == high:  # a few marks on a plain ground
+        low, high = float(levels.min()), float(levels.max())
+    for white in USUAL_WHITES:
+        if low >= 0 and high <= white and (high > white / 4 or low == high):
+            return 0, white
+    return (min(low, 0), high) if high > min(low, 0) else (low, 0)
