@@ -1,25 +1,39 @@
-"""`chiasm ask`: one question about one picture. The chart's `helm test` runs it."""
+"""`chiasm ask`: one question about pictures, PDFs or clips. The chart's `helm test` runs it."""
 
-import base64
 import json
+import os
 import re
+import sys
+from collections.abc import Iterator, Sequence
 from io import BytesIO
 from pathlib import Path
 from urllib.error import HTTPError, URLError
+from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
 from PIL import Image, ImageDraw
 
+from chiasm.cli.local_files import URL, as_url, data_url
 from chiasm.errors import StartupError
 
 TIMEOUT_S = 600
+IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".tif", ".tiff", ".bmp", ".avif", ".heic")
+STILLS = (*IMAGES, ".heif", ".pdf")
+CLIPS = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi", ".ts", ".mts", ".mpg", ".flv", ".wmv")
 
 
 def ask(
-    question: str, image: str | None, detail: str, url: str, api_key: str, expect: str, limit: int
+    question: str,
+    image: str | Sequence[str] | None,
+    detail: str,
+    url: str,
+    api_key: str,
+    expect: str,
+    limit: int,
 ) -> None:
-    picture = {"type": "image_url", "image_url": {"url": _image_url(image), "detail": detail}}
-    message = {"role": "user", "content": [picture, {"type": "text", "text": question}]}
+    places = _places(image or data_url(_red_circle(), "image/png"))
+    parts = [_part(place, detail) for place in places]
+    message = {"role": "user", "content": [*parts, {"type": "text", "text": question}]}
     body = {
         "messages": [message],
         "temperature": 0,
@@ -44,14 +58,32 @@ def ask(
         raise StartupError(f"the answer does not hold {expect or 'any text'}")
 
 
-def _image_url(image: str | None) -> str:
-    if image and re.match("data:|https?://", image):
-        return image
-    try:
-        file = Path(image).read_bytes() if image else _red_circle()
-    except OSError as error:
-        raise StartupError(f"cannot read {image}: {error.strerror}") from None
-    return f"data:application/octet-stream;base64,{base64.b64encode(file).decode()}"
+def _places(given: str | Sequence[str]) -> Iterator[str]:
+    """A folder stands for the files in it, with "page 2" before "page 10"."""
+
+    def order(path: Path) -> str:
+        return re.sub(r"\d+", lambda number: number[0].zfill(20), path.name.lower())
+
+    for place in [given] if isinstance(given, str) else given:
+        if URL.match(place) or not os.path.isdir(place):
+            yield place
+            continue
+        files = [p for p in Path(place).iterdir() if p.is_file() and not p.name.startswith(".")]
+        media = [path for path in files if path.suffix.lower() in (*STILLS, *CLIPS)]
+        if not media:
+            raise StartupError(f"{place} holds no picture, PDF or clip")
+        if others := sorted(path.name for path in {*files} - {*media}):
+            print(f"Left out of {place}: {', '.join(others)}", file=sys.stderr)
+        yield from map(str, sorted(media, key=order))
+
+
+def _part(place: str, detail: str) -> dict[str, object]:
+    name = urlsplit(place).path if URL.match(place) else place
+    if name.lower().endswith(CLIPS) or place.startswith("data:video"):
+        return {"type": "video_url", "video_url": {"url": as_url(place), "detail": detail}}
+    if name.lower().endswith(IMAGES) or place.startswith("data:image"):
+        return {"type": "image_url", "image_url": {"url": as_url(place), "detail": detail}}
+    return {"type": "file", "file": {"file_url": as_url(place), "detail": detail}}
 
 
 def _red_circle() -> bytes:

@@ -19,6 +19,8 @@ from chiasm.launcher.settings import ServeSettings
 from chiasm.preprocessor.settings import PreprocessorSettings
 from chiasm_loadtest import command as loadtest
 
+LOCAL_URL = "http://127.0.0.1:8000"
+
 # Plain help, since rich's tables cut long flags off.
 app = typer.Typer(
     no_args_is_help=True,
@@ -100,13 +102,15 @@ app.add_typer(loadtest.app, name="loadtest")
 @app.command()
 def ask(
     question: Annotated[str, typer.Argument()] = "What is in this picture?",
+    files: Annotated[
+        list[str] | None, typer.Argument(help="Pictures, PDFs, clips, folders or URLs.")
+    ] = None,
     image: Annotated[
-        str | None, typer.Option(envvar="CHIASM_IMAGE", help="A file or URL; by default a drawing.")
+        list[str] | None,
+        typer.Option(help="The same, as a flag or CHIASM_IMAGE. By default, a drawing."),
     ] = None,
     detail: Annotated[str, typer.Option(envvar="CHIASM_DETAIL", help="low or auto.")] = "auto",
-    url: Annotated[
-        str, typer.Option(envvar="CHIASM_URL", help="The gateway.")
-    ] = "http://127.0.0.1:8000",
+    url: Annotated[str, typer.Option(envvar="CHIASM_URL", help="The gateway.")] = LOCAL_URL,
     api_key: Annotated[
         str, typer.Option(envvar="CHIASM_API_KEY", help="Of a list with commas, the first.")
     ] = "",
@@ -117,10 +121,42 @@ def ask(
         int, typer.Option(envvar="CHIASM_MAX_TOKENS", help="The longest answer.")
     ] = 64,
 ) -> None:
-    """Ask a running gateway about a picture."""
+    """Ask a running gateway about pictures, PDFs or clips."""
     from chiasm.cli.ask import ask
 
-    ask(question, image, detail, url, api_key, expect, max_tokens)
+    media = [*(image or ()), *(files or ())] or os.environ.get("CHIASM_IMAGE")
+    ask(question, media, detail, url, api_key, expect, max_tokens)
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def run_batch(
+    context: typer.Context,
+    source: Annotated[Path, typer.Option("-i", "--input-file", help="A request on each line.")],
+    target: Annotated[
+        Path, typer.Option("-o", "--output-file", help="The results. A run resumes from it.")
+    ],
+    url: Annotated[
+        str | None, typer.Option(help=f"A running gateway; by default CHIASM_URL or {LOCAL_URL}.")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(help="Serve this for the run. Other flags go to chiasm serve.")
+    ] = None,
+    api_key: Annotated[
+        str, typer.Option(envvar="CHIASM_API_KEY", help="Of a list with commas, the first.")
+    ] = "",
+    concurrency: Annotated[
+        int, typer.Option(envvar="CHIASM_CONCURRENCY", min=1, help="Requests under way at once.")
+    ] = 64,
+) -> None:
+    """Answer a file of requests in OpenAI's batch format. Media may be local paths."""
+    from chiasm.cli.batch.main import run_batch
+
+    if model and url:
+        raise StartupError("give either --url or --model")
+    if context.args and not model:
+        raise StartupError(f"{context.args[0]} is not a flag of run-batch without --model")
+    server = [model, *context.args] if model else url or os.environ.get("CHIASM_URL", LOCAL_URL)
+    run_batch(source, target, server, api_key.split(",")[0].strip(), concurrency)
 
 
 @app.command()
