@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from chiasm.settings import DEFAULT_MODEL
 from tests.support.checkpoints import write_checkpoint
+from tests.support.documents import file_part, pdf
 from tests.support.finetunes import PROJECTIONS, resave, write_adapter, write_eagle3
 from tests.support.parity import ask, assert_matches
 from tests.support.photos import noise, photo, user
@@ -147,14 +148,30 @@ def test_speculation_with_eagle3_changes_no_answer(tmp_path):
 
 
 @pytest.mark.slow
-def test_granite_docling_reads_a_page():
+def test_granite_docling_reads_a_page_and_a_pdf_and_its_revision():
     page = Image.new("RGB", (512, 512), "white")
     ImageDraw.Draw(page).text((40, 60), "Quarterly report", "black", ImageFont.load_default(36))
     parts, options = [page, "Convert this page to docling."], {"do_image_splitting": False}
     model = "ibm-granite/granite-docling-258M"
+    more = {"mm_processor_kwargs": options, "skip_special_tokens": False}
+    headings = ["Spring sales", "Summer costs", "Autumn plans"]
     with Serve(model, max_model_len=1024) as stack:
-        more = {"mm_processor_kwargs": options, "skip_special_tokens": False}
         reply = ask(stack.wait_ready(), parts, max_tokens=24, **more)
+
+        def read(headings, **choice):
+            message = user(file_part(pdf(*headings), **choice), parts[1])
+            return stack.chat(message, max_tokens=24, extra=more).choices[0].message.content
+
+        with stack.growth("chiasm_encoded_units_total") as encoded:
+            whole = read(headings)
+            assert any(heading in whole for heading in headings)
+            assert encoded() == 3
+            headings[1] = "Winter stock"
+            read(headings)
+            assert encoded() == 4
+            for number, heading in enumerate(headings, 1):  # it was trained on single pages
+                assert heading in read(headings, pages=str(number))
+            assert encoded() == 4
     text = reply.choices[0].message.content
     assert text.startswith("<doctag>")
     assert "Quarterly report" in text
