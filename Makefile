@@ -10,7 +10,7 @@ CONTAINER ?= docker
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 BIN := .venv/bin
 
-.PHONY: serve setup tools test test-quick test-slow test-large test-cluster soak bench \
+.PHONY: serve setup tools test test-quick test-slow test-large test-cluster soak chaos bench \
   bench-stages bench-scale images lint format stubs reference lock
 
 serve:
@@ -23,6 +23,7 @@ setup:
 
 tools: setup
 	@scripts/get-redis
+	@scripts/get-valkey
 	@scripts/get-kubernetes-tools
 	@scripts/get-chromium
 
@@ -32,6 +33,7 @@ test: lint tools
 # Everything that needs no engine, Kubernetes or browser.
 test-quick: lint
 	@scripts/get-redis
+	@scripts/get-valkey
 	$(BIN)/pytest -m "not (slow or large or cluster or engine or kubernetes or browser)" $(ARGS)
 
 test-slow: tools
@@ -48,6 +50,10 @@ test-cluster: tools
 soak: tools
 	SOAK_REQUESTS=1024 $(BIN)/pytest -s tests/soak
 
+# Faults in twos and threes under load, for ten minutes. CHAOS_SEED picks another mix.
+chaos: tools
+	CHAOS_SECONDS=600 $(BIN)/pytest -s tests/chaos
+
 # Against stock vLLM. bench-stages measures the towers, preprocessing and the gateway alone.
 bench: setup
 	@scripts/get-redis
@@ -56,7 +62,7 @@ bench: setup
 
 bench-stages: setup
 	@scripts/get-redis
-	for stage in towers preprocessing video overhead; do $(BIN)/python -m benchmarks.$$stage || exit; done
+	for stage in towers preprocessing video overhead large_body; do $(BIN)/python -m benchmarks.$$stage || exit; done
 
 # A conversation of 100 screenshots, with embeddings of 39 MB.
 bench-scale: setup

@@ -1,5 +1,6 @@
 """Eight frames from a clip of one minute and from one of ten, on one core."""
 
+import os
 import time
 from io import BytesIO
 
@@ -39,9 +40,9 @@ def clip(minutes, key_interval):
 
 def seconds(file):
     """As a preprocessor does it: once to plan, and once to cut."""
-    began = time.process_time()
-    count = VideoFile(file, 10**7).clip.num_frames
-    list(VideoFile(file, 10**7).frames(np.linspace(0, count - 1, FRAMES, dtype=int).tolist()))
+    began, key = time.process_time(), os.urandom(8)
+    count = VideoFile(file, 10**7, key).clip.num_frames
+    list(VideoFile(file, 10**7, key).frames(np.linspace(0, count - 1, FRAMES, dtype=int).tolist()))
     return time.process_time() - began
 
 

@@ -1,9 +1,13 @@
 import asyncio
+from contextlib import contextmanager, suppress
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from chiasm.budget import Budget
 from chiasm.errors import Overloaded, TooLarge
+from chiasm.tenancy import Owner, owner
 
 
 async def test_a_full_budget_refuses_by_its_flag_until_a_hold_ends():
@@ -26,3 +30,84 @@ async def test_a_small_wait_passes_a_large_one():
         assert not large.done()
     first.release()
     assert (await large).amount == budget.used == 8
+
+
+@contextmanager
+def acting_as(name, weight=1):
+    token = owner.set(Owner(name, weight))
+    yield
+    owner.reset(token)
+
+
+def fill(budget, name, weight=1):
+    holds = []
+    with acting_as(name, weight), suppress(Overloaded):
+        while True:
+            holds.append(budget.take(1))
+    return holds
+
+
+async def test_a_large_wait_is_not_passed_for_ever(monkeypatch):
+    monkeypatch.setattr("chiasm.budget.PASSING_S", 0)
+    budget = Budget(10)
+    first = budget.take(6)
+    large, small = (asyncio.create_task(budget.wait_for(amount)) for amount in (8, 3))
+    await asyncio.sleep(0.01)
+    assert not small.done()
+    first.release()
+    (await large).release()
+    assert (await small).amount == budget.used == 3
+
+
+def test_a_tenant_alone_gets_all_and_others_still_get_in():
+    budget = Budget(100)
+    assert len(fill(budget, "flood")) == 100
+    assert all(fill(budget, name) for name in ("second", "third", "fourth"))
+    assert budget.used <= 125
+
+
+def test_under_contention_shares_follow_the_weights():
+    budget, weights = Budget(100), {"flood": 1, "heavy": 3}
+    holds = {name: fill(budget, name, weight) for name, weight in weights.items()}
+    for _ in range(300):  # the flood always asks first for what is freed
+        for name in weights:
+            holds[name].pop(0).release()
+        for name, weight in weights.items():
+            holds[name] += fill(budget, name, weight)
+    assert [len(held) for held in holds.values()] == [25, 75]
+
+
+async def test_the_next_turn_goes_to_the_tenant_that_has_least():
+    budget, order = Budget(1), []
+
+    async def work(name):
+        with acting_as(name), await budget.wait_for(1):
+            order.append(name)
+            await asyncio.sleep(0)
+
+    await asyncio.gather(*map(work, [*"a" * 9, *"b" * 9, "c"]))
+    assert order.index("c") <= 3
+    assert budget.used == 0
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from("abc"), st.integers(1, 8), st.integers(0, 3)), max_size=30)
+)
+def test_every_wait_ends_within_the_bound_and_all_is_given_back(jobs):
+    async def work(name, amount, steps):
+        with acting_as(name), await budget.wait_for(amount):
+            assert budget.used <= 10
+            for _ in range(steps):
+                await asyncio.sleep(0)
+
+    async def run():
+        tasks = [asyncio.create_task(work(*job)) for job in jobs]
+        for task in tasks[::4]:
+            await asyncio.sleep(0)
+            task.cancel()
+        async with asyncio.timeout(10):
+            return await asyncio.gather(*tasks, return_exceptions=True)
+
+    budget = Budget(8)
+    assert not any(isinstance(result, Exception) for result in asyncio.run(run()))
+    assert budget.used == 0

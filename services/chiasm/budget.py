@@ -1,16 +1,49 @@
-"""A bound on something that requests hold: bytes, tokens or slots."""
+"""A bound on something that requests hold: bytes, tokens or slots.
+
+A tenant that is alone may fill it. Once it is full, a tenant with less than its share may use some
+headroom beyond it, so nobody's work has to be taken away to let a small request in. If that is not
+enough, what is freed goes to that tenant until it has its share.
+"""
 
 import asyncio
+import math
+import time
+from dataclasses import dataclass, field
+from itertools import count
 from types import TracebackType
 from typing import Self
 
 from prometheus_client import Counter, Gauge
 
 from chiasm.errors import Overloaded, TooLarge
+from chiasm.tenancy import Owner, owner
 
 USED = Gauge("chiasm_budget_used", "How much of each bound is held now.", ["budget"])
 CAPACITY = Gauge("chiasm_budget_capacity", "The size of each bound.", ["budget"])
 REFUSALS = Counter("chiasm_budget_refusals", "Work refused because a bound was met.", ["budget"])
+
+HEADROOM = 1 / 4
+CLAIM_S = 3  # how long room is kept for a tenant that was refused; it retries after one second
+PASSING_S = 1  # how long small amounts may pass a large one that waits
+
+
+@dataclass(eq=False)
+class _Waiter:
+    hold: "Hold"
+    amount: int
+    granted: asyncio.Event = field(default_factory=asyncio.Event)
+    since: float = field(default_factory=time.monotonic)
+
+
+@dataclass(eq=False)
+class _Account:
+    """One tenant's part, for as long as it holds, waits or has a claim."""
+
+    weight: float
+    held: int = 0
+    waiters: dict[_Waiter, None] = field(default_factory=dict)  # the oldest first
+    claims_until: float = 0
+    last_turn: int = -1
 
 
 class Budget:
@@ -21,11 +54,20 @@ class Budget:
         self.capacity = capacity
         self.used = 0
         self._flag = flag
-        self._freed = asyncio.Event()
+        self._accounts: dict[str, _Account] = {}
+        self._turns = count()
         if flag:
             CAPACITY.labels(flag).set(capacity)
             USED.labels(flag).set_function(lambda: self.used)
             REFUSALS.labels(flag)
+
+    def check(self, amount: int) -> None:
+        """Refuses an amount that could never be held, so that its client does not try again."""
+        if amount > self.capacity:
+            raise TooLarge(
+                f"This request needs {amount:,} of the {self.capacity:,} "
+                f"that --{self._flag} allows for all requests together."
+            )
 
     def take(self, amount: int = 0) -> "Hold":
         """Holds `amount` now, or refuses."""
@@ -34,27 +76,92 @@ class Budget:
         return hold
 
     async def wait_for(self, amount: int) -> "Hold":
-        """Holds `amount` once it fits. A small amount passes a large one that still waits."""
-        while amount <= self.capacity < self.used + amount:
-            await self._freed.wait()
-        return self.take(amount)
+        """Holds `amount` once it fits. The tenant that has least goes first."""
+        self.check(amount)
+        hold = Hold(self)
+        account = self._account(hold.owner)
+        waiter = _Waiter(hold, amount)
+        if not amount or self._fits(account, amount, waiter):
+            self._grant(account, hold, amount)
+            return hold
+        account.waiters[waiter] = None
+        try:
+            await waiter.granted.wait()
+        except asyncio.CancelledError:
+            account.waiters.pop(waiter, None)
+            hold.release()
+            raise
+        return hold
 
-    def _add(self, amount: int, total_held: int) -> None:
-        if total_held > self.capacity:
-            raise TooLarge(
-                f"This request needs {total_held:,} of the {self.capacity:,} "
-                f"that --{self._flag} allows for all requests together."
-            )
-        if self.used + amount > self.capacity:
+    def _account(self, tenant: Owner) -> _Account:
+        account = self._accounts.setdefault(tenant.name, _Account(tenant.weight))
+        account.weight = tenant.weight
+        return account
+
+    def _add(self, hold: "Hold", amount: int) -> None:
+        self.check(hold.amount + amount)
+        if not amount:
+            return
+        account = self._account(hold.owner)
+        if not self._fits(account, amount):
+            account.claims_until = time.monotonic() + CLAIM_S
             if self._flag:
                 REFUSALS.labels(self._flag).inc()
             raise Overloaded(f"The server is at its --{self._flag} limit. Try again shortly.")
-        self.used += amount
+        self._grant(account, hold, amount)
 
-    def _remove(self, amount: int) -> None:
+    def _grant(self, account: _Account, hold: "Hold", amount: int) -> None:
+        self.used += amount
+        account.held += amount
+        account.last_turn = next(self._turns)
+        hold.amount += amount
+
+    def _fits(self, account: _Account, amount: int, waiter: _Waiter | None = None) -> bool:
+        now, held, used = time.monotonic(), account.held + amount, self.used + amount
+        others = [other for other in self._accounts.values() if other is not account]
+        others = [o for o in others if o.held or o.waiters or o.claims_until > now]
+        share_per_weight = self.capacity / (account.weight + sum(o.weight for o in others))
+        oldest = self._oldest_waiter()
+        overdue = oldest and oldest is not waiter and now - oldest.since > PASSING_S
+        kept = oldest.amount if oldest and overdue else 0.0
+        if others and held <= math.ceil(share_per_weight * account.weight):
+            # A tenant leaves as much headroom as it holds, so there is some for the next.
+            if held <= self.capacity + math.ceil(self.capacity * HEADROOM) - used + 1:
+                return True
+        elif not waiter:
+            claimants = (other for other in others if other.claims_until > now)
+            kept += sum(max(0, share_per_weight * o.weight - o.held) for o in claimants)
+        return used + kept <= self.capacity
+
+    def _oldest_waiter(self) -> _Waiter | None:
+        firsts = (next(iter(a.waiters)) for a in self._accounts.values() if a.waiters)
+        return min(firsts, key=lambda waiter: waiter.since, default=None)
+
+    def _remove(self, hold: "Hold", amount: int) -> None:
         self.used -= amount
-        self._freed.set()
-        self._freed.clear()
+        hold.amount -= amount
+        if amount:
+            self._accounts[hold.owner.name].held -= amount
+        while self._wake_one():
+            pass
+        now = time.monotonic()
+        for name, account in list(self._accounts.items()):
+            if not (account.held or account.waiters or account.claims_until > now):
+                del self._accounts[name]
+
+    def _wake_one(self) -> bool:
+        waiting = [account for account in self._accounts.values() if account.waiters]
+        for account in sorted(waiting, key=lambda a: (a.held / a.weight, a.last_turn)):
+            smallest = math.inf  # of the amounts that did not fit
+            for waiter in account.waiters:
+                if waiter.amount < smallest and self._fits(account, waiter.amount, waiter):
+                    del account.waiters[waiter]
+                    self._grant(account, waiter.hold, waiter.amount)
+                    waiter.granted.set()
+                    return True
+                if (smallest := min(smallest, waiter.amount)) == 1:
+                    break
+        return False
 
 
 class Hold:
@@ -62,22 +169,22 @@ class Hold:
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
+        self.owner = owner.get()
         self.amount = 0
 
     def grow(self, amount: int) -> None:
-        self._budget._add(amount, self.amount + amount)
-        self.amount += amount
+        self._budget._add(self, amount)
 
     def grow_if_spare(self, amount: int) -> bool:
         """Grows only while half of the budget stays free for work that cannot do without."""
-        spare = self._budget.used + amount <= self._budget.capacity // 2
+        budget = self._budget
+        spare = budget.used + amount <= budget.capacity // 2
         if spare:
-            self.grow(amount)
+            budget._grant(budget._account(self.owner), self, amount)
         return spare
 
     def shrink(self, amount: int) -> None:
-        self._budget._remove(amount)
-        self.amount -= amount
+        self._budget._remove(self, amount)
 
     def release(self) -> None:
         self.shrink(self.amount)

@@ -1,23 +1,33 @@
 """Small asyncio helpers that every service needs."""
 
 import asyncio
+import os
 import signal
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager
 from typing import Any, Generic, ParamSpec, Self, TypeVar
+from weakref import WeakKeyDictionary
+
+from chiasm.budget import Budget
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
 # Below this, hashing or copying costs less than the hop to a thread.
 INLINE_WORK_BYTES = 256 * 1024
+# Fewer than asyncio has, so that work waits in tenants' turns and not in asyncio's one queue.
+NUM_THREADS = max(4, min(24, os.cpu_count() or 1))
+
+_threads: WeakKeyDictionary[asyncio.AbstractEventLoop, Budget] = WeakKeyDictionary()
 
 
 async def off_loop(num_bytes: int, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Runs work on `num_bytes` of data, in a thread if that is enough to stall other requests."""
     if num_bytes < INLINE_WORK_BYTES:
         return work(*args, **kwargs)
-    return await asyncio.to_thread(work, *args, **kwargs)
+    threads = _threads.setdefault(asyncio.get_running_loop(), Budget(NUM_THREADS))
+    with await threads.wait_for(1):
+        return await asyncio.to_thread(work, *args, **kwargs)
 
 
 @asynccontextmanager

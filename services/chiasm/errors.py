@@ -61,6 +61,10 @@ class TooLarge(RequestError):
     default_code = "request_too_large"
 
 
+class HeadersTooLarge(TooLarge):
+    http_status = 431
+
+
 class Overloaded(RequestError):
     """A bound was reached. Another replica, or a later try, may succeed."""
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import BeforeValidator, ByteSize, Field, SecretStr
@@ -76,6 +77,18 @@ class Settings(BaseSettings):
     otlp_traces_endpoint: str | None = Field(
         None, description="An OpenTelemetry collector's gRPC URL, such as http://collector:4317."
     )
+    peer_tls_dir: Path | None = Field(
+        None,
+        description="A folder with tls.crt, tls.key and ca.crt, for mutual TLS between the "
+        "services. They are read again when they change.",
+    )
+    peer_tls_name: str = Field(
+        "chiasm", description="The DNS name that every service's certificate must hold."
+    )
+    probe_port: Port | None = Field(
+        None,
+        description="A port without TLS, for health checks only. A gateway's /metrics moves there.",
+    )
 
 
 class NamingSettings(Settings):
@@ -87,7 +100,8 @@ class NamingSettings(Settings):
 class CacheSettings(Settings):
     redis_url: SecretStr | None = Field(
         None,
-        description="The embedding cache, standalone or Cluster: redis://, rediss:// or unix://.",
+        description="The embedding cache, standalone or Cluster: redis://, rediss:// or unix://. "
+        "Through Sentinel: redis+sentinel://HOST:PORT,HOST:PORT/NAME.",
     )
     redis_password: SecretStr | None = Field(None, description="Its password, if not in the URL.")
     redis_timeout: float = Field(
@@ -105,4 +119,10 @@ class DeviceSettings(Settings):
         "auto",
         description="The dtype of weights and embeddings; encoders and decoders must agree. "
         "auto is float32 on a CPU, and on a GPU bfloat16 where supported, else float16.",
+    )
+    stall_timeout: float = Field(
+        30,
+        gt=0,
+        description="Seconds that an engine or a tower may sit idle with work unfinished, before "
+        "its service exits to be restarted.",
     )

@@ -130,11 +130,11 @@ def test_overrides_reach_the_text_model_and_engine_arguments_win(parse, tiny, tm
 
 
 def test_all_that_cannot_be_honoured_is_refused_before_anything_starts(tiny):
-    faults = "--ssl-keyfile k --max-modle-len 9 --limit-mm-per-prompt.audio 1 --tokenizer t"
+    faults = "--root-path k --max-modle-len 9 --limit-mm-per-prompt.audio 1 --tokenizer t"
     result = run_chiasm("serve", tiny("aria"), "--port", free_port(), *faults.split())
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
-    for part in ("--ssl-keyfile", "is it --max-model-len?", "--limit-mm-per-prompt", "--tokenizer"):
+    for part in ("--root-path", "is it --max-model-len?", "--limit-mm-per-prompt", "--tokenizer"):
         assert part in line
 
 

@@ -4,11 +4,13 @@ import base64
 
 import pytest
 
+from chiasm.preprocessor.decoding.jobs import Cut, Recipe
 from tests.support.checkpoints import FAMILY_NAMES
 from tests.support.clips import Video
 from tests.support.documents import file_part, pdf
 from tests.support.photos import data_url, file_of, image_part, noise, user
 from tests.support.replies import CHAT, error_of
+from tests.support.towers import family_of
 
 
 def seen(stack, *parts, **options):
@@ -74,3 +76,14 @@ def test_vllms_list_of_frames_is_a_clip_of_one_frame_a_second(smol):
     tokens, keys = seen(smol, {"type": "video_url", "video_url": {"url": url}})
     assert tokens == seen(smol, Video.of(frames, 1))[0]
     assert keys == seen(smol, *(image_part(file, "low") for file in files))[1]
+
+
+@pytest.mark.parametrize("family", ["kimi-k2.5", "qwen3-vl", "smolvlm"])
+def test_a_clip_that_is_cut_in_several_jobs_is_the_whole_clip(scripted, tiny, family):
+    stack, clip = scripted(family), Video.noise((64, 64), 37, 1)
+    keys = seen(stack, clip)[1]
+    recipe = Recipe("video", family_of(tiny(family)).media, 10**7, 256)
+    start = stack.decoder.starts[-1]
+    whole = Cut(recipe, recipe.open(clip.file)[0].layout, start.fingerprint, "")
+    assert len(list(whole.split())) == 3
+    assert keys == [key for key, _ in whole(clip.file)]

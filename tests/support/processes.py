@@ -2,9 +2,11 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -86,6 +88,24 @@ class Process:
         finally:
             self.signal_all(signal.SIGCONT)
 
+    @contextmanager
+    def slowed(self, share=0.07):
+        """Lets it run for only this share of the time."""
+
+        def throttle():
+            while not done.is_set():
+                with self.frozen():
+                    done.wait(0.3 * (1 - share))
+                done.wait(0.3 * share)
+
+        done = threading.Event()
+        (thread := threading.Thread(target=throttle)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
@@ -100,8 +120,10 @@ class Process:
 
 
 class RedisServer(Process):
-    def __init__(self, *extra, maxmemory="256mb", policy="allkeys-lru", **client_options):
-        program = find_redis_server()
+    def __init__(
+        self, *extra, maxmemory="256mb", policy="allkeys-lru", program=None, **client_options
+    ):
+        program = program or find_redis_server()
         assert program, "redis-server is missing; `make test` installs it"
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
@@ -144,10 +166,14 @@ class Service(Process, Metrics):
         self.port, self.metrics_port = options.pop("port", free_port()), free_port()
         self.address = f"{options.get('host', '127.0.0.1')}:{self.port}"
         ports = flags(port=self.port, metrics_port=self.metrics_port)
+        self._probed = self.address
+        if "peer_tls_dir" in options:
+            options["probe_port"] = free_port()
+            self._probed = f"127.0.0.1:{options['probe_port']}"
         super().__init__([*prefix, program, role, str(model), *ports, *flags(**options)], env)
 
     def health(self, service=""):
-        with grpc.insecure_channel(self.address) as channel, suppress(grpc.RpcError):
+        with grpc.insecure_channel(self._probed) as channel, suppress(grpc.RpcError):
             request = health_pb2.HealthCheckRequest(service=service)
             status = health_pb2_grpc.HealthStub(channel).Check(request, timeout=2).status
             return health_pb2.HealthCheckResponse.ServingStatus.Name(status)
@@ -207,6 +233,14 @@ class Serve(Gateway):
             p for p in psutil.Process(self.process.pid).children() if p.cmdline()[-1] == role
         ]
         return found
+
+
+@contextmanager
+def unfinished_upload(gateway, key="none", length=100):
+    with socket.create_connection(("127.0.0.1", gateway.port)) as client:
+        head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nx-api-key: {key}\r\n"
+        client.sendall(f"{head}Content-Length: {length}\r\n\r\n".encode())
+        yield client
 
 
 def all_gone(processes):

@@ -28,7 +28,8 @@ from tests.support import processes
 class ScriptedDecoder:
     """`starts` holds each call's first message, and `num_active` counts the calls under way."""
 
-    def __init__(self, model, max_model_len=8192, on_demand=True, **description):
+    def __init__(self, model, max_model_len=8192, on_demand=True, tls_dir=None, **description):
+        self._tls_dir, self.pause_s = tls_dir, 0
         checkpoint = Checkpoint(str(model))
         family = load_family(checkpoint)
         vocabulary = load_vocabulary(checkpoint, family)
@@ -101,6 +102,8 @@ class ScriptedDecoder:
             if first + self._group >= len(tokens) and then is None:
                 message.finish_reason = reason
             await stream.write(pb.GenerateResponse(tokens=message))
+            if self.pause_s:
+                await asyncio.sleep(self.pause_s)
         if isinstance(then, Exception):
             raise then
         if then:
@@ -113,9 +116,8 @@ class ScriptedDecoder:
 
         async def serve():
             contract = pb.DESCRIPTOR.services_by_name["DecoderService"]
-            server = RpcServer(
-                "decoder", contract, Settings(host=self.host, shutdown_timeout=0), self.port
-            )
+            settings = Settings(host=self.host, shutdown_timeout=0, peer_tls_dir=self._tls_dir)
+            server = RpcServer("decoder", contract, settings, self.port)
             await server.run(load(), self._stop)
 
         self._loop, self._stop = asyncio.new_event_loop(), asyncio.Event()
@@ -143,12 +145,15 @@ def scripted_stack(
     with ExitStack() as running:
         start = running.enter_context
         redis, decoder = start(processes.RedisServer()), start(ScriptedDecoder(model, **decoder))
-        shared = {"redis_url": redis.url, "log_level": log_level}
+        tls = {"peer_tls_dir": decoder._tls_dir} if decoder._tls_dir else {}
+        shared = {"redis_url": redis.url, "log_level": log_level} | tls
         encoding = start(processes.Service("encoder", model, **shared, **encoder or {}))
         options = shared | {"encoder_peers": encoding.address} | (preprocessor or {})
         preparing = start(processes.Service("preprocessor", model, **options))
         peers = {"preprocessor_peers": preparing.address, "decoder_peers": decoder.address}
-        front = start(processes.Gateway(model, log_level=log_level, **peers, **gateway or {}))
+        front = start(
+            processes.Gateway(model, log_level=log_level, **peers, **tls, **gateway or {})
+        )
         front.redis, front.decoder = redis, decoder
         front.encoder, front.preprocessor = encoding.wait_ready(), preparing.wait_ready()
         processes.wait_until(lambda: preparing.metric("chiasm_peers", state="ready"))

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeAlias
@@ -11,8 +12,17 @@ from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import AuthenticationError, RedisClusterException, RedisError
+from redis.exceptions import (
+    AuthenticationError,
+    NoPermissionError,
+    OutOfMemoryError,
+    RedisClusterException,
+    RedisError,
+    ResponseError,
+)
 
+from chiasm.budget import Budget
+from chiasm.cache import sentinel
 from chiasm.concurrency import in_background
 from chiasm.errors import StartupError
 from chiasm.settings import MIB, CacheSettings
@@ -22,12 +32,16 @@ log = logging.getLogger(__name__)
 UP = Gauge("chiasm_cache_up", "1 while this process is using Redis.")
 FAULTS = Counter("chiasm_cache_faults", "Redis calls that failed or timed out.")
 
+Client: TypeAlias = Redis | RedisCluster
 Command: TypeAlias = tuple[str | bytes | memoryview | int, ...]
 
 # Bounds the reply buffers that this process can make Redis hold.
 MAX_CONCURRENT_CALLS = 8
 RECONNECT_INTERVAL_S = 0.5
 RECHECK_INTERVAL_S = 30
+SLOW_S = 0.25  # an image takes several calls, so beyond this the cache costs more than it saves
+PROBE, PROBE_TRIES = "chiasm:probe", 3
+HIDDEN_MAXMEMORY = 2**62  # stands for that of a managed server which does not show it
 FAULT_TYPES = (RedisError, RedisClusterException, OSError, TimeoutError)
 
 
@@ -38,9 +52,11 @@ class CacheDown(Exception):
 class RedisConnection:
     def __init__(self, settings: CacheSettings) -> None:
         self._settings = settings
-        self._client: Redis | RedisCluster | None = None
-        self._calls = asyncio.Semaphore(MAX_CONCURRENT_CALLS)
-        self._failed = asyncio.Event()
+        self._client: Client | None = None
+        self._calls = Budget(MAX_CONCURRENT_CALLS)
+        self._failed = False
+        self._check_now = asyncio.Event()
+        self._slow_s = max(SLOW_S, settings.redis_timeout / 8)
         self.maxmemory = 0  # of the smallest node; 0 until connected
 
     @classmethod
@@ -54,8 +70,7 @@ class RedisConnection:
         try:
             await connection._connect()
         except FAULT_TYPES as error:
-            log.warning("Redis is unreachable, so embeddings travel inline for now: %r", error)
-            connection._failed.set()
+            connection._fail(error)
         try:
             async with in_background(connection._keep_connected()):
                 yield connection
@@ -66,60 +81,102 @@ class RedisConnection:
         """Pipelines the commands. One that Redis refuses has an exception as its result."""
         if not commands:
             return []
-        async with self._calls:
-            client = self._client
-            if client is None or self._failed.is_set():
+        with await self._calls.wait_for(1):
+            client, began = self._client, time.monotonic()
+            if client is None or self._failed:
                 raise CacheDown
             try:
-                async with asyncio.timeout(self._settings.redis_timeout):
-                    pipeline: Any = client.pipeline(transaction=False)
-                    for command in commands:
-                        pipeline.execute_command(*command)
-                    return list(await pipeline.execute(raise_on_error=False))
+                return await self._pipeline(client, commands)
             except FAULT_TYPES as error:
-                FAULTS.inc()
-                if client is self._client and not self._failed.is_set():
-                    log.warning("Redis failed, so embeddings travel inline for now: %r", error)
-                    self._failed.set()
+                if client is self._client:
+                    self._fail(error)
                 raise CacheDown from error
+            finally:
+                if time.monotonic() - began > self._slow_s:
+                    self._check_now.set()
+
+    async def read(self, names: Sequence[str], ttl_s: int) -> list[Any]:
+        """The values, with their expiry renewed. Some managed servers lack GETEX."""
+        pairs = [command for n in names for command in (("GET", n), ("EXPIRE", n, ttl_s))]
+        return (await self.run(pairs))[::2]
+
+    async def _pipeline(self, client: Client, commands: Sequence[Command]) -> list[Any]:
+        async with asyncio.timeout(self._settings.redis_timeout):
+            pipeline: Any = client.pipeline(transaction=False)
+            for command in commands:
+                pipeline.execute_command(*command)
+            replies = list(await pipeline.execute(raise_on_error=False))
+        for reply in replies:
+            # Any other refusal is the server's, as from a primary that has become a replica.
+            is_the_entrys = isinstance(reply, OutOfMemoryError) or (
+                isinstance(reply, ResponseError) and "WRONGTYPE" in str(reply)
+            )
+            if isinstance(reply, RedisError) and not is_the_entrys:
+                raise reply
+        return replies
+
+    def _fail(self, error: BaseException) -> None:
+        FAULTS.inc()
+        UP.set(0)
+        if not self._failed:
+            reason = " ".join(str(error).split())[:200] or type(error).__name__
+            log.warning("Redis cannot be used, so embeddings travel inline for now: %s", reason)
+        self._failed = True
+        self._check_now.set()
 
     async def _keep_connected(self) -> None:
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._failed.wait(), RECHECK_INTERVAL_S)
+                await asyncio.wait_for(self._check_now.wait(), RECHECK_INTERVAL_S)
+            self._check_now.clear()
             try:
-                if self._client is None or self._failed.is_set():
+                if self._client is None or self._failed:
                     await self._disconnect()
                     await self._connect()
                     log.info("Redis is in use again")
                 else:
-                    await self._check_bound(self._client)
+                    await self._check(self._client)
             except StartupError as error:
                 log.error("not using Redis: %s", error)
                 await self._disconnect()
                 await asyncio.sleep(RECHECK_INTERVAL_S)
-                self._failed.set()
-            except FAULT_TYPES:
-                self._failed.set()
+                self._check_now.set()
+            except FAULT_TYPES as error:
+                self._fail(error)
                 await asyncio.sleep(RECONNECT_INTERVAL_S)
 
     async def _connect(self) -> None:
-        client: Redis | RedisCluster = Redis.from_url(self._url(), **self._options())
+        url = await self._url()
+        client: Client = Redis.from_url(url, **self._options())
         try:
             async with asyncio.timeout(self._settings.redis_timeout):
                 if (await client.info("cluster")).get("cluster_enabled"):
                     await client.aclose()
-                    client = RedisCluster.from_url(self._url(), **self._options())
+                    client = RedisCluster.from_url(url, **self._options())
                     await client.initialize()
-            await self._check_bound(client)
+            await self._check(client)
         except BaseException as error:
             await client.aclose()
             if isinstance(error, AuthenticationError):
                 raise StartupError("Redis refused the password; set --redis-password") from None
+            if isinstance(error, NoPermissionError) or "unknown command" in str(error):
+                needed = "INFO, and GET, SET and EXPIRE on chiasm:*"
+                raise StartupError(f"Redis must allow {needed}: {error}") from None
             raise
-        self._client = client
-        self._failed.clear()
+        self._client, self._failed = client, False
         UP.set(1)
+
+    async def _check(self, client: Client) -> None:
+        """That it takes writes, and quickly. The best of several tries counts, since this
+        process may be the slow one."""
+        await self._check_bound(client)
+        probe: list[Command] = [("SET", PROBE, 1, "EX", 1), ("GET", PROBE), ("EXPIRE", PROBE, 0)]
+        for _ in range(PROBE_TRIES):
+            began = time.monotonic()
+            await self._pipeline(client, probe)
+            if time.monotonic() - began < self._slow_s:
+                return
+        raise TimeoutError(f"its smallest call takes over {self._slow_s:g} seconds")
 
     async def _disconnect(self) -> None:
         client, self._client = self._client, None
@@ -128,7 +185,7 @@ class RedisConnection:
             with suppress(*FAULT_TYPES):
                 await asyncio.wait_for(client.aclose(), self._settings.redis_timeout)
 
-    async def _check_bound(self, client: Redis | RedisCluster) -> None:
+    async def _check_bound(self, client: Client) -> None:
         # INFO, not CONFIG GET, which managed services disable.
         async with asyncio.timeout(self._settings.redis_timeout):
             if isinstance(client, RedisCluster):
@@ -139,18 +196,23 @@ class RedisConnection:
             else:
                 nodes = [await client.info("memory")]
         for node in nodes:
-            if not node.get("maxmemory"):
+            if node.get("maxmemory") == 0:
                 raise StartupError(
                     "Redis has no memory limit; set maxmemory (for example to 1gb) "
                     "and maxmemory-policy to allkeys-lru"
                 )
             if node.get("maxmemory_policy") == "noeviction":
                 raise StartupError("Redis never evicts; set maxmemory-policy to allkeys-lru")
-        self.maxmemory = min(int(node["maxmemory"]) for node in nodes)
+        smallest = min(int(node.get("maxmemory", HIDDEN_MAXMEMORY)) for node in nodes)
+        if smallest == HIDDEN_MAXMEMORY != self.maxmemory:
+            log.warning("Redis hides its maxmemory; make sure that it has a limit, and evicts")
+        self.maxmemory = smallest
 
-    def _url(self) -> str:
+    async def _url(self) -> str:
         assert self._settings.redis_url is not None
         url = self._settings.redis_url.get_secret_value()
+        if url.startswith(sentinel.SCHEMES):
+            url = await sentinel.primary_url(url, self._settings.redis_timeout)
         try:
             parse_url(url)
         except ValueError:

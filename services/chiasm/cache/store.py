@@ -90,7 +90,7 @@ class CacheStore:
             # One call at a time, so that a large unit leaves connections for the others.
             for first in range(0, len(parts), PARTS_PER_CALL):
                 call = parts[first : first + PARTS_PER_CALL]
-                replies = await self._redis.run([self._read(name) for name, _ in call])
+                replies = await self._redis.read([name for name, _ in call], self._ttl_s)
                 for (_, start), part in zip(call, replies, strict=True):
                     size = min(PART_BYTES, spec.num_bytes - start)
                     if not isinstance(part, bytes) or len(part) != size:
@@ -128,7 +128,7 @@ class CacheStore:
 
     async def get_sources(self, keys: Sequence[bytes]) -> dict[bytes, SourceEntry]:
         try:
-            values = await self._redis.run([self._read(_source_name(key)) for key in keys])
+            values = await self._redis.read(list(map(_source_name, keys)), self._ttl_s)
         except CacheDown:
             return {}
         found = {}
@@ -146,15 +146,12 @@ class CacheStore:
         return found
 
     async def _checksums(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
-        headers = await self._redis.run([self._read(_unit_name(key)) for key in keys])
+        headers = await self._redis.read(list(map(_unit_name, keys)), self._ttl_s)
         return {
             key: header
             for key, header in zip(keys, headers, strict=True)
             if isinstance(header, bytes) and len(header) == CHECKSUM_BYTES
         }
-
-    def _read(self, name: str) -> Command:
-        return ("GETEX", name, "EX", self._ttl_s)
 
 
 def _checksum(key: bytes, embedding: Embedding) -> bytes:

@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import typer
@@ -23,6 +24,7 @@ HEADINGS = {
     "DecoderOptions": "Decoders",
     "CacheSettings": "Embedding cache",
 }
+GUARDS = ("api_key", "tenants", "ssl_certfile", "peer_tls_dir")
 ENGINE_NOTE = (
     "Any flag of vLLM's engine may be given as it is, such as --max-num-seqs 64. "
     "--config reads flags from a YAML file."
@@ -96,9 +98,10 @@ def _heading(kind: type[Settings], name: str) -> str:
 def _build(kind: type[Settings], flags: dict[str, Any]) -> Settings:
     """A flag wins over its variable, and the variable over the default."""
     # An unset shell variable or an empty Secret must not open the server to everyone.
-    keys = flags.get("api_key", os.environ.get(variable("api_key")))
-    if "api_key" in kind.model_fields and keys is not None and not "".join(keys).strip(" ,\n"):
-        raise StartupError("--api-key (CHIASM_API_KEY) is set, but empty")
+    for name in kind.model_fields.keys() & GUARDS:
+        value = flags.get(name, os.environ.get(variable(name)))
+        if value is not None and not "".join(value).strip(" ,\n"):
+            raise StartupError(f"{flag(name)} ({variable(name)}) is set, but empty")
     try:
         return kind(**flags)
     except ValidationError as error:
@@ -129,5 +132,5 @@ def _metavar(field: FieldInfo) -> str:
     kinds = [field.annotation, *get_args(field.annotation)]
     if choices := [c for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)]:
         return "|".join(choices)
-    names = {ByteSize: "SIZE", int: "N", float: "NUMBER"}
+    names = {ByteSize: "SIZE", int: "N", float: "NUMBER", Path: "PATH"}
     return next((names[kind] for kind in names if kind in kinds), "TEXT")

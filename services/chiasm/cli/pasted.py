@@ -40,6 +40,7 @@ def translate(words: Sequence[str], kind: type[Settings]) -> list[str]:
             rest.append(flag)
     result += [f"--{name}={json.dumps(value)}" for name, value in objects.items()]
     if "engine-args" not in own:  # the command itself says what it does not know
+        rest = [flag for flag in rest if flag.name != "enable-ssl-refresh"]  # it is always so
         return result + [word for flag in rest for word in flag.words]
     if for_engine := [word for flag in without_unneeded(rest) for word in flag.words]:
         given = [flag.values[0] for flag in flags if flag.name == "engine-args" and flag.values]

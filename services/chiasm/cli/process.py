@@ -3,7 +3,6 @@
 import logging
 import os
 import signal
-import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import NoReturn, TypeVar
@@ -24,6 +23,7 @@ def run_service(
     import psutil
     import uvloop
 
+    from chiasm.telemetry.log_writer import log_writer
     from chiasm.telemetry.logs import configure_logs
     from chiasm.telemetry.metrics import configure_metrics
     from chiasm.telemetry.traces import configure_traces, flush_traces
@@ -38,7 +38,7 @@ def run_service(
         uvloop.new_event_loop().run_until_complete(run(settings))
         status = 0
     except StartupError as error:
-        print(f"chiasm: {error}", file=sys.stderr)
+        print(f"chiasm: {error}", file=log_writer())
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
     except Exception:
@@ -48,5 +48,5 @@ def run_service(
         with suppress(psutil.NoSuchProcess):
             child.kill()
     flush_traces()
-    sys.stderr.flush()
+    log_writer().drain()
     os._exit(status)

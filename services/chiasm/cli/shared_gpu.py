@@ -40,6 +40,7 @@ async def run(settings: DecoderCommandSettings) -> None:
 
     serve_metrics(settings.host, settings.metrics_port)
     stop = stop_signal()
-    encoding = RpcServer("encoder", encoder.CONTRACT, settings, settings.encoder_port)
+    unprobed = settings.model_copy(update={"probe_port": None})  # that port is the decoder's
+    encoding = RpcServer("encoder", encoder.CONTRACT, unprobed, settings.encoder_port)
     decoding = RpcServer("decoder", decoder.CONTRACT, settings, settings.port)
     await gather([encoding.run(load_encoder(), stop), decoding.run(load_decoder(), stop)])

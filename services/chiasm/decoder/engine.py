@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from importlib import import_module
 from typing import Any
 
+import psutil
 import torch
 from vllm import AsyncEngineArgs, ModelRegistry, SamplingParams
 from vllm.exceptions import VLLMClientError
@@ -22,7 +23,7 @@ from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from chiasm.concurrency import off_loop
+from chiasm.concurrency import first_of, off_loop
 from chiasm.decoder.engine_args import AS_A_SERVER
 from chiasm.decoder.plugin import MODULES
 from chiasm.decoder.spans import span_grid, span_name
@@ -30,11 +31,13 @@ from chiasm.decoder.vllm_connector import HandoverSettings
 from chiasm.errors import InvalidRequest, RequestError, StartupError, Unavailable
 from chiasm.grammars.lark import refusal
 from chiasm.models.adapters import Adapter
+from chiasm.stalls import unless_stalled
 from chiasm.units import Embedding
 from chiasm.v1 import decoder_pb2 as pb
 
 # Not "prompt_embeds": vLLM leaves those items out when it asks a model for its positions.
 MODALITY = "image"
+ASK_INTERVAL_S = 1
 SEED_RANGE = 2**63
 # vLLM merges the outputs that a slow reader has not taken; this keeps each message small.
 MAX_TOKENS_PER_MESSAGE = 512
@@ -61,6 +64,7 @@ class Engine:
         except (ValueError, RuntimeError, VLLMClientError) as error:
             reason = " ".join(str(error).split())[:500]
             raise StartupError(f"vLLM did not start: {reason}") from None
+        self._processes = psutil.Process().children(recursive=True)
         # Grammars have been checked, and vLLM would check each again on the loop.
         self._llm.input_processor.structured_outputs_config = None
         config = self._llm.vllm_config
@@ -98,13 +102,17 @@ class Engine:
         choice: int,
         adapter: str = "",
         lark: str = "",
+        place: int = 0,
     ) -> AsyncGenerator[pb.Tokens, None]:
         """The engine claims the prompt's units under `call_id`, as it reaches them. `lark` is the
-        translation of the sampling's structural tag, if it has one."""
+        translation of the sampling's structural tag, if it has one. Waiting requests with a lower
+        `place` begin first."""
         try:
             params, request_id = _sampling_params(sampling, choice, lark), f"{call_id}-{choice}"
             lora = self._adapters[adapter] if adapter else None
-            outputs = self._llm.generate(prompt, params, request_id, lora_request=lora)
+            outputs = self._llm.generate(
+                prompt, params, request_id, lora_request=lora, priority=place
+            )
             async with aclosing(outputs):
                 async for output in outputs:
                     if lark and output.outputs[0].finish_reason == "error":
@@ -116,11 +124,28 @@ class Engine:
         except EngineDeadError:
             raise Unavailable("The decoder's engine has died.") from None
 
-    async def watch(self) -> None:
-        """Raises when the engine dies."""
+    async def watch(self, stall_timeout_s: float = 30) -> None:
+        """Raises when the engine dies or hangs. It answers a question between any two steps."""
+        on_gpu = self._llm.vllm_config.device_config.device_type != "cpu"
+        limits = (self._processes, stall_timeout_s, on_gpu)
+        try:
+            while not self._llm.errored:
+                await first_of(self._until_dead(), self._ask_in_time(*limits))
+        except StartupError:
+            for process in self._processes:  # so that its requests fail, and move, at once
+                with suppress(psutil.Error):
+                    process.kill()
+            raise
+        raise StartupError("the vLLM engine has died")
+
+    async def _until_dead(self) -> None:
         while not self._llm.errored:  # noqa: ASYNC110 - vLLM has no event for it
             await asyncio.sleep(0.25)
-        raise StartupError("the vLLM engine has died")
+
+    async def _ask_in_time(self, *limits: Any) -> None:
+        await asyncio.sleep(ASK_INTERVAL_S)
+        with suppress(EngineDeadError):
+            await unless_stalled(self._llm.is_sleeping(), "the vLLM engine", *limits)
 
     def close(self) -> None:
         self._llm.shutdown()

@@ -2,6 +2,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -56,7 +57,9 @@ async def load(options: DecoderOptions) -> AsyncIterator[Service]:
             description.adapters.extend(adapter.name for adapter in adapters)
             service = DecoderService(family, description, engine, handover, options)
             async with serve_schedulers(folder, handover.serve_claim):
-                yield Service(description, service.handle, engine.watch)
+                yield Service(
+                    description, service.handle, partial(engine.watch, options.stall_timeout)
+                )
 
 
 @asynccontextmanager

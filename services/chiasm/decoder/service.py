@@ -15,12 +15,14 @@ from chiasm.decoder.spans import PromptUnit, checked_units
 from chiasm.errors import InvalidRequest, TooLarge
 from chiasm.grammars.translator import Translator
 from chiasm.models.family import Family
+from chiasm.tenancy import FairOrder
 from chiasm.v1 import decoder_pb2 as pb
 from chiasm.v1.peer_pb2 import DescribeResponse
 
 # A call without `on_demand` keeps all of its units staged, beside the engine's window. Each of its
 # bytes counts this many times, so that such calls add at most a third to the budget.
 UP_FRONT_COST = 3
+CHOICE_COST = 256  # in the engine's queue, a choice counts as this many tokens of a prompt
 SUBMIT_INTERVAL_S = 0.001  # between a call's choices
 MAX_NAMED, MAX_NAME_CHARS = 256, 256  # of the keywords that are not enforced
 
@@ -40,6 +42,7 @@ class DecoderService:
         self._handover = handover
         self._options = options
         self._translator = Translator()
+        self._order = FairOrder()
         self._sequences = Budget(options.max_sequences, "max-sequences")
         self._prefill_tokens = Budget(options.max_prefill_tokens, "max-prefill-tokens")
         self._up_front_bytes = Budget(options.max_embedding_bytes, "max-embedding-bytes")
@@ -52,6 +55,7 @@ class DecoderService:
         if start.adapter and start.adapter not in self._description.adapters:
             raise InvalidRequest(f"This decoder has no adapter {start.adapter[:100]!r}.", "model")
         num_choices = max(1, start.num_choices)
+        self._prefill_tokens.check(len(start.token_ids))
         async with AsyncExitStack() as held:
             held.enter_context(self._sequences.take(num_choices))
             prefill = held.enter_context(self._prefill_tokens.take(len(start.token_ids)))
@@ -91,6 +95,7 @@ class DecoderService:
         lark: str,
     ) -> None:
         prompt = await self._engine.prompt(start)
+        place = self._order.place(len(start.token_ids) + CHOICE_COST * max(1, start.num_choices))
         prefilled, one_at_a_time = asyncio.Event(), asyncio.Lock()
 
         async def generate(choice: int) -> None:
@@ -100,13 +105,14 @@ class DecoderService:
                 async with one_at_a_time:  # submitting a long prompt takes the loop milliseconds
                     await asyncio.sleep(SUBMIT_INTERVAL_S)
             outputs = self._engine.generate(
-                prompt, start.sampling, call_id, choice, start.adapter, lark
+                prompt, start.sampling, call_id, choice, start.adapter, lark, round(place)
             )
             async with aclosing(outputs):
                 async for tokens in outputs:
                     if not prefilled.is_set():
                         prefilled.set()
                         prefill.release()
+                        self._order.note_begun(place)
                     if choice in caller.stopped_choices:
                         return
                     await stream.write(pb.GenerateResponse(tokens=tokens))

@@ -36,7 +36,7 @@ UNNEEDED_SWITCHES = _table(
         "enable-auto-tool-choice": _TOOLS,
         "skip-mm-profiling mm-device-do-normalize": _OWN_ENCODERS,
         "enable-prompt-tokens-details enable-request-id-headers interleave-mm-strings "
-        "trust-request-mm-kwargs": "it is always so",
+        "trust-request-mm-kwargs enable-ssl-refresh": "it is always so",
         "disable-log-requests disable-uvicorn-access-log disable-fastapi-docs "
         "use-tqdm-on-load": "there is no such output",
     }
@@ -49,7 +49,7 @@ UNNEEDED_OPTIONS = _table(
         "mm-processor-cache-gb mm-processor-cache-type mm-shm-cache-max-object-size-mb "
         "mm-hasher-algorithm": "embeddings are cached in Redis",
         "api-server-count": "gateways are scaled on their own",
-        "uvicorn-log-level max-log-len disable-access-log-for-endpoints": "there is no access log",
+        "uvicorn-log-level max-log-len disable-access-log-for-endpoints": "a request logs a line",
         "code-revision": "no code from a checkpoint is run",
     }
 )
@@ -84,8 +84,8 @@ REFUSED = _table(
         "allowed-local-media-path": "send files as data URLs",
         "download-dir": "set HF_HUB_CACHE",
         "hf-token": "set HF_TOKEN",
-        "ssl-keyfile ssl-certfile ssl-ca-certs ssl-cert-reqs ssl-ciphers enable-ssl-refresh uds "
-        "root-path middleware": "put a proxy in front of the gateway for that",
+        "ssl-keyfile ssl-certfile ssl-ca-certs ssl-cert-reqs ssl-ciphers": "the gateway takes it",
+        "uds root-path middleware": "put a proxy in front of the gateway for that",
         "headless": "run `chiasm decoder` with --node-rank on the other nodes",
         "chat-template-content-format": "templates are always given lists of parts",
         "reasoning-parser-plugin tool-parser-plugin reasoning-config": "the gateway reads answers",

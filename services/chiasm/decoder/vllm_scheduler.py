@@ -1,6 +1,8 @@
 """vLLM's scheduler, made to read each prompt only as far as its embeddings have been staged."""
 
 import os
+from bisect import insort
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -77,6 +79,9 @@ class OnDemandScheduler(Scheduler):
     def add_request(self, request: Request) -> None:
         self._idle = False
         super().add_request(request)
+        # vLLM's own priority policy would also change whom it preempts.
+        if isinstance(waiting := self.waiting, deque) and waiting and waiting[-1] is request:
+            insort(waiting, waiting.pop(), key=lambda other: other.priority)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         # Data-parallel engines step together, so there an idle one must not hold the others up.
@@ -190,7 +195,8 @@ class OnDemandScheduler(Scheduler):
                 self._prompt_at(prompt.request, prompt.request.num_computed_tokens)
         # Running prompts come first: they hold the KV blocks that the others may be waiting for.
         prompts = sorted(
-            self._prompts.values(), key=lambda p: (not p.is_running, p.request.arrival_time)
+            self._prompts.values(),
+            key=lambda p: (not p.is_running, p.request.priority, p.request.arrival_time),
         )
         self._num_running_prompts = sum(prompt.is_running for prompt in prompts)
         places = [(prompt, prompt.position) for prompt in prompts]

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 
@@ -11,6 +11,7 @@ from chiasm.concurrency import gather
 from chiasm.encoder import metrics
 from chiasm.encoder.model import Pending, Unit
 from chiasm.errors import RequestError
+from chiasm.tenancy import owner
 from chiasm.units import Embedding
 
 
@@ -22,8 +23,17 @@ class _Waiting:
     since: float = field(default_factory=time.perf_counter)
 
 
+@dataclass
+class _Line:
+    """One tenant's waiting units."""
+
+    weight: float
+    served: float  # patches for its weight; it starts level with the tenant that was served last
+    queues: dict[str, deque[_Waiting]] = field(default_factory=dict)  # the first request is next
+
+
 class Batcher:
-    """Fills each batch from the waiting requests in turn, so a large one cannot starve a small.
+    """Fills each batch from the tenants by their weights, and from a tenant's requests in turn.
 
     It never waits for a batch to fill: units gather while the previous batch runs. The service's
     byte budget bounds the queue.
@@ -35,18 +45,24 @@ class Batcher:
         executor: Executor,
         patch_size: int,
         max_patches: int,
+        guard: Callable[[Awaitable[None]], Awaitable[None]] = lambda batch: batch,
     ) -> None:
+        """`guard` waits for a batch, and raises if it hangs."""
         self._start = start
         self._executor = executor
         self._patch_size = patch_size
         self._max_patches = max_patches
-        self._queues: dict[str, deque[_Waiting]] = {}  # by request; the first has the next turn
+        self._guard = guard
+        self._lines: dict[str, _Line] = {}
+        self._served = 0.0
         self._arrived = asyncio.Event()
 
     async def encode(self, request_id: str, unit: Unit) -> Embedding:
         future = asyncio.get_running_loop().create_future()
         waiting = _Waiting(unit, unit.shape.num_patches(self._patch_size), future)
-        queue = self._queues.setdefault(request_id, deque())
+        tenant = owner.get()
+        line = self._lines.setdefault(tenant.name, _Line(tenant.weight, self._served))
+        queue = line.queues.setdefault(request_id, deque())
         queue.append(waiting)
         self._arrived.set()
         metrics.BACKLOG.inc(waiting.num_patches)
@@ -57,7 +73,9 @@ class Batcher:
             if waiting in queue:  # cancelled before its turn
                 queue.remove(waiting)
                 if not queue:
-                    del self._queues[request_id]
+                    del line.queues[request_id]
+                if not line.queues:
+                    del self._lines[tenant.name]
         if isinstance(result, RequestError):
             raise result
         return result
@@ -71,22 +89,27 @@ class Batcher:
         while True:
             await self._arrived.wait()
             if batch := self._next_batch():
-                await self._run_batch(batch)
+                await self._guard(self._run_batch(batch))
             else:
                 self._arrived.clear()
 
     def _next_batch(self) -> list[_Waiting]:
         batch: list[_Waiting] = []
         room = self._max_patches
-        while self._queues:
-            request_id, queue = next(iter(self._queues.items()))
+        while self._lines:
+            name, line = min(reversed(self._lines.items()), key=lambda item: item[1].served)
+            request_id, queue = next(iter(line.queues.items()))
             if batch and queue[0].num_patches > room:
                 break
             batch.append(queue.popleft())
             room -= batch[-1].num_patches
-            del self._queues[request_id]
+            self._served = line.served
+            line.served += batch[-1].num_patches / line.weight
+            del line.queues[request_id]
             if queue:
-                self._queues[request_id] = queue
+                line.queues[request_id] = queue
+            if not line.queues:
+                del self._lines[name]
         return batch
 
     async def _run_batch(self, batch: list[_Waiting]) -> None:

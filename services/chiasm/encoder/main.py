@@ -4,6 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import partial
 
+import psutil
+
 from chiasm.cache.connection import RedisConnection
 from chiasm.cache.store import CacheStore
 from chiasm.encoder.batcher import Batcher
@@ -15,6 +17,7 @@ from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.family import Family
 from chiasm.models.registry import load_family
 from chiasm.rpc.server import RpcServer, Service
+from chiasm.stalls import unless_stalled
 from chiasm.telemetry.metrics import serve_metrics
 from chiasm.v1 import encoder_pb2
 from chiasm.v1.peer_pb2 import DescribeResponse
@@ -46,7 +49,14 @@ async def load(options: EncoderOptions) -> AsyncIterator[Service]:
             largest = family.media.plan_image(LARGE_PHOTO).layout.units[0]
             count = max(1, max_patches // largest.num_patches(family.vision.patch_size))
             await asyncio.wrap_future(tower_thread.submit(model.warm_up, largest, count))
-        batcher = Batcher(model.start, tower_thread, family.vision.patch_size, max_patches)
+        limits = ([psutil.Process()], options.stall_timeout, model.on_gpu)
+        batcher = Batcher(
+            model.start,
+            tower_thread,
+            family.vision.patch_size,
+            max_patches,
+            guard=lambda batch: unless_stalled(batch, "the tower", *limits),
+        )
         service = EncoderService(family, description, batcher, CacheStore(redis, options))
         yield Service(
             description, service.handle, partial(batcher.run, GPU_DEPTH if model.on_gpu else 1)

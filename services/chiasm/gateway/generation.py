@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from chiasm.concurrency import Backlog, Tasks
-from chiasm.errors import RequestError, Unavailable
+from chiasm.errors import Overloaded, RequestError, Unavailable
 from chiasm.gateway import metrics
 from chiasm.gateway.events import Delta, Event, Finished, Started
 from chiasm.gateway.job import Job, Output, Result, Visit
@@ -24,12 +24,20 @@ Stream: TypeAlias = ClientStream[pb.GenerateRequest, pb.GenerateResponse]
 # Takes the result so far, and what has just been added to it.
 Listener: TypeAlias = Callable[[Result, Output], Awaitable[None]]
 
+# A quarter of the memory that each takes while the reply is built, as with a body's bytes.
+TOKEN_BYTES, SCORE_BYTES = 16, 256
+CHARGE_STEP_BYTES = 64 * 1024
+
 
 class StreamInterrupted(RequestError):
     """A decoder was lost after the client saw part of its answer, so no other can take over."""
 
     http_status = 503
     default_code = "stream_interrupted"
+
+
+class NoRoomForReply(Overloaded):
+    """Unlike other refusals, this may come after part of the answer."""
 
 
 @dataclass
@@ -44,6 +52,8 @@ class Generation:
     streamed: bool
     _began: float = field(default_factory=time.perf_counter)
     _started: bool = False
+    _num_charged_bytes: int = 0
+    _id: object = field(default_factory=object)
 
     async def events(self, decoders: Pool, peers: Sequence[Peer]) -> AsyncGenerator[Event, None]:
         """From the first of the peers that is neither overloaded nor lost."""
@@ -66,21 +76,28 @@ class Generation:
         heard_at: dict[int, float] = {}  # by choice
         method = peer.stub(DecoderServiceStub).Generate
         writes_later = bool(self.tokens.spans) or len(indices) > 1
+        num_kept_bytes, waited_s = 0, 0.0
         stream: Stream
-        with open_stream("decoder", method, caller_closes=writes_later) as stream:
+        with open_stream(
+            "decoder", method, caller_closes=writes_later, among=peer.streams
+        ) as stream:
             async with Tasks(stream.fail) as tasks:
                 # Every write is a task, so that a refusal is read even while one is held up.
                 tasks.start(stream.write(pb.GenerateRequest(start=self._start())))
                 supplier = _Supplier(stream, self.media, tasks)
                 while readers:
+                    asked = time.perf_counter()
                     reply = await stream.read()
                     if not reply.HasField("tokens"):
                         self.visit.unenforced = reply.unenforced.keywords or self.visit.unenforced
                         supplier.answer(reply)
                         continue
                     tokens, now = reply.tokens, time.perf_counter()
-                    if not heard_at:
-                        result.num_cached_tokens = tokens.num_cached_tokens
+                    if heard_at:
+                        waited_s += now - asked
+                    else:
+                        result.num_cached_tokens, first_at = tokens.num_cached_tokens, now
+                        self.visit.results[self._id] = result
                     if not self._started:
                         self._note_first_token()
                         yield Started(result.prompt_token_ids, result.num_cached_tokens)
@@ -94,9 +111,13 @@ class Generation:
                         del readers[index]
                         if readers and not tokens.finish_reason:  # a stop string has ended it
                             tasks.start(stream.write(pb.GenerateRequest(stop_choice=index)))
-                    result.choices[index].extend(self._to_keep(output))
+                    result.choices[index].extend(kept := self._to_keep(output))
+                    self._charge(num_kept_bytes := num_kept_bytes + _num_bytes(kept))
                     if self.streamed:
                         yield Delta(output, result)
+        num_steps = max(len(choice.token_ids) for choice in result.choices) - 1
+        if num_steps > 0 and waited_s > (now - first_at) / 2:  # or the client set the pace
+            peer.pace.record(num_steps, waited_s)
         metrics.TOKENS.labels("prompt").inc(len(result.prompt_token_ids))
         metrics.TOKENS.labels("cached").inc(result.num_cached_tokens)
         metrics.TOKENS.labels("completion").inc(result.num_completion_tokens)
@@ -135,9 +156,23 @@ class Generation:
         kind = "media" if self.tokens.spans else "text"
         metrics.FIRST_TOKEN_SECONDS.labels(kind).observe(time.perf_counter() - self.visit.arrived)
 
+    def _charge(self, num_bytes: int) -> None:
+        """What is gathered for the reply counts against the gateway's budget, in steps."""
+        if num_bytes - self._num_charged_bytes > CHARGE_STEP_BYTES:
+            try:
+                self.visit.held_bytes.grow(num_bytes - self._num_charged_bytes)
+            except Overloaded as refusal:
+                raise NoRoomForReply(refusal.message) from None
+            self._num_charged_bytes = num_bytes
+
     def _to_keep(self, output: Output) -> Output:
         """Log-probabilities that a stream has passed on are too large to keep as well."""
         return replace(output, logprobs=[]) if self.streamed and output.logprobs else output
+
+
+def _num_bytes(output: Output) -> int:
+    num_scores = sum(len(token.alternatives) + 1 for token in output.logprobs)
+    return TOKEN_BYTES * len(output.token_ids) + SCORE_BYTES * num_scores
 
 
 class _Supplier:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from chiasm.budget import Hold
 from chiasm.gateway import metrics
 from chiasm.gateway.sampling import SamplingParams
+from chiasm.gateway.tenants import Tenant
 from chiasm.models.markup import ThoughtFormat, ToolFormat
 
 
@@ -76,6 +77,8 @@ class Visit:
     num_encoded_units: int = 0
     ignored: Sequence[str] = ()  # as in Job
     unenforced: Sequence[str] = ()  # schemas' keywords
+    tenant: Tenant = field(default_factory=Tenant)
+    results: dict[object, "Result"] = field(default_factory=dict)  # so far, for each prompt
 
     def spent(self, stage: str, seconds: float) -> None:
         self.stage_seconds[stage] = self.stage_seconds.get(stage, 0) + seconds

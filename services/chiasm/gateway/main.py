@@ -10,9 +10,11 @@ from chiasm.gateway.model import ServedModel
 from chiasm.gateway.pipeline import Pipeline
 from chiasm.gateway.settings import GatewaySettings
 from chiasm.gateway.web.app import build_app
+from chiasm.gateway.web.connections import Connections
 from chiasm.gateway.web.endpoint import Admission
 from chiasm.machine import listen
 from chiasm.rpc.pool import Pool
+from chiasm.rpc.tls import PeerTls
 from chiasm.v1.peer_pb2 import DescribeResponse
 
 log = logging.getLogger(__name__)
@@ -29,12 +31,14 @@ class _Server(uvicorn.Server):
 
 
 async def run(settings: GatewaySettings) -> None:
-    listener = listen(settings.host, settings.port)
+    listeners = [listen(settings.host, p) for p in (settings.port, settings.probe_port) if p]
+    connections, tls = Connections(settings), PeerTls.of(settings)
     model = ServedModel.load(settings)
     stop = stop_signal()
     preprocessors = Pool(
         settings.preprocessor_peers,
         DescribeResponse(role="preprocessor", config_id=model.config_id, on_demand=True),
+        tls=tls,
     )
     decoders = Pool(
         settings.decoder_peers,
@@ -45,11 +49,13 @@ async def run(settings: GatewaySettings) -> None:
             on_demand=True,
         ),
         alike=("fingerprint", "weights_id"),
+        tls=tls,
     )
     admission = Admission(settings)
     app = build_app(Pipeline(model, preprocessors, decoders), admission, settings.merge_metrics)
     config = uvicorn.Config(
         app,
+        http=connections.protocol,  # type: ignore[arg-type]
         log_config=None,
         access_log=False,
         lifespan="off",
@@ -61,7 +67,7 @@ async def run(settings: GatewaySettings) -> None:
     server = _Server(config)
     gc.freeze()  # or each full collection would stall every stream while it walks the libraries
     async with preprocessors.running(), decoders.running(), task_group() as group:
-        group.create_task(server.serve([listener]))
+        group.create_task(server.serve(listeners))
         log.info("gateway listening on %s:%d", settings.host, settings.port)
         await stop.wait()
         await admission.lifecycle.drain(settings.shutdown_timeout)

@@ -23,3 +23,11 @@ INTER_TOKEN_SECONDS = Histogram(
 STAGE_SECONDS = Histogram(
     "chiasm_stage_seconds", "A request's time in each stage.", ["stage"], buckets=SECONDS_BUCKETS
 )
+TENANT_REQUESTS = Counter("chiasm_tenant_requests", "Finished requests.", ["tenant", "status"])
+TENANT_TOKENS = Counter(
+    "chiasm_tenant_tokens", "Tokens, also of requests that ended early.", ["tenant", "kind"]
+)
+TENANT_UNITS = Counter("chiasm_tenant_encoded_units", "Units that had to be encoded.", ["tenant"])
+AUTH_FAILURES = Counter("chiasm_auth_failures", "Requests without a valid key.", ["cause"])
+for _cause in ("no_key", "wrong_key"):
+    AUTH_FAILURES.labels(_cause)

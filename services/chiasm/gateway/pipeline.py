@@ -15,7 +15,7 @@ from chiasm.gateway.job import Job, Prompt, Result, Visit
 from chiasm.gateway.media import RequestMedia
 from chiasm.gateway.model import ServedModel
 from chiasm.gateway.prompt.tokens import PromptTokens, check_fit, tokenize
-from chiasm.rpc.pool import Peer, Pool, by_affinity
+from chiasm.rpc.pool import Peer, Pool, by_affinity, slow_last
 from chiasm.units import Layout
 from chiasm.v1.peer_pb2 import DescribeResponse
 
@@ -44,6 +44,7 @@ class Pipeline:
         self, job: Job, visit: Visit, *, streamed: bool = True
     ) -> AsyncGenerator[Event, None]:
         """Closing the generator cancels the job in every service."""
+        job = replace(job, prompt=_salted(job.prompt, visit))
         prompt, decoder = job.prompt, self._longest_context()
         limit = 0 if job.limit_may_overreach else job.sampling.max_tokens or 0
         answer_tokens, visit.ignored = max(1, limit, job.sampling.min_tokens), job.ignored
@@ -77,7 +78,7 @@ class Pipeline:
 
     async def token_ids(self, prompt: Prompt, visit: Visit) -> list[int]:
         """The prompt's tokens, from files' headers alone: nothing is decoded or encoded."""
-        decoder = self._longest_context()
+        prompt, decoder = _salted(prompt, visit), self._longest_context()
         async with RequestMedia(self._preprocessors, prompt, decoder, visit) as media:
             layouts = await media.plan()
         return (await self._tokenize(prompt, layouts, decoder.max_model_len)).token_ids
@@ -117,7 +118,7 @@ class Pipeline:
 
     def _rank_decoders(self, prompt: Prompt, media: RequestMedia, num_tokens: int) -> list[Peer]:
         """Those with room for the tokens. First the one that holds the conversation's prefix,
-        unless it is far the busiest."""
+        unless it is far the busiest or the slowest."""
         peers = [p for p in self._decoders.ready() if p.description.max_model_len >= num_tokens]
         if len(peers) < 2:
             return peers
@@ -125,4 +126,9 @@ class Pipeline:
         key = digest(prompt.cache_salt, prompt.opening, first_item)
         average = sum(peer.num_calls for peer in peers) / len(peers)
         limit = average * AFFINITY_LOAD_FACTOR + AFFINITY_SLACK_CALLS
-        return sorted(by_affinity(peers, key), key=lambda peer: peer.num_calls > limit)
+        return slow_last(sorted(by_affinity(peers, key), key=lambda peer: peer.num_calls > limit))
+
+
+def _salted(prompt: Prompt, visit: Visit) -> Prompt:
+    """Every cache's keys hold the salt, so this is what keeps tenants' entries apart."""
+    return replace(prompt, cache_salt=visit.tenant.salt(prompt.cache_salt))

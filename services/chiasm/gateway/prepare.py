@@ -4,7 +4,7 @@ import random
 from collections.abc import AsyncGenerator, Sequence
 from typing import TypeAlias
 
-from chiasm.concurrency import gather, off_loop
+from chiasm.concurrency import gather
 from chiasm.gateway.job import Media
 from chiasm.rpc.pool import Pool
 from chiasm.rpc.streams import CHUNK_BYTES, ClientStream, open_stream
@@ -29,10 +29,8 @@ async def prepare(
 
     `items` are added to `start`, each with the source key that it must still have, if any.
     """
-    urls = await off_loop(
-        sum(len(media.url) for media, _ in items),
-        lambda: [media.url.encode() for media, _ in items],
-    )
+    # ASCII is as long in bytes, so it is encoded piece by piece as it is sent.
+    urls = [media.url if media.url.isascii() else media.url.encode() for media, _ in items]
     for (media, source_key), url in zip(items, urls, strict=True):
         start.items.add(
             kind=KINDS[media.kind],
@@ -49,7 +47,10 @@ async def prepare(
         with (
             attempt as peer,
             open_stream(
-                pool.role, peer.stub(PreprocessorServiceStub).Prepare, caller_closes=True
+                pool.role,
+                peer.stub(PreprocessorServiceStub).Prepare,
+                caller_closes=True,
+                among=peer.streams,
             ) as stream,
         ):
             # Reading meanwhile, so that a refusal ends the upload.
@@ -62,13 +63,14 @@ async def prepare(
             return
 
 
-async def _upload(stream: Stream, start: pb.PrepareStart, urls: Sequence[bytes]) -> None:
+async def _upload(stream: Stream, start: pb.PrepareStart, urls: Sequence[str | bytes]) -> None:
     """Small URLs share a message, since each message costs a turn of both event loops."""
     await stream.write(pb.PrepareRequest(start=start))
     pending = b""
     for url in urls:
         for begin in range(0, len(url), CHUNK_BYTES):
-            pending += url[begin : begin + CHUNK_BYTES]
+            piece = url[begin : begin + CHUNK_BYTES]
+            pending += piece.encode() if isinstance(piece, str) else piece
             if len(pending) >= CHUNK_BYTES:
                 await stream.write(pb.PrepareRequest(url_chunk=pending))
                 pending = b""

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 from pydantic import ByteSize, Field
 
 from chiasm.settings import GIB, MIB, PEER_FORMS, Bytes, CommaList, JsonObject, NamingSettings, Port
@@ -8,6 +10,21 @@ class GatewayOptions(NamingSettings):
     api_key: CommaList = Field(
         [], repr=False, description="Keys that clients may present. By default, none is needed."
     )
+    tenants: Path | None = Field(
+        None, description="A YAML or JSON file of tenants and their keys, read again on a change."
+    )
+    ssl_certfile: Path | None = Field(
+        None, description="Serve HTTPS with this certificate, which is read again on a change."
+    )
+    ssl_keyfile: Path | None = Field(None, description="Its key, if that is a file of its own.")
+    ssl_ca_certs: Path | None = Field(None, description="The authorities of clients' certificates.")
+    ssl_cert_reqs: int = Field(
+        0,
+        ge=0,
+        le=2,
+        description="A client's certificate is ignored (0), optional (1) or needed (2).",
+    )
+    ssl_ciphers: str | None = Field(None, description="OpenSSL's list of ciphers, for TLS 1.2.")
     allowed_origins: CommaList = Field(
         [], description="Origins, or *, whose web pages may call the API (CORS)."
     )
@@ -38,12 +55,19 @@ class GatewayOptions(NamingSettings):
     max_requests: int = Field(
         1024, gt=0, description="Requests that a gateway serves at once before it refuses more."
     )
+    max_connections: int | None = Field(
+        None,
+        gt=0,
+        description="Open connections; the longest idle makes room for a new one. "
+        "By default 1024 more than twice --max-requests.",
+    )
     max_held_bytes: Bytes = Field(
         ByteSize(2 * GIB),
-        description="Bodies and inline embeddings that a gateway holds before it refuses more.",
+        description="Bodies, replies and inline embeddings that a gateway holds before it refuses "
+        "more.",
     )
     client_timeout: float = Field(
-        120, gt=0, description="Seconds that a client gets to send its body, or to take an event."
+        120, gt=0, description="Seconds that a client gets for its headers, its body or an event."
     )
     sse_keep_alive_interval: float = Field(
         15, ge=0, description="Seconds of silence after which a stream gets a comment; 0 for never."

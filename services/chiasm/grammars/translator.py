@@ -10,10 +10,12 @@ from typing import TypeAlias
 
 from cachetools import LRUCache
 
+from chiasm.budget import Budget, Hold
 from chiasm.cache.keys import digest
 from chiasm.errors import InvalidRequest, Unavailable
 from chiasm.grammars import worker
 from chiasm.grammars.lark import Grammar, refusal
+from chiasm.tenancy import owner
 
 Outcome: TypeAlias = Grammar | InvalidRequest | None
 
@@ -31,18 +33,18 @@ class Translator:
     def __init__(self) -> None:
         self._known: LRUCache[bytes, Outcome] = LRUCache(CACHE_BYTES, _size)
         self._running: dict[bytes, asyncio.Task[Outcome]] = {}
-        self._turns = asyncio.Semaphore(NUM_WORKERS)
+        self._turns = Budget(NUM_WORKERS)
         self._idle: list[Process] = []
 
     async def translate(self, tag: str) -> Grammar | None:
         """None for a tag that only xgrammar can read. Raises InvalidRequest."""
-        key = digest(tag)
+        key = digest(owner.get().name, tag)  # or a quick answer would show what others send
         if key not in self._known and key not in self._running:
-            await self._turns.acquire()  # a caller that leaves before its turn leaves no work
+            turn = await self._turns.wait_for(1)  # a caller that leaves before it leaves no work
             if key in self._known or key in self._running:
-                self._turns.release()
+                turn.release()
             else:
-                self._running[key] = asyncio.create_task(self._run(key, tag))
+                self._running[key] = asyncio.create_task(self._run(key, tag, turn))
         running = self._running.get(key)
         outcome = await asyncio.shield(running) if running else self._known[key]
         if isinstance(outcome, InvalidRequest):
@@ -54,13 +56,13 @@ class Translator:
         while self._idle:
             await _end(self._idle.pop())
 
-    async def _run(self, key: bytes, tag: str) -> Outcome:
+    async def _run(self, key: bytes, tag: str, turn: Hold) -> Outcome:
         try:
             outcome = self._known[key] = await self._ask(tag)
             return outcome
         finally:
             del self._running[key]
-            self._turns.release()
+            turn.release()
 
     async def _ask(self, tag: str) -> Outcome:
         self._idle = [process for process in self._idle if process.returncode is None]

@@ -4,10 +4,12 @@ import json
 import os
 import shutil
 import socket
+import ssl
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
-from http.client import HTTPConnection, HTTPException
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from pathlib import Path
 
 import grpc
@@ -16,6 +18,7 @@ from pydantic import SecretStr
 
 from chiasm.decoder.settings import DecoderOptions
 from chiasm.encoder.settings import EncoderOptions
+from chiasm.errors import StartupError
 from chiasm.gateway.settings import GatewayOptions
 from chiasm.launcher.gpus import place
 from chiasm.launcher.processes import Child
@@ -58,11 +61,15 @@ def private_redis(program: str, folder: Path, maxmemory: int) -> tuple[Child, st
     }
     command = [program, *(word for k, v in options.items() for word in (f"--{k}", str(v)))]
 
-    def is_ready() -> bool:
-        with socket.socket(socket.AF_UNIX) as probe:
-            return probe.connect_ex(str(path)) == 0
+    def answers() -> bool:
+        with socket.socket(socket.AF_UNIX) as probe, suppress(OSError):
+            probe.settimeout(PROBE_TIMEOUT_S)
+            probe.connect(str(path))
+            probe.sendall(b"PING\r\n")
+            return probe.recv(16).startswith(b"+PONG")
+        return False
 
-    return Child("redis", command, os.environ, is_ready), f"unix://{path}"
+    return Child("redis", command, os.environ, answers, answers), f"unix://{path}"
 
 
 def services(settings: ServeSettings, gpus: Sequence[str]) -> list[list[Child]]:
@@ -81,10 +88,13 @@ def services(settings: ServeSettings, gpus: Sequence[str]) -> list[list[Child]]:
             port, metrics_port = free_port(), free_port()
             peers.setdefault(role, []).append(f"{LOOPBACK}:{port}")
             merged_metrics.append(f"{role}={LOOPBACK}:{metrics_port}")
+            probe_port = free_port() if settings.peer_tls_dir else None
             own = {"host": LOOPBACK, "port": port, "metrics_port": metrics_port}
+            own["probe_port"] = probe_port
             environment = _environment(settings, options, wiring | own)
             name = f"{role}-{index}" if count > 1 else role
-            children.append(Child(name, _command(role), environment, partial(_serving, port)))
+            probes = (partial(_serving, probe_port or port, of) for of in ("", "liveness"))
+            children.append(Child(name, _command(role), environment, next(probes), next(probes)))
         return children
 
     threads = settings.encoder_threads or max(1, num_cores() // settings.encoders)
@@ -100,9 +110,11 @@ def services(settings: ServeSettings, gpus: Sequence[str]) -> list[list[Child]]:
         "decoder_peers": peers["decoder"],
         "merge_metrics": merged_metrics,
     }
+    if settings.ssl_cert_reqs == ssl.CERT_REQUIRED and not settings.probe_port:
+        raise StartupError("--ssl-cert-reqs 2 needs --probe-port, since probes have no certificate")
     environment = _environment(settings, GatewayOptions, wiring)
-    is_ready = partial(_gateway_ready, reachable_host(settings.host), settings.port)
-    gateway = Child("gateway", _command("gateway"), environment, is_ready)
+    is_ready, is_alive = (partial(_gateway_answers, settings, p) for p in ("/ready", "/health"))
+    gateway = Child("gateway", _command("gateway"), environment, is_ready, is_alive)
     if placement is None:
         return [[*decoders, *encoders, *preprocessors, gateway]]
     for child, own in zip(
@@ -139,24 +151,30 @@ def _text(value: object) -> str:
         return value.get_secret_value()
     if isinstance(value, list):
         return ",".join(value)
-    return value if isinstance(value, str) else json.dumps(value)
+    return str(value) if isinstance(value, str | Path) else json.dumps(value)
 
 
-def _serving(port: int) -> bool:
+def _serving(port: int, service: str) -> bool:
     with grpc.insecure_channel(f"{LOOPBACK}:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
         try:
             reply = health_pb2_grpc.HealthStub(channel).Check(  # type: ignore[attr-defined]
-                health_pb2.HealthCheckRequest(), timeout=PROBE_TIMEOUT_S
+                health_pb2.HealthCheckRequest(service=service), timeout=PROBE_TIMEOUT_S
             )
         except grpc.RpcError:
             return False
     return bool(reply.status == health_pb2.HealthCheckResponse.SERVING)
 
 
-def _gateway_ready(host: str, port: int) -> bool:
+def _gateway_answers(settings: ServeSettings, path: str) -> bool:
+    host, port = reachable_host(settings.host), settings.probe_port or settings.port
     connection = HTTPConnection(host, port, timeout=PROBE_TIMEOUT_S)
+    if settings.ssl_certfile and not settings.probe_port:
+        # It is our own child, its certificate is for a public name, and nothing secret is sent.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        connection = HTTPSConnection(host, port, timeout=PROBE_TIMEOUT_S, context=context)
     try:
-        connection.request("GET", "/ready")
+        connection.request("GET", path)
         return connection.getresponse().status == 200
     except (OSError, HTTPException):
         return False

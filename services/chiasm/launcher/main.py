@@ -7,7 +7,8 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
+from typing import IO, cast
 
 from pydantic import SecretStr
 from rich.console import Console
@@ -15,6 +16,8 @@ from rich.console import Console
 from chiasm.decoder.vllm_flags import REFUSED_STATUS
 from chiasm.errors import StartupError
 from chiasm.gateway.model import ServedModel
+from chiasm.gateway.tenants import Tenants
+from chiasm.gateway.web.https import https_context
 from chiasm.launcher import children
 from chiasm.launcher.gpus import usable_gpus
 from chiasm.launcher.processes import Child, Processes
@@ -24,23 +27,29 @@ from chiasm.models.adapters import load_adapters
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.registry import load_family
 from chiasm.rpc.options import join_address
+from chiasm.rpc.tls import PeerTls
+from chiasm.telemetry.log_writer import log_writer
 
 POLL_INTERVAL_S = 0.25
 RESTART_INTERVAL_S = 5
+PROBE_INTERVAL_S = 4
 EXIT_ALLOWANCE_S = 10  # beyond --shutdown-timeout
 NO_REDIS = (
     "redis-server was not found, so nothing is cached; install it with "
     "`apt install redis-server` or `brew install redis`, or give --redis-url"
 )
 
-console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+console = Console(file=cast(IO[str], log_writer()), markup=False, highlight=False, soft_wrap=True)
 
 
 def serve(settings: ServeSettings) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
-    with suppress(KeyboardInterrupt):
+    with ExitStack() as cleanup, suppress(KeyboardInterrupt):
+        cleanup.callback(log_writer().drain)
         listen(settings.host, settings.port).close()
+        for read_files in (Tenants, https_context, PeerTls.of):  # before the long wait
+            read_files(settings)
         _check_engine_args(settings)
         settings = _download(settings)
         with closing(
@@ -85,7 +94,9 @@ def _run(settings: ServeSettings, processes: Processes) -> None:
     waves = children.services(settings, usable_gpus())
     for wave in waves:
         _start(processes, wave)
-    print(_welcome(settings), flush=True)
+    log_writer().drain()
+    with suppress(OSError):
+        print(_welcome(settings), flush=True)
     with suppress(KeyboardInterrupt):
         _keep_running(processes)
     console.print("Stopping when running requests end. Press Ctrl-C again to stop now.")
@@ -105,13 +116,18 @@ def _start(processes: Processes, starting: Sequence[Child]) -> None:
                 raise StartupError(f"the {child.name} did not start: {_cause(child)}")
             for child in [child for child in waiting if child.is_ready()]:
                 waiting.remove(child)
+                child.num_missed_probes = 0
                 console.print(f"Started {child.name} in {time.monotonic() - child.started:.0f} s")
 
 
 def _keep_running(processes: Processes) -> None:
     stopped: list[Child] = []
+    probed = 0.0
     while True:
         time.sleep(POLL_INTERVAL_S)
+        if time.monotonic() - probed > PROBE_INTERVAL_S:
+            processes.kill_silent()
+            probed = time.monotonic()
         for child in processes.collect_dead():
             console.print(f"The {child.name} stopped ({_cause(child)}); starting it again")
             stopped.append(child)
@@ -133,14 +149,15 @@ def _show_bare(name: str, line: str) -> None:
 
 
 def _welcome(settings: ServeSettings) -> str:
-    url = f"http://{join_address(children.reachable_host(settings.host), settings.port)}"
+    scheme = "https" if settings.ssl_certfile else "http"
+    url = f"{scheme}://{join_address(children.reachable_host(settings.host), settings.port)}"
     request = {
         "model": settings.served_model_name[0],
         "messages": [{"role": "user", "content": "What is the capital of France?"}],
         "max_tokens": 32,
         "temperature": 0,
     }
-    key = '-H "Authorization: Bearer $KEY" ' if settings.api_key else ""
+    key = '-H "Authorization: Bearer $KEY" ' if settings.api_key or settings.tenants else ""
     return (
         f"Chiasm is ready at {url}. Open that for the playground, or try:\n\n"
         f"  curl {url}/v1/chat/completions {key}-H 'Content-Type: application/json' "

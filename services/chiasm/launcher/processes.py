@@ -14,6 +14,7 @@ from pathlib import Path
 
 from chiasm.launcher import reaper
 
+MAX_MISSED_PROBES = 6
 # vLLM's CPU build prints this before its logging can be set, and nothing is wrong.
 NOISE = "Triton is installed, but doesn't include CPU backend."
 
@@ -24,10 +25,12 @@ class Child:
     command: Sequence[str]
     environment: Mapping[str, str]
     is_ready: Callable[[], bool]
+    is_alive: Callable[[], bool] = lambda: True
     process: "subprocess.Popen[str]" = field(init=False)
     started: float = field(init=False)
     reader: threading.Thread = field(init=False)
     complaint: str = ""  # its own one-line reason for giving up
+    num_missed_probes: int | None = None  # in a row; None until it has answered one
 
 
 class Processes:
@@ -55,6 +58,7 @@ class Processes:
         )
         self._tell_reaper(f"+{child.process.pid}")
         child.started, child.complaint = time.monotonic(), ""
+        child.num_missed_probes = None
         child.reader = threading.Thread(target=self._forward, args=(child,), daemon=True)
         child.reader.start()
         self.running.append(child)
@@ -69,6 +73,17 @@ class Processes:
             child.reader.join(timeout=1)
             self.running.remove(child)
         return dead
+
+    def kill_silent(self) -> None:
+        """As Kubernetes does with a liveness probe. `collect_dead` then finds them."""
+        for child in self.running:
+            if child.is_alive():
+                child.num_missed_probes = 0
+            elif child.num_missed_probes is not None:
+                child.num_missed_probes += 1
+                if child.num_missed_probes >= MAX_MISSED_PROBES:
+                    child.complaint = "it had stopped answering"
+                    child.process.kill()
 
     def stop(self, children: Iterable[Child], timeout_s: float) -> None:
         """Asks them to drain, and waits for that long at most."""

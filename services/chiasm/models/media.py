@@ -37,6 +37,7 @@ class Plan:
 
     layout: Layout
     # Takes the upright RGB frames that `frame_indices` names, and yields each unit's pixels.
+    # A clip's frames may begin with those of any of its units.
     cut: Callable[[Iterator[Image]], Iterator[Pixels]]
     frame_indices: tuple[int, ...] = (0,)
 

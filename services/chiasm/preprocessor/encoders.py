@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from chiasm.errors import Overloaded, Unavailable, UpstreamUnavailable
 from chiasm.preprocessor import metrics
 from chiasm.rpc import wire
-from chiasm.rpc.pool import Peer, Pool, by_affinity
+from chiasm.rpc.pool import Peer, Pool, by_affinity, slow_last
 from chiasm.rpc.streams import ClientStream, chunks, open_stream
 from chiasm.units import Embedding, TensorSpec, UnitShape
 from chiasm.v1 import encoder_pb2 as pb
@@ -59,7 +59,7 @@ class Encoders:
         """Returns the embedding if it came inline, and None if it is in the cache."""
         began, gone_since = time.monotonic(), None
         while True:
-            peers = by_affinity(self._matching(order.fingerprint), order.key)
+            peers = slow_last(by_affinity(self._matching(order.fingerprint), order.key))
             try:
                 return await self._pool.call(peers, lambda peer: _encode_on(peer, order))
             except Overloaded:
@@ -100,7 +100,8 @@ def _given_up(error: Unavailable) -> UpstreamUnavailable:
 
 async def _encode_on(peer: Peer, order: Order) -> Embedding | None:
     stream: ClientStream[pb.EncodeRequest, pb.EncodeResponse]
-    with open_stream("encoder", peer.stub(EncoderServiceStub).Encode) as stream:
+    began, num_ahead = time.monotonic(), peer.num_calls
+    with open_stream("encoder", peer.stub(EncoderServiceStub).Encode, among=peer.streams) as stream:
         start = pb.EncodeStart(
             fingerprint=order.fingerprint,
             unit_key=order.key,
@@ -113,6 +114,7 @@ async def _encode_on(peer: Peer, order: Order) -> Embedding | None:
             for chunk in chunks(order.pixels):
                 await stream.write(pb.EncodeRequest(pixel_chunk=chunk))
             reply = await stream.read()
+            peer.pace.record(order.shape.num_bytes * num_ahead, time.monotonic() - began)
         if reply.HasField("stored"):
             return None
 

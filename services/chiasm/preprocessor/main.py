@@ -17,6 +17,7 @@ from chiasm.preprocessor.service import PreprocessorService
 from chiasm.preprocessor.settings import PreprocessorSettings
 from chiasm.rpc.pool import Pool
 from chiasm.rpc.server import RpcServer, Service
+from chiasm.rpc.tls import PeerTls
 from chiasm.telemetry.metrics import serve_metrics
 from chiasm.v1 import preprocessor_pb2
 from chiasm.v1.peer_pb2 import DescribeResponse
@@ -34,7 +35,8 @@ async def run(settings: PreprocessorSettings) -> None:
 async def load(settings: PreprocessorSettings) -> AsyncIterator[Service]:
     family = load_family(await asyncio.to_thread(Checkpoint, settings.model, settings.revision))
     config_id = identity.config_id(family)
-    encoders = Pool(settings.encoder_peers, DescribeResponse(role="encoder", config_id=config_id))
+    expected = DescribeResponse(role="encoder", config_id=config_id)
+    encoders = Pool(settings.encoder_peers, expected, tls=PeerTls.of(settings))
     num_workers = settings.decode_workers or min(num_cores(), MAX_DEFAULT_WORKERS)
     async with RedisConnection.open(settings) as redis, Fetcher.open(settings) as fetcher:
         with closing(WorkerPool(num_workers, settings.decode_timeout)) as workers:

@@ -3,10 +3,11 @@
 import asyncio
 import json
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise, starmap
+from typing import Any
 
 from chiasm.budget import Budget, Hold
 from chiasm.cache.keys import source_key
@@ -185,6 +186,7 @@ class Preparation:
         key = await off_loop(len(file), source_key, start.fingerprint, start.cache_salt, how, file)
         if item.expected_source_key and key != item.expected_source_key:
             raise MediaChanged(f"{item.param}: The URL's content changed during the request.")
+        recipe = replace(recipe, source_key=key)
         source = self._sources.setdefault(key, Source(key, item.param, recipe, file))
         if item.answered and start.on_demand and not self._asked_for:
             source.keys_only = True
@@ -213,7 +215,7 @@ class Preparation:
                 await self._shared.workers.run(Measure(source.recipe), source.file, take)
 
     async def _cut(self, source: Source, decoded_ahead: Budget, in_flight: Budget) -> None:
-        """Of a known document, only the pages with a wanted unit are drawn again."""
+        """Of a known file, only the parts with a wanted unit are decoded again."""
         start, shared = self._start, self._shared
         whole = Cut(
             source.recipe, source.layout, start.fingerprint, start.cache_salt, source.keys_only
@@ -260,13 +262,13 @@ class Preparation:
 
         async def look_up(key: bytes, shape: UnitShape, pixels: memoryview) -> None:
             if await self._must_encode(key, shape):
-                encodings.create_task(self._encode(key, shape, pixels, in_flight))
+                _start_unless_failing(encodings, self._encode(key, shape, pixels, in_flight))
 
         def take(key: bytes, pixels: memoryview) -> None:
             index, shape = next(shapes)
             source.unit_keys[index] = key
             if not job.keys_only:
-                look_ups.create_task(look_up(key, shape, pixels))
+                _start_unless_failing(look_ups, look_up(key, shape, pixels))
 
         async with task_group() as look_ups, self._worker_turns:
             began = time.perf_counter()
@@ -324,6 +326,14 @@ class Preparation:
         began = time.perf_counter()
         yield
         self._seconds[stage] += time.perf_counter() - began
+
+
+def _start_unless_failing(group: asyncio.TaskGroup, job: Coroutine[Any, Any, None]) -> None:
+    """Another unit may just have failed. An error from here would cost a sound worker its life."""
+    try:
+        group.create_task(job)
+    except RuntimeError:
+        job.close()
 
 
 @contextmanager

@@ -39,6 +39,7 @@ class PreprocessorService:
             self._shared, start, send_inline, send_progress if start.on_demand else None
         )
         url_bytes = sum(item.url_bytes for item in start.items)
+        self._media_bytes.check(url_bytes)
         with (
             await _admit(self._requests, 1, start),
             await _admit(self._media_bytes, url_bytes, start) as hold,

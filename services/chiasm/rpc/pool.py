@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+import re
 from collections import Counter as Tally
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, suppress
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 from typing import Any, Literal, TypeVar
 
 import grpc
@@ -12,10 +13,14 @@ from blake3 import blake3
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client import Counter, Gauge
 
-from chiasm.concurrency import in_background, task_group
+from chiasm.concurrency import first_of, in_background, task_group
 from chiasm.errors import Overloaded, RequestError, Unavailable
 from chiasm.rpc.discovery import discover
 from chiasm.rpc.options import CLIENT_OPTIONS
+from chiasm.rpc.pace import Pace
+from chiasm.rpc.status import peer_lost
+from chiasm.rpc.streams import ClientStream
+from chiasm.rpc.tls import PeerTls
 from chiasm.v1 import peer_pb2, peer_pb2_grpc
 
 log = logging.getLogger(__name__)
@@ -26,19 +31,42 @@ SPILLS = Counter("chiasm_peer_spills", "Calls that a peer refused or lost.", ["r
 T = TypeVar("T")
 RETRY_INTERVAL_S = 0.2
 DESCRIBE_TIMEOUT_S = 10
+HEARTBEAT_INTERVAL_S = 2
+MAX_MISSED_HEARTBEATS = 2  # one may be the fault of this process's own pause
+TLS_FAULT = re.compile("handshake|certificate|peer name", re.IGNORECASE)
+# A peer is slow if it takes this many times as long as the quickest, and long enough to matter.
+SLOW_FACTOR, SLOW_CALL_S = 4, 0.5
 # So that a request which crashes its peers does not take the whole pool down with it.
 MAX_LOST_PEERS = 3
 
 
 class Peer:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, tls: PeerTls | None = None) -> None:
         self.address = address
-        self.channel = grpc.aio.insecure_channel(address, options=CLIENT_OPTIONS)
+        self._tls = tls
+        self._open_channel()
+        self.pace = Pace()
+        self.streams: set[ClientStream[Any, Any]] = set()  # those that are open
         self.state: Literal["ready", "down", "mismatched"] = "down"
         self.description = peer_pb2.DescribeResponse()
         self.num_calls = 0
         self._idle = asyncio.Event()
+
+    def _open_channel(self) -> None:
         self._stubs: dict[type, Any] = {}
+        if not self._tls:
+            self.channel = grpc.aio.insecure_channel(self.address, options=CLIENT_OPTIONS)
+            return
+        self._credentials = self._tls.client_credentials()
+        options = [*CLIENT_OPTIONS, ("grpc.ssl_target_name_override", self._tls.name)]
+        self.channel = grpc.aio.secure_channel(self.address, self._credentials, options)
+
+    async def renew_credentials(self) -> None:
+        """A channel keeps the certificate that it was made with."""
+        if self._tls and self._credentials is not self._tls.client_credentials():
+            old = self.channel
+            self._open_channel()
+            await old.close()
 
     def stub(self, kind: type) -> Any:
         if kind not in self._stubs:
@@ -74,13 +102,18 @@ class Pool:
     """Holds one channel to each peer, and watches its health."""
 
     def __init__(
-        self, specs: Sequence[str], expected: peer_pb2.DescribeResponse, alike: Sequence[str] = ()
+        self,
+        specs: Sequence[str],
+        expected: peer_pb2.DescribeResponse,
+        alike: Sequence[str] = (),
+        tls: PeerTls | None = None,
     ) -> None:
         """A peer is used only if its description has every field that `expected` sets, and
         agrees on the fields in `alike` with the peers already in use."""
         self.role = expected.role
         self._expected = {field.name: value for field, value in expected.ListFields()}
         self._alike = alike
+        self._tls = tls
         self._sources = [discover(spec) for spec in specs]
         self._peers: dict[str, Peer] = {}
         self._ready: list[Peer] = []  # longest in service first
@@ -148,7 +181,7 @@ class Pool:
                 listed[index] = latest
                 addresses = set().union(*listed)
                 for address in addresses - self._peers.keys():
-                    peer = self._peers[address] = Peer(address)
+                    peer = self._peers[address] = Peer(address, self._tls)
                     watchers[address] = group.create_task(self._keep_watching(peer))
                 for address in self._peers.keys() - addresses:
                     watchers.pop(address).cancel()
@@ -161,11 +194,33 @@ class Pool:
                 group.create_task(follow(index))
 
     async def _keep_watching(self, peer: Peer) -> None:
+        complaint = ""
         while True:
-            with suppress(grpc.aio.AioRpcError):
-                await self._watch(peer)
+            try:
+                await first_of(self._watch(peer), self._until_silent(peer))
+            except grpc.aio.AioRpcError as failure:
+                details = failure.details() or ""
+                if self._tls and TLS_FAULT.search(details) and details != complaint:
+                    log.error("no TLS with the %s at %s: %s", self.role, peer.address, details)
+                    complaint = details
             self._set_state(peer, "down")
             await asyncio.sleep(RETRY_INTERVAL_S)
+            if not peer.num_calls:
+                await peer.renew_credentials()
+
+    async def _until_silent(self, peer: Peer) -> None:
+        """Returns, and fails the peer's calls, if its event loop hangs. gRPC's own pings would
+        still be answered."""
+        misses = 0
+        while misses < MAX_MISSED_HEARTBEATS:
+            await asyncio.sleep(HEARTBEAT_INTERVAL_S)
+            try:
+                await peer.describe()
+                misses = 0
+            except grpc.aio.AioRpcError as failure:
+                misses += failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+        for stream in peer.streams:
+            stream.fail(peer_lost(self.role, f"The {self.role} has stopped answering."))
 
     async def _watch(self, peer: Peer) -> None:
         """Returns when the peer stops serving."""
@@ -217,3 +272,18 @@ def by_affinity(peers: Sequence[Peer], key: bytes) -> list[Peer]:
     return sorted(
         peers, key=lambda peer: blake3(key + peer.description.instance_id.encode()).digest()
     )
+
+
+def slow_last(peers: Sequence[Peer]) -> list[Peer]:
+    """A slow peer keeps its place only if the quickest has so many calls that it is no better."""
+    paces = {peer: pace for peer in peers if (pace := peer.pace.seconds_per_work)}
+    if len(paces) < 2:
+        return list(peers)
+    quickest = min(paces, key=paces.__getitem__)
+
+    def is_worse(peer: Peer) -> bool:
+        ratio = paces.get(peer, 0) / paces[quickest]
+        is_slow = ratio > SLOW_FACTOR and peer.pace.seconds_per_call > SLOW_CALL_S
+        return is_slow and ratio * (peer.num_calls + 1) > quickest.num_calls + 1
+
+    return sorted(peers, key=is_worse)

@@ -22,9 +22,11 @@ from chiasm.lifecycle import Lifecycle
 from chiasm.rpc import status
 from chiasm.rpc.options import SERVER_OPTIONS, join_address
 from chiasm.rpc.streams import CALLER_CLOSES_KEY, REQUEST_ID_KEY, ServerStream
+from chiasm.rpc.tls import PeerTls
 from chiasm.settings import Settings
 from chiasm.telemetry import traces
 from chiasm.telemetry.logs import request_id
+from chiasm.tenancy import Owner, owner
 from chiasm.v1 import peer_pb2, peer_pb2_grpc
 
 log = logging.getLogger(__name__)
@@ -62,6 +64,7 @@ class RpcServer:
         self._lifecycle = Lifecycle(role)
         self._health = health.aio.HealthServicer()
         self._service: Service | None = None
+        self._tls = PeerTls.of(settings)
 
     async def run(
         self, load: AbstractAsyncContextManager[Service], stop: asyncio.Event | None = None
@@ -71,7 +74,9 @@ class RpcServer:
         await self._set_health(ready=False)
         await self._health.set(LIVENESS, SERVING)
         server = self._bind()
-        await server.start()
+        probes = self._bind_probes()
+        for listening in (server, *probes):
+            await listening.start()
         serving = asyncio.ensure_future(self._serve(load, stopped, server))
         try:
             await asyncio.wait([serving, stopped], return_when=asyncio.FIRST_COMPLETED)
@@ -81,7 +86,8 @@ class RpcServer:
             serving.cancel()
             stopped.cancel()
             await asyncio.wait([serving])
-            await server.stop(None)
+            for listening in (server, *probes):
+                await listening.stop(None)
 
     async def _serve(
         self,
@@ -126,10 +132,31 @@ class RpcServer:
         names = [self._contract.full_name, peer, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, server)
         try:
-            server.add_insecure_port(self._address)
+            if self._tls:
+                server.add_secure_port(self._address, self._tls.server_credentials())
+            else:
+                server.add_insecure_port(self._address)
         except RuntimeError:
             raise StartupError(f"cannot listen on {self._address}; set another --port") from None
         return server
+
+    def _bind_probes(self) -> list[grpc.aio.Server]:
+        """Kubernetes cannot probe gRPC over TLS, so health alone may have a port of its own."""
+        if not self._settings.probe_port:
+            return []
+        server = grpc.aio.server(options=SERVER_OPTIONS)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        address = join_address(self._settings.host, self._settings.probe_port)
+        try:
+            server.add_insecure_port(address)
+        except RuntimeError:
+            raise StartupError(f"cannot listen on {address}; set another --probe-port") from None
+        return [server]
+
+    async def _check_caller(self, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+        if self._tls and not self._tls.admits(context):
+            problem = f"The caller's certificate is not for {self._tls.name}."
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, problem)
 
     async def _set_health(self, *, ready: bool) -> None:
         for name in ("", self._contract.full_name):
@@ -143,6 +170,7 @@ class RpcServer:
     async def Describe(  # noqa: N802 - the contract's name
         self, request: peer_pb2.DescribeRequest, context: grpc.aio.ServicerContext[Any, Any]
     ) -> peer_pb2.DescribeResponse:
+        await self._check_caller(context)
         try:
             description = self._loaded().current()
             description.MergeFrom(self._loaded().description)
@@ -153,8 +181,10 @@ class RpcServer:
     async def _handle(
         self, requests: AsyncIterator[Any], context: grpc.aio.ServicerContext[Any, Any]
     ) -> None:
+        await self._check_caller(context)
         headers = {key: str(value) for key, value in context.invocation_metadata() or ()}
         request_id.set(headers.get(REQUEST_ID_KEY, ""))
+        owner.set(Owner.of(headers))
         (method,) = self._contract.methods
         stream, outcome = ServerStream(context), "cancelled"
         caller_closes = CALLER_CLOSES_KEY in headers

@@ -13,11 +13,13 @@ from chiasm.rpc import status
 from chiasm.settings import MIB
 from chiasm.telemetry import traces
 from chiasm.telemetry.logs import request_id
+from chiasm.tenancy import owner
 
 In = TypeVar("In", bound=Message)
 Out = TypeVar("Out", bound=Message)
 
 CHUNK_BYTES = MIB
+CALLER_SILENCE_S = 600  # a caller may be waiting for busy encoders
 REQUEST_ID_KEY = "x-request-id"
 CALLER_CLOSES_KEY = "chiasm-caller-closes"  # see Failure in common.proto
 EOF: object = grpc.aio.EOF
@@ -46,8 +48,12 @@ class ServerStream(Generic[In, Out]):
         return None if message is EOF else message
 
     async def read(self, step: str) -> In:
-        if (message := await self.read_any()) is None:
-            raise Unavailable(f"The caller's stream ended before its {step}.")
+        message = None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(CALLER_SILENCE_S):
+                message = await self.read_any()
+        if message is None:
+            raise Unavailable(f"The caller's stream ended, or fell silent, before its {step}.")
         if not message.HasField(step):
             raise InvalidRequest(f"Expected {step}, not {message.WhichOneof('step')}.")
         return message
@@ -105,18 +111,26 @@ class ClientStream(Generic[Out, In]):
 
 @contextmanager
 def open_stream(
-    role: str, method: grpc.aio.StreamStreamMultiCallable[Out, In], *, caller_closes: bool = False
+    role: str,
+    method: grpc.aio.StreamStreamMultiCallable[Out, In],
+    *,
+    caller_closes: bool = False,
+    among: set[ClientStream[Any, Any]] | None = None,
 ) -> Iterator[ClientStream[Out, In]]:
     """Leaving the block cancels whatever the peer is still doing.
 
     `caller_closes` is for a call that may be writing when the peer fails it. Such a caller must
-    read while it writes.
+    read while it writes. `among` is the peer's open streams, which fail if it falls silent.
     """
-    headers = {REQUEST_ID_KEY: request_id.get()} | traces.outgoing_headers()
+    headers = {REQUEST_ID_KEY: request_id.get()} | owner.get().headers() | traces.outgoing_headers()
     if caller_closes:
         headers[CALLER_CLOSES_KEY] = "true"
     call: Any = method(metadata=tuple(headers.items()))
+    stream: ClientStream[Out, In] = ClientStream(role, call, caller_closes)
+    streams = set() if among is None else among
+    streams.add(stream)
     try:
-        yield ClientStream(role, call, caller_closes)
+        yield stream
     finally:
+        streams.remove(stream)
         call.cancel()

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 
 from chiasm.settings import Settings
+from chiasm.telemetry.log_writer import LogHandler
 
 request_id: ContextVar[str] = ContextVar("request_id", default="")
 
@@ -23,6 +24,7 @@ class JsonFormatter(logging.Formatter):
             "logger": record.name,
             "message": record.getMessage(),
         }
+        line |= getattr(record, "fields", {})
         if request_id.get():
             line["request_id"] = request_id.get()
         if record.exc_info:
@@ -30,12 +32,18 @@ class JsonFormatter(logging.Formatter):
         return json.dumps(line)
 
 
+class TextFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
+        fields = (f"{name}={value}" for name, value in getattr(record, "fields", {}).items())
+        return " ".join([super().formatMessage(record), *fields])
+
+
 def configure_logs(role: str, settings: Settings) -> None:
-    handler = logging.StreamHandler()
+    handler = LogHandler()
     if settings.log_format == "json":
         handler.setFormatter(JsonFormatter(role))
     else:
-        handler.setFormatter(logging.Formatter("%(levelname)s %(message)s"))
+        handler.setFormatter(TextFormatter("%(levelname)s %(message)s"))
     # Libraries stay at warning: at lower levels some of them log URLs and payloads.
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("chiasm").setLevel(settings.log_level.upper())

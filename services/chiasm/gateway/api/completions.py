@@ -7,7 +7,6 @@ from typing import Any
 
 from pydantic import Field
 
-from chiasm.concurrency import gather
 from chiasm.errors import InvalidRequest
 from chiasm.gateway.api import replies
 from chiasm.gateway.api.client import Client
@@ -19,6 +18,7 @@ from chiasm.gateway.model import ServedModel
 from chiasm.gateway.pipeline import Pipeline
 from chiasm.gateway.prompt.dialogue import constrained
 from chiasm.gateway.sampling import SamplingParams
+from chiasm.gateway.siblings import Siblings
 
 OPENING_LENGTH = 1024  # prompts that agree this far go to one decoder
 
@@ -85,7 +85,7 @@ async def handle(pipeline: Pipeline, exchange: Client, body: dict[str, Any]) -> 
         return entry | {"text": text, "logprobs": logprobs}
 
     if not request.stream:
-        results = await gather(pipeline.run(job, exchange.visit) for job in jobs)
+        results = await Siblings(lambda n: pipeline.run(jobs[n], exchange.visit)).run_all(len(jobs))
 
         def reply() -> dict[str, Any]:
             choices = [choice(i, r, output) for i, r in enumerate(results) for output in r.choices]
@@ -105,7 +105,7 @@ async def handle(pipeline: Pipeline, exchange: Client, body: dict[str, Any]) -> 
                     await chunks.send(choice(number, event.so_far, event.output), so_far.values())
 
     async with exchange.keeping_alive():
-        await gather(map(stream, range(len(jobs))))
+        await Siblings(stream).run_all(len(jobs))
     await chunks.end(so_far.values())
 
 

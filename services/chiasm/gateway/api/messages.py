@@ -8,6 +8,7 @@ from pydantic import Field, field_validator
 from chiasm.errors import InvalidRequest
 from chiasm.gateway.api.fields import Fields
 from chiasm.gateway.job import Media, ToolCall
+from chiasm.gateway.long_text import joined
 from chiasm.gateway.prompt.conversation import Turn
 
 Detail = Literal["auto", "low", "high", "original"]
@@ -37,7 +38,7 @@ class File(Fields):
                 param,
             )
         if self.file_data and ":" not in url[:80]:  # bare base64
-            url = f"data:;base64,{url}"
+            url = joined(["data:;base64,", url])
         return Media("document", url, self.detail == "low", param, pages=self.pages)
 
 

@@ -20,11 +20,12 @@ from chiasm.gateway.api.anthropic import routes as anthropic
 from chiasm.gateway.api.fields import model_name
 from chiasm.gateway.pipeline import Pipeline
 from chiasm.gateway.settings import GatewayOptions
+from chiasm.gateway.tenants import Tenants
 from chiasm.gateway.web import playground
 from chiasm.gateway.web.endpoint import Admission, Endpoint
 from chiasm.gateway.web.exchange import error_format, error_response, is_anthropics
 from chiasm.gateway.web.headers import IGNORED, UNENFORCED
-from chiasm.gateway.web.middleware import ApiKeys, RequestIds
+from chiasm.gateway.web.middleware import ApiKeys, ProbePort, RequestIds
 from chiasm.gateway.web.openapi import openapi_document
 from chiasm.gateway.web.scrape import scrape
 
@@ -119,8 +120,10 @@ def build_app(pipeline: Pipeline, admission: Admission, other_metrics: Sequence[
 
 
 def _guarded(app: ASGIApp, options: GatewayOptions) -> ASGIApp:
-    if options.api_key:
-        app = ApiKeys(app, options.api_key, OPEN_ROUTES)
+    if options.api_key or options.tenants:
+        app = ApiKeys(app, Tenants(options), OPEN_ROUTES)
+    if options.probe_port:
+        app = ProbePort(app, options.probe_port)
     if options.allowed_origins:  # outside the key check, since a preflight carries no key
         app = CORSMiddleware(
             app,

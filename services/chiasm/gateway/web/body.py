@@ -6,6 +6,7 @@ import re
 from typing import Any, NoReturn
 
 from chiasm.errors import InvalidRequest, TooLarge
+from chiasm.gateway.long_text import Skeleton
 
 # A parsed value takes some fifty times its two or three bytes, so bytes alone are no bound.
 MAX_VALUES = 1_000_000
@@ -13,6 +14,16 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def parse_body(body: bytes | bytearray, max_depth: int) -> dict[str, Any]:
+    skeleton = Skeleton(body)
+    try:
+        value = _load(skeleton.json, max_depth)
+    except InvalidRequest:
+        value = _load(body, max_depth)  # so that an error gives its place in the body itself
+    cleaned: dict[str, Any] = _clean(value, max_depth, max_depth, skeleton)
+    return cleaned
+
+
+def _load(body: bytes | bytearray, max_depth: int) -> dict[str, Any]:
     if sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
         raise TooLarge(f"The body has more than {MAX_VALUES:,} commas and brackets.")
     try:
@@ -28,21 +39,23 @@ def parse_body(body: bytes | bytearray, max_depth: int) -> dict[str, Any]:
         raise _invalid("a number has too many digits") from None
     if not isinstance(value, dict):
         raise _invalid("it must be an object")
-    cleaned: dict[str, Any] = _clean(value, max_depth, max_depth)
-    return cleaned
+    return value
 
 
-def _clean(value: Any, depth_left: int, max_depth: int) -> Any:
+def _clean(value: Any, depth_left: int, max_depth: int, skeleton: Skeleton) -> Any:
     """Replaces half an emoji, as JavaScript's slicing leaves them: it has no UTF-8 form."""
     if isinstance(value, str):
-        return value if value.isascii() else SURROGATE.sub("\ufffd", value)
+        return skeleton.restore(value if value.isascii() else SURROGATE.sub("\ufffd", value))
     if not isinstance(value, dict | list):
         return value
     if not depth_left:
         raise _too_deep(max_depth)
     if isinstance(value, list):
-        return [_clean(item, depth_left - 1, max_depth) for item in value]
-    return {_clean(k, 0, 0): _clean(v, depth_left - 1, max_depth) for k, v in value.items()}
+        return [_clean(item, depth_left - 1, max_depth, skeleton) for item in value]
+    return {
+        _clean(k, 0, 0, skeleton): _clean(v, depth_left - 1, max_depth, skeleton)
+        for k, v in value.items()
+    }
 
 
 def _finite(text: str) -> float:

@@ -1,9 +1,9 @@
 """What every route that does work goes through: admission, the body, cancellation and errors."""
 
 import logging
-import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -12,10 +12,11 @@ from starlette.types import Receive, Scope, Send
 
 from chiasm.budget import Budget
 from chiasm.concurrency import in_background
-from chiasm.errors import RequestError
-from chiasm.gateway import metrics
+from chiasm.errors import Overloaded, RequestError
 from chiasm.gateway.job import Visit
 from chiasm.gateway.settings import GatewayOptions
+from chiasm.gateway.tenants import Tenant
+from chiasm.gateway.web.access_log import note_request
 from chiasm.gateway.web.exchange import ClientGone, Exchange
 from chiasm.lifecycle import Lifecycle
 from chiasm.telemetry import traces
@@ -33,6 +34,20 @@ class Admission:
         self.lifecycle = Lifecycle("gateway")
         self.requests = Budget(options.max_requests, "max-requests")
         self.held_bytes = Budget(options.max_held_bytes, "max-held-bytes")
+        self._num_open = Counter[str]()  # by tenant
+
+    @contextmanager
+    def admit(self, tenant: Tenant) -> Iterator[None]:
+        name, most = tenant.owner.name, tenant.max_requests
+        if most and self._num_open[name] >= most:
+            message = f"Your tenant is at its limit of {most} open requests. Try again shortly."
+            raise Overloaded(message, code="tenant_limit")
+        with self.requests.take(1):
+            self._num_open[name] += 1
+            try:
+                yield
+            finally:
+                self._num_open[name] -= 1
 
 
 @dataclass(frozen=True)
@@ -49,20 +64,17 @@ class Endpoint:
             traces.serving(f"POST {self.route}", Headers(scope=scope)) as span,
             self.admission.held_bytes.take() as held_bytes,
         ):
-            visit = Visit(held_bytes)
+            visit = Visit(held_bytes, tenant=scope.get("tenant", Tenant()))
             exchange = Exchange(scope, receive, send, self.admission.options, visit)
             with suppress(ClientGone):
                 await exchange.end(error := await self._serve(exchange))
                 status, outcome = (error.http_status, error.code) if error else (200, "ok")
             traces.note_outcome(span, outcome)
-        seconds = time.perf_counter() - visit.arrived
-        metrics.REQUESTS.labels(self.route, status, outcome).inc()
-        metrics.REQUEST_SECONDS.labels(self.route).observe(seconds)
-        log.info("%s %s in %.3f s", self.route, outcome, seconds)
+        note_request(scope, self.route, status, outcome, visit)
 
     async def _serve(self, exchange: Exchange) -> RequestError | None:
         try:
-            with self.admission.lifecycle.working(), self.admission.requests.take(1):
+            with self.admission.lifecycle.working(), self.admission.admit(exchange.visit.tenant):
                 body = await exchange.read_json()
                 async with in_background(exchange.watch_client()):
                     await self.handler(exchange, body)

@@ -177,8 +177,9 @@ class Exchange:
         self._sending_since = None
 
     def _check_size(self, num_bytes: int) -> None:
-        if num_bytes > self._options.max_body_bytes:
-            raise TooLarge(f"The body is over the limit of {self._options.max_body_bytes:,} bytes.")
+        if num_bytes > (most := min(self._options.max_body_bytes, self._options.max_held_bytes)):
+            flag = "body" if most == self._options.max_body_bytes else "held"
+            raise TooLarge(f"The body is over the limit of {most:,} bytes (--max-{flag}-bytes).")
 
     async def _start(self, status: int, headers: dict[str, str]) -> None:
         headers = headers | visit_headers(self.visit)

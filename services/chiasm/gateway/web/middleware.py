@@ -1,6 +1,5 @@
 """Plain ASGI middleware, which unlike Starlette's base class lets disconnects through."""
 
-import hmac
 import re
 import uuid
 from collections.abc import Awaitable, Container, Iterable
@@ -9,12 +8,15 @@ from dataclasses import dataclass
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from chiasm.cache.keys import digest
-from chiasm.errors import Unauthorized
+from chiasm.errors import NotFound, Unauthorized
+from chiasm.gateway.tenants import Keys, Tenant, Tenants
+from chiasm.gateway.web.access_log import note_refused_key
 from chiasm.gateway.web.exchange import error_response, is_anthropics
 from chiasm.telemetry.logs import request_id
+from chiasm.tenancy import owner
 
 USABLE_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
+PROBE_PATHS = ("/health", "/ready", "/metrics")
 
 
 @dataclass
@@ -39,24 +41,45 @@ class RequestIds:
 
 
 class ApiKeys:
-    """Guards every path but the open ones, so a new route is closed until it is listed."""
+    """Guards every path but the open ones, so a new route is closed until it is listed. The
+    request's tenant goes into its scope."""
 
-    def __init__(self, app: ASGIApp, keys: Iterable[str], open_paths: Container[str]) -> None:
+    def __init__(
+        self, app: ASGIApp, keys: Iterable[str] | Tenants, open_paths: Container[str]
+    ) -> None:
         self._app = app
-        self._digests = [digest(key) for key in keys]
+        self._keys = keys if isinstance(keys, Tenants) else Keys((key, Tenant()) for key in keys)
         self._open_paths = open_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["path"] not in self._open_paths and not self._accepts(Headers(scope=scope)):
-            advice = "Send a valid key as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
-            app = error_response(Unauthorized(advice), scope)
+        if scope["path"] not in self._open_paths:
+            given = _given_keys(Headers(scope=scope))
+            if tenant := next(filter(None, map(self._keys.find, given)), None):
+                scope["tenant"] = tenant
+                owner.set(tenant.owner)
+            else:
+                note_refused_key(scope, "wrong_key" if given else "no_key")
+                advice = "Send a valid key as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+                app = error_response(Unauthorized(advice), scope)
         await app(scope, receive, send)
 
-    def _accepts(self, headers: Headers) -> bool:
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        keys = [*[key] * (scheme.lower() == "bearer"), *headers.getlist("x-api-key")[:1]]
-        given = [digest(key.strip().encode("latin-1")) for key in keys]
-        # Digests of one length, and no early exit, so the time taken says nothing of the keys.
-        matches = [hmac.compare_digest(one, known) for one in given for known in self._digests]
-        return any(matches)
+
+def _given_keys(headers: Headers) -> list[bytes]:
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    keys = [*[key] * (scheme.lower() == "bearer"), *headers.getlist("x-api-key")[:1]]
+    return [key.strip().encode("latin-1") for key in keys]
+
+
+@dataclass
+class ProbePort:
+    """That port has no TLS and the API's is public, so each serves only what belongs there."""
+
+    app: ASGIApp
+    port: int
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path, app = scope["path"], self.app
+        if path not in PROBE_PATHS if scope["server"][1] == self.port else path == "/metrics":
+            app = error_response(NotFound("That route is on the gateway's other port."), scope)
+        await app(scope, receive, send)

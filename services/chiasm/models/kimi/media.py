@@ -90,8 +90,8 @@ class KimiRules(MediaRules):
 
         def cut(frames: Iterator[Image]) -> Iterator[Pixels]:
             for unit in units:
-                resized = (f.resize(size, Resampling.BICUBIC) for f in islice(frames, unit.frames))
-                yield padded(list(resized), unit)
+                resized = [f.resize(size, Resampling.BICUBIC) for f in islice(frames, unit.frames)]
+                yield padded(resized, self._shape(size, len(resized)))
 
         return Plan(Layout(tuple(texts), units), cut)
 

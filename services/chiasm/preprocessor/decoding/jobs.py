@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from PIL.Image import Image
@@ -13,7 +13,7 @@ from chiasm.models.media import MediaRules, Plan
 from chiasm.preprocessor.decoding import frame_list
 from chiasm.preprocessor.decoding.images import ImageFile
 from chiasm.preprocessor.decoding.pages import chosen_pages, joined
-from chiasm.units import Layout
+from chiasm.units import Layout, UnitShape
 
 if TYPE_CHECKING:
     from chiasm.preprocessor.decoding.pdfs import PdfFile
@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 Opened: TypeAlias = tuple[Plan, Callable[[], Iterator[Image]]]
 
 PDF_HEADER_BYTES = 1024  # viewers allow other bytes before the header
-PAGES_PER_JOB = 4  # each job opens the file anew, and holds its pages' pixels
+# A job opens the file anew, but it also holds its pixels and keeps other requests from a worker.
+PAGES_PER_JOB, FRAMES_PER_JOB = 4, 16
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class Recipe:
     max_frames: int = 1  # of a video, or pages of any other file
     pages: str = ""  # as in "1-3,7"; empty for all
     page_break: str | None = None  # None for a caller that does not know of pages
-    part: slice | None = None  # of the chosen pages, if several jobs share them
+    part: slice | None = None  # of the chosen pages or a clip's units, if jobs share them
+    source_key: bytes = b""
 
     def open(self, file: bytes) -> Opened:
         """The file's plan, and a function that decodes the frames that the plan wants."""
@@ -68,8 +70,11 @@ class Recipe:
     def _open_video(self, file: bytes) -> Opened:
         from chiasm.preprocessor.decoding.videos import VideoFile
 
-        is_list = file.startswith(frame_list.MAGIC)
-        video = (frame_list.FrameList if is_list else VideoFile)(file, self.max_pixels)
+        video: frame_list.FrameList | VideoFile
+        if file.startswith(frame_list.MAGIC):
+            video = frame_list.FrameList(file, self.max_pixels)
+        else:
+            video = VideoFile(file, self.max_pixels, self.source_key)
         plan = self.rules.plan_video(video.clip)
         if len(plan.frame_indices) > self.max_frames:
             raise InvalidRequest(
@@ -78,7 +83,20 @@ class Recipe:
                 "Shorten it, or set fps or max_frames in mm_processor_kwargs.",
                 code="too_many_frames",
             )
+        if self.part:
+            plan = _part_of_clip(plan, self.part)
         return plan, lambda: video.frames(plan.frame_indices)
+
+
+def _part_of_clip(plan: Plan, part: slice) -> Plan:
+    starts = list(accumulate((unit.frames for unit in plan.layout.units), initial=0))
+    units = plan.layout.units[part]
+    indices = plan.frame_indices[starts[part.start] : starts[part.stop]]
+    return Plan(_bare(units), lambda frames: islice(plan.cut(frames), len(units)), indices)
+
+
+def _bare(units: tuple[UnitShape, ...]) -> Layout:
+    return Layout(("",) * (len(units) + 1), units)
 
 
 @dataclass(frozen=True)
@@ -102,17 +120,19 @@ class Cut:
     keys_only: bool = False
 
     def split(self) -> Iterator[tuple[int, "Cut"]]:
-        """Jobs that each take a few pages, with the index of each one's first unit."""
-        starts = list(accumulate(self.layout.units_per_page, initial=0))
-        if len(self.layout.units_per_page) <= PAGES_PER_JOB:
+        """Jobs that each take a few pages or frames, with the index of each one's first unit."""
+        units, pieces, step = self.layout.units, self.layout.units_per_page, PAGES_PER_JOB
+        if self.recipe.kind == "video":
+            pieces, step = (1,) * len(units), max(1, FRAMES_PER_JOB // units[0].frames)
+        if len(pieces) <= step:
             yield 0, self
             return
-        for page in range(0, len(starts) - 1, PAGES_PER_JOB):
-            end = min(page + PAGES_PER_JOB, len(starts) - 1)
-            units = self.layout.units[starts[page] : starts[end]]
-            recipe = replace(self.recipe, part=slice(page, end))
-            layout = Layout(("",) * (len(units) + 1), units)
-            yield starts[page], replace(self, recipe=recipe, layout=layout)
+        starts = list(accumulate(pieces, initial=0))
+        for first in range(0, len(pieces), step):
+            end = min(first + step, len(pieces))
+            recipe = replace(self.recipe, part=slice(first, end))
+            layout = _bare(units[starts[first] : starts[end]])
+            yield starts[first], replace(self, recipe=recipe, layout=layout)
 
     def __call__(self, file: bytes) -> Iterator[tuple[bytes, memoryview]]:
         plan, decode = self.recipe.open(file)

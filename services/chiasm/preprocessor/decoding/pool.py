@@ -11,9 +11,11 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
-from chiasm.errors import InvalidRequest, RequestError
+from chiasm.budget import Budget
+from chiasm.errors import InvalidRequest, RequestError, Unavailable
 from chiasm.preprocessor import metrics
 from chiasm.preprocessor.decoding import worker
 from chiasm.preprocessor.decoding.jobs import Cut, Measure
@@ -69,13 +71,13 @@ class WorkerPool:
         self._timeout_s = timeout_s
         self._workers = {_Worker() for _ in range(size)}
         self._idle = list(self._workers)
-        self._turns = asyncio.Semaphore(size)
+        self._turns = Budget(size)  # its headroom is a worker that starts when it is needed
 
     async def run(
         self, job: Measure | Cut, file: bytes, take: Callable[[Any, memoryview], None]
     ) -> None:
         """Calls `take` with each value and payload that the job yields."""
-        await self._turns.acquire()
+        turn = await self._turns.wait_for(1)
         wanted = True
 
         def take_if_wanted(value: Any, payload: memoryview) -> None:
@@ -83,7 +85,7 @@ class WorkerPool:
                 take(value, payload)
 
         running = asyncio.create_task(self._drive(job, file, take_if_wanted))
-        running.add_done_callback(lambda _: self._turns.release())
+        running.add_done_callback(lambda _: turn.release())
         try:
             failure = await asyncio.shield(running)
         except asyncio.CancelledError:
@@ -96,9 +98,12 @@ class WorkerPool:
     async def _drive(
         self, job: Measure | Cut, file: bytes, take: Callable[[Any, memoryview], None]
     ) -> RequestError | None:
-        process = self._idle.pop()
-        if not process.alive:
-            process = self._replace(process)
+        while self._idle and not self._idle[-1].alive:
+            self._end(self._idle.pop())
+        try:
+            process = self._idle.pop() if self._idle else self._start()
+        except OSError as error:
+            return Unavailable(f"A decode worker could not start: {error.strerror}.")
         kind, in_step = job.recipe.kind, False
         try:
             async with asyncio.timeout(self._timeout_s):
@@ -114,15 +119,22 @@ class WorkerPool:
         except ConnectionError:
             problem = "crashed its decoder"
         finally:
-            self._idle.append(process if in_step else self._replace(process))
+            if in_step:
+                self._idle.append(process)
+            else:
+                self._end(process)
+                with suppress(OSError):  # the next job tries again
+                    self._idle.append(self._start())
         return InvalidRequest(f"The {kind} {problem}.", code=f"invalid_{kind}")
 
-    def _replace(self, process: _Worker) -> _Worker:
+    def _start(self) -> _Worker:
+        self._workers.add(process := _Worker())
+        return process
+
+    def _end(self, process: _Worker) -> None:
         metrics.WORKER_DEATHS.inc()
         process.kill()
         self._workers.remove(process)
-        self._workers.add(fresh := _Worker())
-        return fresh
 
     def close(self) -> None:
         for process in self._workers:

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import av
 from av.container import InputContainer
+from cachetools import LRUCache
 from PIL.Image import Image
 
 from chiasm.errors import InvalidRequest
@@ -17,7 +18,7 @@ from chiasm.preprocessor.decoding.display import Display
 from chiasm.preprocessor.decoding.images import check_pixels
 from chiasm.preprocessor.decoding.timeline import DEFAULT_FPS as DEFAULT_FPS
 from chiasm.preprocessor.decoding.timeline import MAX_SOURCE_FRAMES as MAX_SOURCE_FRAMES
-from chiasm.preprocessor.decoding.timeline import read_timeline
+from chiasm.preprocessor.decoding.timeline import Timeline, read_timeline
 
 ACCEPTED = "MP4, MOV, WebM, MKV, AVI, MPEG-TS, MPEG-PS, FLV, WMV, GIF, or raw H.264 or HEVC"
 CODECS = (
@@ -35,6 +36,8 @@ RESTRICTIONS = {
 MAX_UNDECODABLE_FRAMES = 16
 MAX_UNDECODABLE_S = 2
 
+_last_read: LRUCache[bytes, Timeline] = LRUCache(1)
+
 
 class FalseKeyFrame(Exception):
     """Decoding cannot begin at a packet that the file says it can."""
@@ -43,12 +46,15 @@ class FalseKeyFrame(Exception):
 class VideoFile:
     """Opening reads the packets' times and decodes one frame, which carries the rotation."""
 
-    def __init__(self, file: bytes, max_pixels: int) -> None:
+    def __init__(self, file: bytes, max_pixels: int, key: bytes = b"") -> None:
+        """A file's jobs follow each other, so with its `key` they read the times only once."""
         self._file = file
         self._max_pixels = max_pixels
         with self._open() as container:
             stream = _picture_stream(container)
-            self._timeline = timeline = read_timeline(container, stream)
+            self._timeline = timeline = _last_read.get(key) or read_timeline(container, stream)
+            if key:
+                _last_read[key] = timeline
             self._display = Display(stream.sample_aspect_ratio, max_pixels)
         self.clip = Clip(next(self.frames([0])).size, timeline.num_frames, timeline.fps)
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import field_validator
 
 from chiasm.errors import InvalidRequest
+from chiasm.gateway import long_text
 from chiasm.gateway.api.fields import Fields
 from chiasm.gateway.api.messages import Detail, Pages
 from chiasm.gateway.job import Media, ToolCall
@@ -44,7 +45,7 @@ class Source(Container):
                 f"{param}.source",
                 "unsupported_parameter",
             )
-        return self.url if self.type == "url" else f"data:;base64,{self.data}"
+        return self.url if self.type == "url" else long_text.joined(["data:;base64,", self.data])
 
 
 class Block(Container):

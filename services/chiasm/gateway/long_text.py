@@ -1,0 +1,53 @@
+"""Builds long strings in steps. Python lets no other thread run during one copy, and copying a
+file's 60 MB of base64 would pause every stream."""
+
+import re
+import secrets
+import string
+from collections.abc import Iterable
+
+STEP_CHARS = 256 * 1024
+BLOCK_BYTES = 2048
+LONGEST_ESCAPE = len(rb"\u0000")
+BASE64 = (string.ascii_letters + string.digits + "+/-_=").encode()
+
+
+def joined(pieces: Iterable[str | memoryview]) -> str:
+    """A memoryview holds ASCII."""
+    text = ""
+    for piece in pieces:
+        for start in range(0, len(piece), STEP_CHARS):
+            step = piece[start : start + STEP_CHARS]
+            text += (
+                step if isinstance(step, str) else str(step, "ascii")
+            )  # CPython grows it in place
+    return text
+
+
+class Skeleton:
+    """JSON with a short mark in place of each long run of base64. A run that is not inside a
+    string makes it invalid."""
+
+    def __init__(self, body: bytes | bytearray) -> None:
+        self._view, self._runs = memoryview(body), list[slice]()
+        self._mark = f"<{secrets.token_hex(16)}:"
+        kept, in_run = [], False
+        for start in range(0, len(body), BLOCK_BYTES):
+            block, end = body[start : start + BLOCK_BYTES], start + BLOCK_BYTES
+            may_begin = in_run or b"\\" not in body[max(0, start - LONGEST_ESCAPE) : start]
+            was_in_run, in_run = in_run, may_begin and not block.translate(None, BASE64)
+            if not in_run:
+                kept.append(bytes(block))
+            elif was_in_run:
+                self._runs[-1] = slice(self._runs[-1].start, end)
+            else:
+                kept.append(f"{self._mark}{len(self._runs)}>".encode())
+                self._runs.append(slice(start, end))
+        self.json = b"".join(kept) if self._runs else body
+
+    def restore(self, text: str) -> str:
+        """One of its strings, as the body has it."""
+        if not self._runs or self._mark not in text:
+            return text
+        pieces = enumerate(re.split(rf"{self._mark}(\d+)>", text))
+        return joined(self._view[self._runs[int(p)]] if n % 2 else p for n, p in pieces)

@@ -1,0 +1,41 @@
+"""A request of several prompts. Together they may need more than a budget has, so a prompt that is
+refused waits for another to end. Otherwise the request would always refuse itself."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Generic, TypeVar
+
+from chiasm.concurrency import gather
+from chiasm.errors import Overloaded
+from chiasm.gateway.generation import NoRoomForReply
+
+T = TypeVar("T")
+
+
+class Siblings(Generic[T]):
+    def __init__(self, run: Callable[[int], Awaitable[T]]) -> None:
+        self._run = run
+        self._num_running = 0
+        self._one_ended = asyncio.Event()
+
+    async def run_all(self, count: int) -> list[T]:
+        return await gather(map(self._run_one, range(count)))
+
+    async def _run_one(self, number: int) -> T:
+        while True:
+            ended = self._one_ended
+            self._num_running += 1
+            try:
+                result = await self._run(number)
+            except NoRoomForReply:
+                raise
+            except Overloaded:
+                if self._num_running == 1 and not ended.is_set():
+                    raise
+            else:
+                self._one_ended.set()
+                self._one_ended = asyncio.Event()
+                return result
+            finally:
+                self._num_running -= 1
+            await ended.wait()

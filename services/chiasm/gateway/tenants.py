@@ -1,0 +1,134 @@
+"""Who may call the API: the file of --tenants, and the plain keys of --api-key."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
+
+from chiasm.cache.keys import digest
+from chiasm.gateway.settings import GatewayOptions
+from chiasm.tenancy import DEFAULT_OWNER, Owner
+from chiasm.watched import Watched
+
+Name = Annotated[
+    str, StringConstraints(strip_whitespace=True, pattern=r"^[!-~]([ -~]{0,61}[!-~])?$")
+]
+Key = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[!-~][ -~]*$")]
+# pydantic's own words would not say what to do.
+ADVICE = {
+    "string_type": "it must be text; put it in quotes",
+    "string_pattern_mismatch": "it must be printable ASCII, and a name at most 63 characters",
+    "model_type": "it must hold fields, as `name: value`",
+}
+
+
+@dataclass(frozen=True)
+class Tenant:
+    owner: Owner = DEFAULT_OWNER
+    max_requests: int | None = None
+    cache_group: str = ""  # empty where there are no tenants to keep apart
+
+    def salt(self, clients_salt: str) -> str:
+        """No salt that a client sends gives that of another group."""
+        return digest(self.cache_group, clients_salt).hex() if self.cache_group else clients_salt
+
+
+class _Entry(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    name: Name
+    keys: list[Key]
+    weight: float = Field(1, ge=0.001, le=1000)
+    max_requests: int | None = Field(None, gt=0)
+    shares_cache_with: list[Name] | None = None
+
+
+class _File(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    tenants: list[_Entry]
+
+
+class _Loader(yaml.CSafeLoader):
+    """libyaml's, which also takes JSON that is indented with tabs."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        if len({str(key.value) for key, _ in node.value}) < len(node.value):
+            raise ValueError(f"the entry at line {node.start_mark.line + 1} has a field twice")
+        return super().construct_mapping(node, deep)
+
+
+class Keys:
+    """Looked up by a digest, so the time taken says nothing of the keys themselves."""
+
+    def __init__(self, keys: Iterable[tuple[str, Tenant]]) -> None:
+        self._tenants = {digest(key): tenant for key, tenant in keys}
+
+    def find(self, key: bytes) -> Tenant | None:
+        return self._tenants.get(digest(key))
+
+
+class Tenants:
+    def __init__(self, options: GatewayOptions) -> None:
+        self._plain = Keys((key, Tenant()) for key in options.api_key)
+        self._file = options.tenants and Watched(
+            "tenants", [options.tenants], lambda file: parse_tenants(file, options.api_key)
+        )
+
+    def find(self, key: bytes) -> Tenant | None:
+        return (self._file.current() if self._file else self._plain).find(key)
+
+
+def parse_tenants(file: bytes, plain_keys: Sequence[str] = ()) -> Keys:
+    """Raises ValueError, whose message quotes no key."""
+    entries = _read_entries(file)
+    if plain_keys:
+        entries.append(_Entry.model_construct(name=DEFAULT_OWNER.name, keys=list(plain_keys)))
+    for name, count in Counter(entry.name for entry in entries).items():
+        if count > 1:
+            raise ValueError(f"two tenants are named {name}; --api-key's is named default")
+    groups = _cache_groups(entries)
+    tenants: dict[str, Tenant] = {}
+    for entry in entries:
+        group = "\n".join(sorted(groups[entry.name]))
+        tenant = Tenant(Owner(entry.name, entry.weight), entry.max_requests, group)
+        for key in entry.keys:
+            if (other := tenants.setdefault(key, tenant)) != tenant:
+                raise ValueError(f"{other.owner.name} and {entry.name} have the same key")
+    return Keys(tenants.items())
+
+
+def _read_entries(file: bytes) -> list[_Entry]:
+    try:
+        return _File.model_validate(yaml.load(file, _Loader)).tenants
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ValueError(f"line {line} is not YAML or JSON ({error.context})") from None
+    except yaml.YAMLError:
+        raise ValueError("it is not UTF-8 text") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"])) or "the file, which needs `tenants:`"
+        raise ValueError(f"{place}: {ADVICE.get(first['type'], first['msg'])}") from None
+
+
+def _cache_groups(entries: Sequence[_Entry]) -> dict[str, set[str]]:
+    """Either tenant may name the other. A group has one cache, so each pair in it must be named."""
+    groups = {entry.name: {entry.name} for entry in entries}
+    for entry in entries:
+        for other in entry.shares_cache_with or ():
+            if other not in groups:
+                raise ValueError(f"{entry.name} shares its cache with {other}, which is no tenant")
+            groups[entry.name].add(other)
+            groups[other].add(entry.name)
+    for name, group in groups.items():
+        for member in group:
+            if strangers := groups[member] - group:
+                raise ValueError(
+                    f"{name} would share a cache with {min(strangers)} through {member}; "
+                    "say so in shares_cache_with, or part them"
+                )
+    return groups

@@ -1,0 +1,152 @@
+"""Bounds on what a client can hold before it has shown a key. uvicorn has none."""
+
+import asyncio
+from typing import Any, TypeAlias
+
+from prometheus_client import Counter
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from chiasm.errors import HeadersTooLarge
+from chiasm.gateway.api.client import error_body, to_json
+from chiasm.gateway.settings import GatewayOptions
+from chiasm.gateway.web.https import https_context
+
+DROPPED = Counter("chiasm_connections_dropped", "Connections that were closed early.", ["cause"])
+for _cause in ("crowded", "silent", "headers", "handshake"):
+    DROPPED.labels(_cause)
+
+MAX_HEADER_BYTES = 64 * 1024
+SPARE_CONNECTIONS = 1024
+
+Client: TypeAlias = "Connection | Handshake"
+
+
+class Connections:
+    def __init__(self, options: GatewayOptions) -> None:
+        self.options = options
+        self.https = https_context(options)
+        self._open: set[Client] = set()
+        # Those with no request under way, the oldest first, each with the timer that ends it.
+        self._idle: dict[Client, asyncio.TimerHandle] = {}
+        self._capacity = options.max_connections or 2 * options.max_requests + SPARE_CONNECTIONS
+
+    def protocol(self, **uvicorns: Any) -> asyncio.Protocol:
+        connection = Connection(self, **uvicorns)
+        return Handshake(self, connection) if self.https else connection
+
+    def add(self, client: Client) -> None:
+        """Refusing the new one would let silent connections shut everyone out."""
+        self._open.add(client)
+        self.note_idle(client, self.options.client_timeout)
+        if len(self._open) > self._capacity:
+            self.drop(next(iter(self._idle)), "crowded")
+
+    def note_idle(self, client: Client, timeout_s: float) -> None:
+        self.note_busy(client)
+        if client in self._open:
+            loop = asyncio.get_running_loop()
+            self._idle[client] = loop.call_later(timeout_s, self.drop, client, "silent")
+
+    def note_busy(self, client: Client) -> None:
+        if timer := self._idle.pop(client, None):
+            timer.cancel()
+
+    def remove(self, client: Client) -> None:
+        self.note_busy(client)
+        self._open.discard(client)
+
+    def drop(self, client: Client, cause: str) -> None:
+        DROPPED.labels(cause).inc()
+        self.remove(client)
+        client.abort()
+
+
+class Handshake(asyncio.Protocol):
+    """Begins TLS itself, so that a handshake counts as a connection and has the newest
+    certificate."""
+
+    def __init__(self, connections: Connections, following: "Connection") -> None:
+        self._all, self._following = connections, following
+
+    def connection_made(self, transport: Any) -> None:
+        if transport.get_extra_info("sockname")[1] == self._all.options.probe_port:
+            transport.set_protocol(self._following)
+            self._following.connection_made(transport)
+            return
+        # uvloop would read the client's first bytes from this transport before TLS could.
+        self._socket = transport.get_extra_info("socket").dup()
+        transport.abort()
+        self._task = asyncio.create_task(self._shake_hands())
+        self._task.add_done_callback(self._finish)
+        self._all.add(self)
+
+    async def _shake_hands(self) -> None:
+        assert self._all.https
+        await asyncio.get_running_loop().connect_accepted_socket(
+            lambda: self._following, self._socket, ssl=self._all.https.current()
+        )
+
+    def _finish(self, task: "asyncio.Task[None]") -> None:
+        self._all.remove(self)
+        if task.cancelled() or task.exception():
+            DROPPED.labels("handshake").inc(not task.cancelled())
+            self._socket.close()
+
+    def abort(self) -> None:
+        self._task.cancel()
+
+
+class Connection(HttpToolsProtocol):
+    def __init__(self, connections: Connections, **uvicorns: Any) -> None:
+        super().__init__(**uvicorns)
+        self._all = connections
+        self._header_bytes = 0  # since the last headers or piece of a body
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._all.add(self)
+
+    def data_received(self, data: bytes) -> None:
+        self._header_bytes += len(data)
+        super().data_received(data)
+        if self._header_bytes > MAX_HEADER_BYTES:
+            self._refuse_headers()
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes = 0
+        if len(self.url) + sum(len(k) + len(v) for k, v in self.headers) > MAX_HEADER_BYTES:
+            self._refuse_headers()
+        if not self.transport.is_closing():
+            self._all.note_busy(self)
+            super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._header_bytes = 0
+        if not self.transport.is_closing():
+            super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if not self.transport.is_closing():
+            super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        if not self.pipeline:
+            self._all.note_idle(self, self.timeout_keep_alive + self._all.options.client_timeout)
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._all.remove(self)
+        super().connection_lost(exc)
+
+    def abort(self) -> None:
+        self.transport.abort()
+
+    def _refuse_headers(self) -> None:
+        if self.transport.is_closing():
+            return
+        DROPPED.labels("headers").inc()
+        error = HeadersTooLarge(f"The headers are over the limit of {MAX_HEADER_BYTES:,} bytes.")
+        body = to_json(error_body(error))
+        head = "HTTP/1.1 431 Request Header Fields Too Large\r\nconnection: close"
+        self.transport.write(f"{head}\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
+        self.transport.close()

@@ -1,0 +1,47 @@
+"""Tells work that hangs from work that is only long."""
+
+import asyncio
+from collections.abc import Awaitable, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+import psutil
+
+from chiasm.errors import StartupError
+
+T = TypeVar("T")
+TICK_S = 1
+BUSY_CORES = 0.03
+# A hung GPU or collective spins, so being busy excuses work only for this many timeouts. On a GPU
+# that is time to compile a kernel; on a CPU one step may be a whole long prompt.
+GPU_PATIENCE, CPU_PATIENCE = 6, 120
+
+
+async def unless_stalled(
+    work: Awaitable[T], what: str, processes: Sequence[psutil.Process], timeout_s: float, gpu: bool
+) -> T:
+    """Raises StartupError if the work is not done and the processes sit idle for `timeout_s`.
+    Time is counted in ticks, so that a pause of this process is not held against it."""
+    task = asyncio.ensure_future(work)
+    waited_s = idle_s = 0
+    cpu_s = None
+    try:
+        while not (await asyncio.wait([task], timeout=TICK_S))[0]:
+            before, cpu_s = cpu_s, _cpu_seconds(processes)
+            is_busy = before is None or cpu_s - before > BUSY_CORES * TICK_S
+            waited_s, idle_s = waited_s + TICK_S, 0 if is_busy else idle_s + TICK_S
+            if idle_s >= timeout_s or waited_s >= timeout_s * (
+                GPU_PATIENCE if gpu else CPU_PATIENCE
+            ):
+                raise StartupError(f"{what} has made no progress for {waited_s} seconds")
+        return task.result()
+    finally:
+        task.cancel()
+
+
+def _cpu_seconds(processes: Sequence[psutil.Process]) -> float:
+    total = 0.0
+    for process in processes:
+        with suppress(psutil.Error):
+            total += sum(process.cpu_times()[:2])
+    return total

@@ -1,0 +1,82 @@
+"""Standard error, written by a thread, so that a stalled reader or a full disk stops nothing."""
+
+import functools
+import logging
+import os
+import threading
+from collections import deque
+from io import TextIOBase
+
+from prometheus_client import Counter
+
+DROPPED = Counter("chiasm_log_lines_dropped", "Log lines that could not be written.")
+
+STDERR = 2
+MAX_QUEUED_BYTES = 4 * 2**20
+LAST_WORDS_S = 1
+
+
+class LogWriter(TextIOBase):
+    encoding = "utf-8"
+
+    def __init__(self) -> None:
+        self._queue: deque[bytes] = deque()
+        self._num_bytes = 0
+        self._changed = threading.Condition()
+        self._is_stalled = False
+        threading.Thread(target=self._keep_writing, name="log", daemon=True).start()
+
+    def write(self, text: str) -> int:
+        data = text.encode(errors="backslashreplace")
+        with self._changed:
+            if self._num_bytes + len(data) > MAX_QUEUED_BYTES:
+                DROPPED.inc()
+            else:
+                self._queue.append(data)
+                self._num_bytes += len(data)
+                self._changed.notify_all()
+        return len(text)
+
+    def isatty(self) -> bool:
+        return os.isatty(STDERR)
+
+    def drain(self) -> None:
+        """Waits a moment for what is queued, as before an exit. It waits for a stall only once."""
+        with self._changed:
+            if not self._is_stalled:
+                self._is_stalled = not self._changed.wait_for(lambda: not self._queue, LAST_WORDS_S)
+
+    def _keep_writing(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._queue)
+                rest = self._queue[0]
+            try:
+                while rest:
+                    rest = rest[os.write(STDERR, rest) :]
+            except OSError:
+                DROPPED.inc()
+            with self._changed:
+                self._num_bytes -= len(self._queue.popleft())
+                self._is_stalled &= bool(self._queue)
+                self._changed.notify_all()
+
+
+@functools.cache
+def log_writer() -> LogWriter:
+    return LogWriter()
+
+
+class LogHandler(logging.Handler):
+    def __init__(self, drains_errors: bool = False) -> None:
+        """`drains_errors` is for a process whose exit is not ours to arrange."""
+        super().__init__()
+        self._drains_errors = drains_errors
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            log_writer().write(self.format(record) + "\n")
+        except Exception:  # as the standard handlers do, for a message that cannot be formatted
+            self.handleError(record)
+        if self._drains_errors and record.levelno >= logging.ERROR:
+            log_writer().drain()

@@ -1,0 +1,40 @@
+"""A TCP proxy on loopback, for an address that turns slow or moves to another server."""
+
+import socket
+import socketserver
+import threading
+import time
+from contextlib import contextmanager, suppress
+
+
+class Proxy(socketserver.ThreadingTCPServer):
+    """New connections go to `target`. Replies are held for `delay_s`, and pass through `edit`."""
+
+    daemon_threads = True
+    delay_s = 0
+    edit = staticmethod(lambda data: data)
+
+    def finish_request(self, client, _):
+        with suppress(OSError), socket.create_connection(("127.0.0.1", self.target)) as server:
+            for end in (client, server):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            threading.Thread(target=self._pump, args=(client, server, False), daemon=True).start()
+            self._pump(server, client, True)
+
+    def _pump(self, source, sink, is_reply):
+        with suppress(OSError):
+            while data := source.recv(2**20):
+                time.sleep(self.delay_s * is_reply)
+                sink.sendall(self.edit(data) if is_reply else data)
+            sink.shutdown(socket.SHUT_RDWR)
+
+
+@contextmanager
+def proxy_to(port):
+    with Proxy(("127.0.0.1", 0), None) as proxy:
+        proxy.target, proxy.url = port, f"redis://127.0.0.1:{proxy.server_address[1]}"
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        try:
+            yield proxy
+        finally:
+            proxy.shutdown()
