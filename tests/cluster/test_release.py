@@ -10,8 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import trustme
+import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.certificates import write_certificate
 from tests.support.chart import CHART
 from tests.support.kubernetes import tool
 from tests.support.photos import file_of, photo
@@ -52,7 +55,7 @@ def metric(pod, port, name):
 
 def wait_for_requests(count):
     def served():
-        return sum(metric(pod, 8000, "chiasm_requests_total") for pod in pods_of("gateway"))
+        return sum(metric(pod, 9000, "chiasm_requests_total") for pod in pods_of("gateway"))
 
     goal = served() + count
     wait_until(lambda: served() >= goal, 300, "requests to finish")
@@ -79,12 +82,21 @@ def load():
     assert result["failures"] == {}
 
 
+def set_tenants_key(key):
+    tenants = json.dumps({"tenants": [{"name": "search", "keys": [key]}]})
+    secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "tenants"}}
+    run("kubectl apply -f -", input=json.dumps(secret | {"stringData": {"tenants.yaml": tenants}}))
+
+
 @pytest.fixture(scope="module", autouse=True)
-def release():
+def release(tmp_path_factory):
     run(f"kubectl create namespace {NAMESPACE}")
     try:
         run(f"kubectl label namespace {NAMESPACE} pod-security.kubernetes.io/enforce=restricted")
         run(f"kubectl create secret generic keys --from-literal keys={secrets.token_hex()}")
+        certificate = write_certificate(tmp_path_factory.mktemp("peers"), trustme.CA())
+        run("kubectl create secret generic peers --from-file", certificate)
+        set_tenants_key("first")
         helm("install --wait --timeout 15m")
         yield
     finally:
@@ -94,6 +106,39 @@ def release():
 
 def test_helm_test_sees_a_cat():
     assert "Succeeded" in run("helm test chiasm")
+
+
+def test_a_pod_without_a_certificate_or_a_password_is_turned_away():
+    (pod,) = yaml.safe_load_all(helm("template --show-only templates/tests/ask.yaml"))
+    pod["metadata"] = {"name": "stranger"}
+    pod["spec"]["containers"][0] |= {"command": ["sleep", "600"], "args": []}
+    run("kubectl create -f -", input=json.dumps(pod))
+    run("kubectl wait --for condition=Ready pod/stranger --timeout 2m")
+    (ours,) = pods_of("preprocessor")
+    authority = run(f"kubectl exec {ours} -- cat /etc/chiasm/peers/ca.crt")
+    script = Path(__file__).with_name("knock.py").read_text()
+    outcomes = [
+        run(f"kubectl exec {p} -- python -c", script, authority) for p in (ours, "stranger")
+    ]
+    run("kubectl delete pod stranger --now")
+    assert [text.split() for text in outcomes] == [["in"] * 4, ["out"] * 4]
+
+
+def test_a_tenants_key_changes_without_a_restart():
+    (gateway,) = pods_of("gateway")
+    script = (
+        "import http.client, sys; c = http.client.HTTPConnection('127.0.0.1', 8000);"
+        "c.request('GET', '/v1/models', headers={'x-api-key': sys.argv[1]});"
+        "print(c.getresponse().status)"
+    )
+
+    def statuses():
+        keys = ("first", "second")
+        return [int(run(f"kubectl exec {gateway} -- python -c", script, key)) for key in keys]
+
+    assert statuses() == [200, 401]
+    set_tenants_key("second")
+    wait_until(lambda: statuses() == [401, 200], 200, "the kubelet to update the Secret")
 
 
 def test_a_second_encoder_gets_work():
@@ -124,4 +169,6 @@ def test_uninstalling_leaves_nothing():
     assert run(f"kubectl get {kinds} {OURS} -o name")
     run("helm uninstall chiasm --wait --cascade foreground")
     wait_until(lambda: not run(f"kubectl get {kinds} {OURS} -o name"), 200)
-    assert run("kubectl get secrets -o name").split() == ["secret/keys"]
+    assert run("kubectl get secrets -o name").split() == [
+        f"secret/{name}" for name in ("keys", "peers", "tenants")
+    ]

@@ -48,7 +48,7 @@ def accepted(container):
             result = run.call_args.args[1]
             known = {f"CHIASM_{field.upper()}" for field in type(result).model_fields}
     # A variable that nothing reads would be ignored without a word.
-    assert variables.keys() - {"HF_TOKEN"} <= known
+    assert variables.keys() - {"HF_TOKEN", "SSL_CERT_FILE"} <= known
     return result
 
 
@@ -91,6 +91,8 @@ def test_the_programs_accept_what_each_values_file_gives_them(file, values):
         ({"redis": {"memory": "4GB"}}, "redis/memory"),
         ({"image": {"registry": ""}}, "Set image.registry"),
         ({"gateway": {"memory": "256Mi"}}, "gateway.memory must be at least"),
+        ({"networkPolicy": {"egress": {"enabled": True}}}, "a rule for the API server"),
+        ({"tls": {"peerSecret": "a", "peerIssuer": {"name": "b"}}}, "not both"),
         ({"decoder": {"nodes": 2}}, "withEncoder must be false"),
         ({"gateway": {"autoscaling": {"enabled": True}}}, "needs monitoring.podMonitor"),
     ],
@@ -168,3 +170,30 @@ def test_the_chart_and_the_images_name_this_release():
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == project["version"]
     pinned = project["optional-dependencies"]["gpu"][0].removeprefix("vllm==")
     assert f"vllm/vllm-openai:v{pinned}" in (root / "deploy/docker/Dockerfile.gpu").read_text()
+
+
+def test_with_tls_and_tenants_the_files_are_mounted_and_probes_have_their_port():
+    documents = render("values-kimi-vl.yaml", EVERYTHING_ON)
+    (name,) = of_kind(documents, "Certificate")["peers"]["spec"]["dnsNames"]
+    for role in ("gateway", "preprocessor", "encoder", "decoder"):
+        container = containers(documents)[role]
+        settings, mounts = accepted(container), [m["mountPath"] for m in container["volumeMounts"]]
+        folders = [settings.peer_tls_dir]
+        if role == "gateway":
+            folders += [settings.tenants.parent, settings.ssl_certfile.parent]
+        else:
+            assert settings.redis_password
+        assert (all(str(folder) in mounts for folder in folders), settings.peer_tls_name) == (
+            True,
+            name,
+        )
+        for probe in (container[f"{kind}Probe"] for kind in ("startup", "readiness", "liveness")):
+            assert (probe.get("grpc") or probe["httpGet"])["port"] == settings.probe_port
+
+
+def test_each_alert_links_to_its_entry_in_the_runbook():
+    (group,) = of_kind(render(values=EVERYTHING_ON), "PrometheusRule")["alerts"]["spec"]["groups"]
+    assert len(group["rules"]) > 6
+    for rule in group["rules"]:
+        page, _, anchor = rule["annotations"]["runbook_url"].partition("#")
+        assert f"\n### {anchor}\n" in (CHART.parents[2] / page).read_text().lower()

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.kubernetes
 
 # Their controllers and schemas are not here, so the server only stores these kinds.
 FOREIGN_KINDS = [
+    ("cert-manager.io", "v1", "Certificate"),
     ("keda.sh", "v1alpha1", "ScaledObject"),
     ("monitoring.coreos.com", "v1", "PodMonitor"),
     ("monitoring.coreos.com", "v1", "PrometheusRule"),
@@ -47,7 +48,7 @@ def test_the_pods_are_admitted(kubernetes, kubectl, file):
     where = ["--namespace", namespace, "--kubeconfig", kubernetes.kubeconfig]
     result = helm("install chiasm", file, EVERYTHING_ON, *where)
     assert result.returncode == 0, result.stderr
-    assert "curl http://127.0.0.1:8000/v1/chat/completions" in result.stdout
+    assert "curl https://127.0.0.1:8000/v1/chat/completions" in result.stdout
 
     def created():
         items = json.loads(kubectl(f"-n {namespace} get pods -o json").stdout)["items"]
@@ -68,3 +69,13 @@ def test_the_pods_are_admitted(kubernetes, kubectl, file):
         kubectl(offer, pod)
     del pod["spec"]["securityContext"]
     assert "violates PodSecurity" in kubectl(offer, pod, check=False).stderr
+
+
+def test_an_upgrade_keeps_the_password_of_redis(kubernetes, kubectl):
+    passwords = []
+    for _ in range(2):
+        where = ["--kubeconfig", kubernetes.kubeconfig]
+        assert helm("upgrade --install chiasm", "values-cpu.yaml", {}, *where).returncode == 0
+        passwords.append(json.loads(kubectl("get secret chiasm-redis -o json").stdout)["data"])
+    assert passwords[0] == passwords[1]
+    assert of_kind(render(), "Secret")["redis"]["data"] != passwords[0]

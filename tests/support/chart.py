@@ -13,6 +13,9 @@ VALUES_FILES = sorted(path.name for path in CHART.glob("values*.yaml"))
 SCALED = {"autoscaling": {"enabled": True}}
 EVERYTHING_ON = {
     "apiKeySecret": {"name": "keys"},
+    "tenantsSecret": {"name": "tenants"},
+    "tls": {"gatewaySecret": "https", "peerIssuer": {"name": "own"}},
+    "networkPolicy": {"egress": {"enabled": True, "extraRules": [{"ports": [{"port": 6443}]}]}},
     "model": {
         "revision": "abc123",
         "servedNames": ["a", "b"],

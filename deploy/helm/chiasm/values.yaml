@@ -17,6 +17,12 @@ model:
   startupSeconds: 1800 # allowed for downloading and loading
 
 apiKeySecret: { name: "", key: keys } # keys with commas between them; without it the API is open
+tenantsSecret: { name: "", key: tenants.yaml } # the file of --tenants; a change needs no restart
+tls:
+  gatewaySecret: "" # with tls.crt and tls.key, for HTTPS
+  # Either of these turns on mutual TLS between the services.
+  peerSecret: "" # with tls.crt for the DNS name "chiasm", tls.key and ca.crt
+  peerIssuer: { name: "", kind: Issuer } # cert-manager's, of a kind that also writes ca.crt
 discovery: kubernetes # or dns, which needs no RBAC and is slower to see changes
 shutdownSeconds: 120 # that running requests get to finish
 otlpTracesEndpoint: ""
@@ -135,6 +141,8 @@ redis:
   memory: 4Gi # 70% of it is maxmemory
   nodeSelector: {}
   tolerations: []
+  # By default a password is made at installation. Tools that only render the chart need yours.
+  passwordSecret: { name: "", key: password }
   # With either of these, no Redis is deployed. Yours needs maxmemory and an evicting policy.
   externalUrl: ""
   externalUrlSecret: { name: "", key: url }
@@ -153,12 +161,17 @@ ingress:
 
 networkPolicy:
   enabled: true
+  egress: # keeps preprocessors, which fetch URLs, to DNS, this release and public addresses
+    enabled: false
+    extraRules: [] # for the API server (unless discovery is dns), your Redis, collector or file store
 
 monitoring:
   podMonitor: false # needs the Prometheus Operator, as do the alerts
   alerts: false
   dashboard: false # a ConfigMap for Grafana's sidecar
   labels: {} # that your Prometheus selects monitors and rules by
+  runbookUrl: docs/operations.md # where your on-call reads that page; each alert links into it
+  firstTokenSeconds: 10 # the 95th percentile above which an alert fires
   prometheusUrl: "" # for autoscaling
 
 test: # `helm test` asks about a picture, by default a drawn one

@@ -33,3 +33,33 @@
   for: 15m
   severity: warning
   summary: Embeddings that decoders want have left Redis, and are encoded again. Give Redis more memory.
+- alert: ChiasmSlowFirstToken
+  expr: >-
+    histogram_quantile(0.95, sum by (le, input)
+    (rate(chiasm_time_to_first_token_seconds_bucket{SERIES}[5m]))) > FIRST_TOKEN_SECONDS
+  for: 10m
+  severity: warning
+  summary: Over 5% of {{ $labels.input }} requests wait too long for their first token.
+- alert: ChiasmEncoderBacklog
+  expr: >-
+    histogram_quantile(0.5, sum by (le) (rate(chiasm_encoder_queue_seconds_bucket{SERIES}[5m]))) > 5
+  for: 10m
+  severity: warning
+  summary: Most images wait over 5 seconds for an encoder.
+- alert: ChiasmDecoderBacklog
+  expr: min_over_time(vllm:num_requests_waiting{SERIES}[5m]) > 16
+  for: 10m
+  severity: warning
+  summary: Sequences queue without a break at {{ $labels.pod }}.
+- alert: ChiasmKvCacheFull
+  expr: >-
+    max by (pod) (vllm:kv_cache_usage_perc{SERIES}) > 0.95
+    or sum by (pod) (rate(vllm:num_preemptions_total{SERIES}[5m])) > 0.1
+  for: 10m
+  severity: warning
+  summary: The KV cache of {{ $labels.pod }} is full, so sequences wait or are computed twice.
+- alert: ChiasmReloadFailed
+  expr: max by (flag) (chiasm_reload_failed{SERIES}) == 1
+  for: 5m
+  severity: warning
+  summary: The new files of --{{ $labels.flag }} are unusable. The old keys or certificates still hold.

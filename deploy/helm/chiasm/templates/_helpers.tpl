@@ -115,6 +115,7 @@ namespace="{{ .Release.Namespace }}",chiasm_release="{{ .Release.Name }}"
 {{/* A pod that calls the gateway. Takes the root context, a component's name and arguments. */}}
 {{- define "chiasm.clientPod" -}}
 {{- $root := first . -}}
+{{- $https := include "chiasm.gatewaySecret" $root -}}
 {{ include "chiasm.podBasics" $root }}
 automountServiceAccountToken: false
 restartPolicy: Never
@@ -124,12 +125,23 @@ containers:
     args: {{ last . | toStrings | toJson }}
     env:
       - name: CHIASM_URL
-        value: http://{{ include "chiasm.name" $root }}-gateway:{{ $root.Values.service.port }}
+        value: {{ include "chiasm.scheme" $root }}://{{ include "chiasm.name" $root }}-gateway:{{ $root.Values.service.port }}
+      {{- if $https }}
+      - { name: SSL_CERT_FILE, value: /etc/chiasm/https/ca.crt }
+      {{- end }}
       {{- include "chiasm.secretVariable" (list "CHIASM_API_KEY" $root.Values.apiKeySecret) | nindent 6 }}
     resources:
       requests: { cpu: 100m, memory: 128Mi }
       limits: { memory: 2Gi }
     {{- include "chiasm.containerSecurity" . | nindent 4 }}
-    volumeMounts: [{ name: tmp, mountPath: /tmp }]
-volumes: [{ name: tmp, emptyDir: {} }]
+    volumeMounts:
+      - { name: tmp, mountPath: /tmp }
+      {{- if $https }}
+      - { name: https, mountPath: /etc/chiasm/https }
+      {{- end }}
+volumes:
+  - { name: tmp, emptyDir: {} }
+  {{- if $https }}
+  - { name: https, secret: { secretName: {{ quote $https }}, optional: true, items: [{ key: ca.crt, path: ca.crt }] } }
+  {{- end }}
 {{- end }}

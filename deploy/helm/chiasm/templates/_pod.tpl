@@ -6,13 +6,15 @@
 {{- $pool := get $values $role -}}
 {{- $port := include "chiasm.port" $role | int -}}
 {{- $watches := and (eq $values.discovery "kubernetes") (has $role (list "gateway" "preprocessor")) -}}
-{{- $alive := dict "grpc" (dict "port" $port "service" "liveness") -}}
-{{- $ready := dict "grpc" (dict "port" $port) -}}
+{{- $probed := include "chiasm.probePort" (list $root $role) | default $port | int -}}
+{{- $secrets := include "chiasm.mountedSecrets" (list $root $role) | fromJson -}}
+{{- $alive := dict "grpc" (dict "port" $probed "service" "liveness") -}}
+{{- $ready := dict "grpc" (dict "port" $probed) -}}
 {{- /* A gateway is not ready without a decoder, and must not be restarted for that. */ -}}
 {{- $started := $ready -}}
 {{- if eq $role "gateway" -}}
-{{- $alive = dict "httpGet" (dict "path" "/health" "port" $port) -}}
-{{- $ready = dict "httpGet" (dict "path" "/ready" "port" $port) -}}
+{{- $alive = dict "httpGet" (dict "path" "/health" "port" $probed) -}}
+{{- $ready = dict "httpGet" (dict "path" "/ready" "port" $probed) -}}
 {{- $started = $alive -}}
 {{- end -}}
 {{- $preStopSeconds := 5 -}}
@@ -58,6 +60,7 @@ spec:
         {{- include "chiasm.secretVariable" (list "CHIASM_API_KEY" $values.apiKeySecret) | nindent 8 }}
         {{- else }}
         {{- include "chiasm.secretVariable" (list "CHIASM_REDIS_URL" $values.redis.externalUrlSecret) | nindent 8 }}
+        {{- include "chiasm.secretVariable" (list "CHIASM_REDIS_PASSWORD" (include "chiasm.redisPassword" $root | fromJson)) | nindent 8 }}
         {{- end }}
         {{- range $pool.extraEnv }}
         - {{ toJson . }}
@@ -65,6 +68,9 @@ spec:
       ports:
         {{- if eq $role "gateway" }}
         - { name: http, containerPort: {{ $port }} }
+        {{- if ne $probed $port }}
+        - { name: metrics, containerPort: {{ $probed }} }
+        {{- end }}
         {{- else }}
         - { name: grpc, containerPort: {{ $port }} }
         - { name: metrics, containerPort: {{ add $port 1000 }} }
@@ -101,6 +107,9 @@ spec:
         - { name: models, mountPath: /models }
         - { name: tmp, mountPath: /tmp }
         - { name: shm, mountPath: /dev/shm }
+        {{- range $folder, $_ := $secrets }}
+        - { name: chiasm-{{ $folder }}, mountPath: /etc/chiasm/{{ $folder }}, readOnly: true }
+        {{- end }}
         {{- range $pool.extraVolumeMounts }}
         - {{ toJson . }}
         {{- end }}
@@ -113,6 +122,9 @@ spec:
       {{- end }}
     - { name: tmp, emptyDir: {} }
     - { name: shm, emptyDir: { medium: Memory, sizeLimit: {{ $pool.sharedMemory }} } }
+    {{- range $folder, $name := $secrets }}
+    - { name: chiasm-{{ $folder }}, secret: { secretName: {{ quote $name }}, defaultMode: 288 } } # 0440
+    {{- end }}
     {{- range $pool.extraVolumes }}
     - {{ toJson . }}
     {{- end }}

@@ -13,7 +13,16 @@ The byte budgets are shares of the memory limit, by the formulas in docs/operati
 {{- if lt $memory $least }}
 {{- fail (printf "%s.memory must be at least %dMi more than its sharedMemory." $role $least) }}
 {{- end }}
+{{- /* Tenants may take a quarter more than a budget, so the budgets are then that much smaller. */}}
+{{- $usable := ternary $memory (div (mul $memory 4) 5) (empty (include "chiasm.tenantsSecret" $root)) }}
 HOST: 0.0.0.0
+PROBE_PORT: "{{ include "chiasm.probePort" . }}"
+{{- if include "chiasm.peerSecret" $root }}
+PEER_TLS_DIR: /etc/chiasm/peers
+{{- if not $values.tls.peerSecret }}
+PEER_TLS_NAME: {{ include "chiasm.name" $root }}.{{ $root.Release.Namespace }}
+{{- end }}
+{{- end }}
 MODEL: {{ $values.model.name | quote }}
 REVISION: {{ $values.model.revision | quote }}
 {{- if has $role (list "gateway" "decoder") }}
@@ -23,13 +32,21 @@ SHUTDOWN_TIMEOUT: "{{ int $values.shutdownSeconds }}"
 OTLP_TRACES_ENDPOINT: {{ $values.otlpTracesEndpoint | quote }}
 
 {{- if eq $role "gateway" }}
-{{- $held := div (sub $memory 400) 4 }}
+{{- $held := div (sub $usable 400) 4 }}
+{{- if include "chiasm.tenantsSecret" $root }}
+TENANTS: /etc/chiasm/tenants/{{ $values.tenantsSecret.key | default "tenants.yaml" }}
+{{- end }}
+{{- if include "chiasm.gatewaySecret" $root }}
+SSL_CERTFILE: /etc/chiasm/https/tls.crt
+SSL_KEYFILE: /etc/chiasm/https/tls.key
+{{- end }}
 PREPROCESSOR_PEERS: {{ include "chiasm.peers" (list $root "preprocessor") }}
 DECODER_PEERS: {{ include "chiasm.peers" (list $root "decoder") }}
 MAX_HELD_BYTES: {{ $held }}MiB
 MAX_BODY_BYTES: {{ min 128 $held }}MiB
 {{- else if include "chiasm.ownRedis" $root }}
-REDIS_URL: redis://{{ include "chiasm.name" $root }}-redis:6379
+{{- /* With the user named, a Redis that has yet to get its password lets us in as well. */}}
+REDIS_URL: redis://default@{{ include "chiasm.name" $root }}-redis:6379
 {{- else if not $values.redis.externalUrlSecret.name }}
 REDIS_URL: {{ $values.redis.externalUrl | quote }}
 {{- end }}
@@ -37,14 +54,15 @@ REDIS_URL: {{ $values.redis.externalUrl | quote }}
 {{- if eq $role "preprocessor" }}
 ENCODER_PEERS: {{ include "chiasm.peers" (list $root "encoder") }}
 DECODE_WORKERS: "{{ $cpus }}"
-MAX_MEDIA_BYTES: {{ div $memory 8 }}MiB
-MAX_PIXEL_BYTES: {{ div $memory 5 }}MiB
+MAX_MEDIA_BYTES: {{ div $usable 8 }}MiB
+MAX_PIXEL_BYTES: {{ div $usable 5 }}MiB
 {{- /* The workers share half. Each needs 250 MiB, and up to 12 bytes for a pixel of its image. */}}
-MAX_IMAGE_PIXELS: "{{ min 100000000 (div (mul (sub (div $memory (mul 2 $cpus)) 250) 1048576) 12) }}"
+{{- $workers := ternary $cpus (add $cpus (div (add $cpus 3) 4)) (eq $usable $memory) }}
+MAX_IMAGE_PIXELS: "{{ max 4000000 (min 100000000 (div (mul (sub (div $memory (mul 2 $workers)) 250) 1048576) 12)) }}"
 {{- end }}
 
 {{- if or (eq $role "encoder") (and (eq $role "decoder") $pool.withEncoder) }}
-MAX_QUEUED_BYTES: {{ min 2048 (div $memory 16) }}MiB
+MAX_QUEUED_BYTES: {{ min 2048 (div $usable 16) }}MiB
 ENCODER_THREADS: "{{ $cpus }}"
 {{- if $pool.gpu.count }}
 ENCODER_DEVICE: cuda {{- /* so that a missing driver is an error, not a slow encoder */}}

@@ -6,6 +6,9 @@
   "nginx.ingress.kubernetes.io/proxy-request-buffering" "off"
   "nginx.ingress.kubernetes.io/proxy-read-timeout" "3600"
 }}
+{{- if include "chiasm.gatewaySecret" . }}
+{{- $_ := set $passing "nginx.ingress.kubernetes.io/backend-protocol" "HTTPS" }}
+{{- end }}
 apiVersion: networking.k8s.io/v1
 kind: Ingress
 metadata:

@@ -10,7 +10,7 @@ spec:
   selector:
     {{- include "chiasm.servicePods" . | nindent 4 }}
   podMetricsEndpoints:
-    {{- range list "http" "metrics" }}
+    {{- range ternary (list "http" "metrics") (list "metrics") (empty (include "chiasm.probePort" (list . "gateway"))) }}
     - port: {{ . }}
       interval: 15s
       relabelings:
@@ -31,10 +31,12 @@ spec:
       rules:
         {{- range (.Files.Get "files/alerts.yaml" | fromYamlArray) }}
         - alert: {{ .alert }}
-          expr: {{ replace "SERIES" $series .expr | quote }}
+          expr: {{ replace "SERIES" $series .expr | replace "FIRST_TOKEN_SECONDS" (toString ($.Values.monitoring.firstTokenSeconds | default 10)) | quote }}
           for: {{ .for }}
           labels: { severity: {{ .severity }}, namespace: {{ $.Release.Namespace }}, chiasm_release: {{ $.Release.Name }} }
-          annotations: { summary: {{ quote .summary }} }
+          annotations:
+            summary: {{ quote .summary }}
+            runbook_url: {{ printf "%s#%s" ($.Values.monitoring.runbookUrl | default "docs/operations.md") (lower .alert) | quote }}
         {{- end }}
 {{- end }}
 {{- if .Values.monitoring.dashboard }}

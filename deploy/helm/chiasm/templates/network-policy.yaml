@@ -10,9 +10,40 @@ spec:
       app.kubernetes.io/instance: {{ .Release.Name }}
   policyTypes: [Ingress]
   ingress:
-    # Redis, gRPC and the engine's own ports check no credentials, so only our services reach them.
+    # The engine's own ports check no credentials, nor does gRPC without TLS.
     - from:
         - podSelector:
             {{- include "chiasm.servicePods" . | nindent 12 }}
     - ports: [{ port: http }, { port: metrics }]
+{{- end }}
+{{- $egress := .Values.networkPolicy.egress | default dict }}
+{{- if $egress.enabled }}
+{{- if and (eq .Values.discovery "kubernetes") (not $egress.extraRules) }}
+{{- fail "networkPolicy.egress needs discovery: dns, or a rule for the API server in its extraRules." }}
+{{- end }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "chiasm.metadata" (list . "egress") | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "chiasm.selector" (list . "preprocessor") | nindent 6 }}
+  policyTypes: [Egress]
+  egress:
+    - ports: [{ port: 53, protocol: UDP }, { port: 53, protocol: TCP }]
+    - to:
+        - podSelector:
+            matchLabels:
+              app.kubernetes.io/name: chiasm
+              app.kubernetes.io/instance: {{ .Release.Name }}
+    - to:
+        - ipBlock:
+            cidr: 0.0.0.0/0
+            except: [10.0.0.0/8, 100.64.0.0/10, 169.254.0.0/16, 172.16.0.0/12, 192.168.0.0/16]
+        - ipBlock: { cidr: "2000::/3" }
+    {{- range $egress.extraRules }}
+    - {{ toJson . }}
+    {{- end }}
 {{- end }}

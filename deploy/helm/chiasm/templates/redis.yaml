@@ -1,5 +1,15 @@
 {{- if include "chiasm.ownRedis" . }}
 {{- $memory := include "chiasm.mebibytes" .Values.redis.memory }}
+{{- $password := include "chiasm.redisPassword" . | fromJson }}
+{{- if not (.Values.redis.passwordSecret).name }}
+apiVersion: v1
+kind: Secret
+metadata:
+  {{- include "chiasm.metadata" (list . "redis") | nindent 2 }}
+data: # an upgrade keeps it
+  password: {{ ((lookup "v1" "Secret" .Release.Namespace $password.name).data).password | default (randAlphaNum 32 | b64enc) }}
+---
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -30,8 +40,10 @@ spec:
             --maxmemory-policy, allkeys-lru,
             --maxmemory-clients, {{ div $memory 8 }}mb,
             --save, "",
-            --protected-mode, "no",
+            --requirepass, $(REDISCLI_AUTH),
           ]
+          env:
+            {{- include "chiasm.secretVariable" (list "REDISCLI_AUTH" $password) | nindent 12 }}
           ports: [{ name: redis, containerPort: 6379 }]
           readinessProbe: { tcpSocket: { port: redis }, periodSeconds: 2, timeoutSeconds: 2 }
           livenessProbe: { exec: { command: [redis-cli, ping] }, timeoutSeconds: 5, failureThreshold: 6 }
