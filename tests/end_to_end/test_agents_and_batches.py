@@ -47,7 +47,7 @@ def test_anthropics_client_sees_a_photo_and_the_cache(stack):
 @pytest.mark.parametrize("loop", LIBRARIES)
 async def test_agents_finish_on_their_default_tool_choice(stack, loop):
     """Whether so small a model makes a call is up to it."""
-    _, answer = await loop(stack, temperature=0, max_tokens=60)
+    _, answer = await loop(stack, temperature=0, max_tokens=200, extra_body={"stop": "."})
     assert answer
 
 

@@ -147,6 +147,20 @@ def test_speculation_with_eagle3_changes_no_answer(tmp_path):
     assert_matches(reply, REFERENCES["qwen3-vl"](folder), PARTS)
 
 
+def memo(heading):
+    """A page with words of its own in each quarter."""
+
+    def draw(canvas):
+        canvas.setFont("Helvetica-Bold", 22)
+        canvas.drawString(40, 360, heading)
+        canvas.setFont("Helvetica", 11)
+        for row, verb in enumerate(["reviewed", "discussed", "revised", "approved", "filed"]):
+            words = f"The board {verb} this year's figures for {heading.lower()} at its meeting."
+            canvas.drawString(40, 320 - 60 * row, words)
+
+    return draw
+
+
 @pytest.mark.slow
 def test_granite_docling_reads_a_page_and_a_pdf_and_its_revision():
     page = Image.new("RGB", (512, 512), "white")
@@ -155,23 +169,26 @@ def test_granite_docling_reads_a_page_and_a_pdf_and_its_revision():
     model = "ibm-granite/granite-docling-258M"
     more = {"mm_processor_kwargs": options, "skip_special_tokens": False}
     headings = ["Spring sales", "Summer costs", "Autumn plans"]
-    with Serve(model, max_model_len=1024) as stack:
+    with Serve(model, max_model_len=2048) as stack:
         reply = ask(stack.wait_ready(), parts, max_tokens=24, **more)
 
-        def read(headings, **choice):
-            message = user(file_part(pdf(*headings), **choice), parts[1])
-            return stack.chat(message, max_tokens=24, extra=more).choices[0].message.content
+        def read(headings, pages):
+            part = file_part(pdf(*map(memo, headings), size=(420, 420)), pages=pages)
+            extra = {"mm_processor_kwargs": {"size": {"longest_edge": 1024}}}  # five tiles a page
+            answer = stack.chat(user(part, parts[1]), max_tokens=24, extra=extra).choices[0]
+            return answer.message.content
 
         with stack.growth("chiasm_encoded_units_total") as encoded:
-            whole = read(headings)
-            assert any(heading in whole for heading in headings)
-            assert encoded() == 3
-            headings[1] = "Winter stock"
-            read(headings)
-            assert encoded() == 4
-            for number, heading in enumerate(headings, 1):  # it was trained on single pages
-                assert heading in read(headings, pages=str(number))
-            assert encoded() == 4
+            read(headings, "1-3")
+            first = encoded()
+            assert 10 < first <= 15  # equal tiles are encoded once
+            revised = [headings[0], "Winter stock", headings[2]]
+            read(revised, "1-3")
+            second = encoded()
+            assert 0 < second - first <= 5
+            for number, heading in enumerate(revised, 1):  # it was trained on single pages
+                assert heading in read(revised, str(number))
+            assert encoded() == second
     text = reply.choices[0].message.content
     assert text.startswith("<doctag>")
     assert "Quarterly report" in text

@@ -1,6 +1,7 @@
 """The official client and LangChain, against the real engine."""
 
 import json
+from pathlib import Path
 from typing import Literal
 
 import jsonschema
@@ -12,7 +13,7 @@ from langchain_openai import ChatOpenAI
 from tests.support.checkpoints import FAMILY_NAMES
 from tests.support.photos import data_url, noise, photo, user
 from tests.support.references import kimi_tiktoken
-from tests.support.replies import CLOCK, HELLO, WEATHER
+from tests.support.replies import CHAT, CLOCK, HELLO, WEATHER, error_of
 
 pytestmark = pytest.mark.engine
 
@@ -194,3 +195,32 @@ def test_a_salt_separates_the_prefix_cache(tiny_stack):
         True,
         False,
     ]
+
+
+@pytest.mark.parametrize("pattern", ["7", "[^\\s\\S]", "a^b", "(a"])
+def test_a_regex_that_can_never_be_met_is_no_500(tiny_stack, pattern):
+    stack = tiny_stack("smolvlm")
+    seven = stack.http.post("/tokenize", json={"prompt": "7", "add_special_tokens": False})
+    body = {"messages": HELLO, "structured_outputs": {"regex": pattern}, "max_tokens": 4}
+    reply = stack.http.post(CHAT, json=body | {"stop_token_ids": seven.json()["tokens"]})
+    assert reply.status_code == (200 if pattern == "7" else 400), reply.text
+
+
+def test_a_schema_that_only_refers_to_itself_or_is_explosive_is_a_400(tiny_stack):
+    choices = [{"anyOf": [{"required": [f"{x}{n}"]} for x in "abc"]} for n in range(30)]
+    for schema in ({"$ref": "#"}, {"allOf": choices}):
+        form = {"name": "x", "schema": schema, "strict": True}
+        body = {"messages": HELLO, "response_format": {"type": "json_schema", "json_schema": form}}
+        assert (
+            error_of(tiny_stack("smolvlm").http.post(CHAT, json=body))["code"] == "invalid_schema"
+        )
+
+
+def test_kimis_prefill_on_a_cpu_takes_memory_in_step_with_the_prompt(tiny_stack):
+    """Holding every score at once would take over 2 GiB more."""
+    stack = tiny_stack("kimi-vl")
+    (engine,) = [process for process in stack.descendants() if "EngineCor" in process.name()]
+    before = engine.memory_info().rss
+    stack.client.completions.create(model=stack.model, prompt=[70] * 8000, max_tokens=1)
+    status = Path(f"/proc/{engine.pid}/status").read_text()
+    assert int(status.split("VmHWM:")[1].split()[0]) * 1024 - before < 400 * 2**20

@@ -2,8 +2,12 @@ import signal
 import socket
 
 import pytest
+import trustme
 
+from tests.support.certificates import write_certificate
+from tests.support.photos import noise, user
 from tests.support.processes import Serve, all_gone, run_chiasm, wait_until
+from tests.support.replies import CHAT
 
 
 def one_line(result):
@@ -44,3 +48,16 @@ def test_nothing_outlives_a_launcher_that_is_stopped_while_it_starts(smolvlm, nu
         serve.signal_all(number)
         wait_until(lambda: all_gone(descendants))
         assert "Traceback" not in serve.log
+
+
+@pytest.mark.slow
+@pytest.mark.engine
+def test_a_frozen_service_is_started_again_also_with_mutual_tls(tiny, tmp_path):
+    write_certificate(tmp_path, trustme.CA())
+    with Serve(tiny("smolvlm"), peer_tls_dir=tmp_path, max_model_len=256) as serve:
+        frozen = serve.wait_ready().child("preprocessor")
+        frozen.suspend()
+        wait_until(lambda: "preprocessor stopped (it had stopped answering)" in serve.log, 90)
+        body = {"messages": [user(noise((56, 56)), detail="low")], "max_tokens": 1}
+        wait_until(lambda: serve.http.post(CHAT, json=body).status_code == 200, 60)
+        assert all_gone([frozen])

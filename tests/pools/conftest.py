@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from contextlib import ExitStack, contextmanager
 
 import openai
@@ -15,10 +16,10 @@ TIGHT_ENGINE = "--num-gpu-blocks-override 40 --max-num-batched-tokens 128 --max-
 
 
 class Cluster:
-    def __init__(self, model, reference, running):
+    def __init__(self, model, reference, running, redis=None, **everywhere):
         self.model, start = model, running.enter_context
-        self.redis = start(RedisServer())
-        shared = {"redis_url": self.redis.url, "redis_timeout": 1}
+        self.redis = redis or start(RedisServer())
+        shared = {"redis_url": self.redis.url, "redis_timeout": 1} | everywhere
 
         def pair(role, **options):
             return [start(Service(role, model, **shared, **options)) for _ in range(2)]
@@ -29,6 +30,7 @@ class Cluster:
             engine_args=TIGHT_ENGINE,
             max_sequences=24,
             decoder_threads=1,
+            stall_timeout=10,
         )
         self.encoders = pair("encoder", encoder_threads=1)
         self.preprocessors = pair(
@@ -38,7 +40,7 @@ class Cluster:
             "preprocessor_peers": addresses(self.preprocessors),
             "decoder_peers": addresses(self.decoders),
         }
-        self.gateway = start(Gateway(model, **self.peers))
+        self.gateway = start(Gateway(model, **self.peers, **everywhere))
         self.cases = make_cases(reference)
 
     def mend(self):
@@ -96,10 +98,12 @@ class Load:
         wait_until(lambda: self.num_done >= goal, 90, "requests to finish")
 
     def run(self):
-        for _ in range(5000):
+        for _ in range(50_000):
             if self.stopping:
                 return
+            failed = len(self.failures)
             self.ask(next(self.numbers))
+            time.sleep(0.5 * (len(self.failures) > failed))  # as a client that backs off
             self.num_done += 1
 
     def ask(self, number):

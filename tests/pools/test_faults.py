@@ -8,7 +8,7 @@ import pytest
 
 from tests.pools.conftest import total
 from tests.support.photos import noise, user
-from tests.support.processes import Gateway, wait_until
+from tests.support.processes import Gateway, all_gone, wait_until
 from tests.support.replies import CHAT, HELLO, error_of
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
@@ -131,10 +131,25 @@ def test_a_killed_decoder_fails_only_streams_that_had_begun(cluster):
     assert load.failures == []
 
 
+def engine_of(decoder):
+    (engine,) = [process for process in decoder.descendants() if "EngineCor" in process.name()]
+    return engine
+
+
+def test_a_hung_engine_is_noticed_and_its_requests_move(cluster):
+    with cluster.load() as load:
+        victim = wait_until(lambda: next(filter(is_busy, cluster.decoders), None))
+        engine = engine_of(victim)
+        engine.suspend()
+        assert victim.process.wait(60) == 1
+    assert load.failures == []
+    assert "the vLLM engine has made no progress" in victim.log
+    wait_until(lambda: all_gone([engine]))
+
+
 def test_a_dead_engine_turns_its_decoder_red(running_cluster):
     decoder = next(d for d in running_cluster.decoders if d.process.poll() is None).wait_ready()
-    (engine,) = [process for process in decoder.descendants() if "EngineCor" in process.name()]
-    engine.send_signal(signal.SIGKILL)
+    engine_of(decoder).send_signal(signal.SIGKILL)
     wait_until(lambda: decoder.health("liveness") != "SERVING")
     assert decoder.process.wait(30) == 1
     assert "the vLLM engine has died" in decoder.log
