@@ -11,7 +11,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 BIN := .venv/bin
 
 .PHONY: serve setup tools test test-quick test-slow test-large test-cluster soak chaos bench \
-  bench-stages bench-scale images lint format stubs reference lock
+  bench-stages bench-scale gpu-check test-crds images lint format stubs reference lock
 
 serve:
 	@scripts/setup
@@ -47,6 +47,10 @@ test-cluster: tools
 	CHIASM_TEST_HELM_ARGS="--set image.registry=$(REGISTRY) --set-string image.tag=$(TAG) $(ARGS)" \
 	  $(BIN)/pytest -m cluster -x -rP tests/cluster
 
+# Installs the chart on a control plane that has the published CRDs in the folder CRDS.
+test-crds: tools
+	CHIASM_TEST_CRDS=$(or $(CRDS),$(error Set CRDS)) $(BIN)/pytest tests/deploy/test_install.py $(ARGS)
+
 soak: tools
 	SOAK_REQUESTS=1024 $(BIN)/pytest -s tests/soak
 
@@ -68,6 +72,11 @@ bench-stages: setup
 bench-scale: setup
 	@scripts/get-redis
 	$(BIN)/python -m benchmarks.scale $(ARGS)
+
+# Installs nothing: it takes .venv's Python, or else the machine's. Without a GPU, it is small.
+gpu-check:
+	python3 -c 'import torch; exit(not torch.cuda.is_available())' || export TRITON_INTERPRET=1; \
+	  PYTHONPATH=services python3 -m benchmarks.gpu_check $(ARGS)
 
 # ARGS go to the image builder.
 images:

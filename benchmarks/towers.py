@@ -6,8 +6,6 @@ Needs only torch, transformers and this tree: PYTHONPATH=services python -m benc
 import argparse
 import ctypes
 import statistics
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,134 +15,19 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import ratios
-from chiasm.models.aria import architecture as aria
-from chiasm.models.kimi.architecture import MoonVitConfig
-from chiasm.models.layers.attention import KERNELS, choose_kernel
+from benchmarks.tower_cases import DEVICE, ON_GPU, cases, kimi, random_pixels, random_tensors
+from chiasm.models.layers.attention import KERNELS
 from chiasm.models.layers.runner import TowerRunner, auto_dtype
-from chiasm.models.qwen import architecture as qwen
-from chiasm.models.shapes import SiglipConfig
-from chiasm.models.smolvlm.architecture import TowerConfig
-from chiasm.models.vision import Vision
-from chiasm.units import UnitShape
+from chiasm.models.layers.steps import PLAIN
+from chiasm.models.layers.tuning import Bench, try_kernels, try_steps
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-ON_GPU = DEVICE.type == "cuda"
-HALF = (0.5,) * 3
-WIDTH, MLP_WIDTH, HEADS = 1152, 4304, 16  # of every tower but SmolVLM-256M's
-# transformers builds a language model too, which is never run here.
-NO_LANGUAGE = {"num_hidden_layers": 0, "vocab_size": 8, "pad_token_id": 0, "num_attention_heads": 1}
-NO_LANGUAGE |= {"num_key_value_heads": 1, "bos_token_id": 0, "eos_token_id": 0}
+HEAD_SIZE = 72
 
 
-@dataclass
-class Case:
-    vision: Vision
-    units: list[UnitShape]
-    config: transformers.PreTrainedConfig
-    # From a function that makes random pixels to the arguments of get_image_features.
-    inputs: Callable
-
-
-def sizes(config):
-    return {
-        "hidden_size": config.width,
-        "intermediate_size": config.mlp_width,
-        "num_hidden_layers": config.num_layers,
-        "num_attention_heads": config.num_heads,
-        "patch_size": config.patch_size,
-    }
-
-
-def smolvlm(siglip, merge_side, output_width, num_tiles):
-    side = siglip.image_size
-    config = transformers.SmolVLMConfig(
-        vision_config=sizes(siglip) | {"image_size": side},
-        text_config=NO_LANGUAGE | {"hidden_size": output_width},
-        scale_factor=merge_side,
-    )
-    return Case(
-        TowerConfig(siglip, merge_side).vision(output_width, HALF, HALF),
-        [UnitShape(1, side, side, (siglip.side // merge_side) ** 2)] * num_tiles,
-        config,
-        lambda pixels: [pixels(1, num_tiles, 3, side, side)],
-    )
-
-
-def kimi(layers, output_width, image_sizes):
-    tower = MoonVitConfig(
-        WIDTH, MLP_WIDTH, layers, HEADS, 14, 2, (64, 64), ("norm", "a", "b"), 1e-5
-    )
-    config = transformers.Kimi_K25Config(
-        vision_config=sizes(tower), text_config=NO_LANGUAGE | {"hidden_size": output_width}
-    )
-    grids = torch.tensor([(1, height // 14, width // 14) for width, height in image_sizes])
-    return Case(
-        tower.vision(output_width, HALF, HALF),
-        [UnitShape(1, height, width, height * width // 28**2) for width, height in image_sizes],
-        config,
-        lambda pixels: [pixels(int(grids.prod(1).sum()), 3, 14, 14), grids.to(DEVICE)],
-    )
-
-
-def aria_case(layers, side, heights):
-    siglip = SiglipConfig(WIDTH, MLP_WIDTH, layers, HEADS, 980, 14, 1e-6)
-    config = transformers.AriaConfig(
-        vision_config=sizes(siglip) | {"image_size": 980},
-        text_config=NO_LANGUAGE | {"hidden_size": 2560, "model_type": "aria_text"},
-    )
-    real = (torch.arange(side)[:, None] < torch.tensor(heights)[:, None, None]).expand(-1, -1, side)
-    return Case(
-        aria.vision(siglip, 256, 2560, HALF, HALF),
-        [UnitShape(1, height, side, {490: 128, 980: 256}[side]) for height in heights],
-        config,
-        lambda pixels: [pixels(len(heights), 3, side, side), real.to(DEVICE)],
-    )
-
-
-def qwen_case(layers, output_width, image_sizes):
-    settings = transformers.Qwen3VLVisionConfig(
-        depth=layers,
-        out_hidden_size=output_width,
-        deepstack_visual_indexes=[index for index in (8, 16, 24) if index < layers],
-    ).to_dict()
-    config = transformers.Qwen3VLConfig(
-        vision_config=settings, text_config=NO_LANGUAGE | {"hidden_size": output_width}
-    )
-    grids = torch.tensor([(1, height // 16, width // 16) for width, height in image_sizes])
-    return Case(
-        qwen.TowerConfig.parse(settings).vision(HALF, HALF),
-        [UnitShape(1, height, width, height * width // 32**2) for width, height in image_sizes],
-        config,
-        lambda pixels: [pixels(int(grids.prod(1).sum()), 3 * 2 * 16 * 16), grids.to(DEVICE)],
-    )
-
-
-def cases(layers, copies):
-    small = SiglipConfig(768, 3072, min(layers, 12), 12, 512, 16, 1e-6)
-    large = SiglipConfig(WIDTH, MLP_WIDTH, layers, HEADS, 384, 14, 1e-6)
-    mix = [(224, 224), (448, 252), (644, 476)] * copies
-    return {
-        "SmolVLM2-256M": smolvlm(small, 4, 576, 2 * copies),
-        "SmolVLM2-2.2B": smolvlm(large, 3, 2048, 2 * copies),
-        "Kimi-VL": kimi(layers, 2048, mix),
-        "Kimi-K2.5": kimi(layers, 7168, mix),
-        "Qwen3-VL-30B": qwen_case(layers, 2048, [(256, 256), (512, 288), (736, 544)] * copies),
-        "Aria at 490, 1:1 and 4:3": aria_case(layers, 490, [490, 378] * copies),
-        "Aria at 980, 16:9": aria_case(layers, 980, [560] * copies),
-    }
-
-
-def ours(case, kernel, dtype, device=DEVICE):
+def ours(case, kernel, dtype, device=DEVICE, steps=PLAIN):
     """From uint8 pixels on the host, which transformers' side is spared."""
-    tensors = {
-        name: torch.empty(shape, device=device, dtype=dtype).normal_(std=0.02)
-        for name, shape in case.vision.tensors.items()
-    }
-    pixels = [
-        torch.randint(256, (unit.num_bytes,), dtype=torch.uint8, device="cpu")
-        for unit in case.units
-    ]
-    return partial(TowerRunner(case.vision, tensors, KERNELS[kernel]), case.units, pixels)
+    runner = TowerRunner(case.vision, random_tensors(case, device, dtype), KERNELS[kernel], steps)
+    return partial(runner, case.units, random_pixels(case.units))
 
 
 def theirs(case, attention, dtype):
@@ -188,11 +71,14 @@ def peak_bytes(work):
     return high_water_mark() - before
 
 
-def usable_kernels(dtype):
-    for name in KERNELS if ON_GPU else ["sdpa"]:
-        candidates = {name: KERNELS[name], "sdpa": KERNELS["sdpa"]}
-        if choose_kernel(candidates, WIDTH // HEADS, DEVICE, dtype) == name:
-            yield name
+def matrix_teraflops(dtype):
+    side = 8192 if ON_GPU else 2048 if dtype == torch.float32 else 256
+    matrix = torch.randn(side, side, device=DEVICE, dtype=dtype)
+    return 2 * side**3 / 1e12 / min(seconds(lambda: matrix @ matrix) for _ in range(8))
+
+
+def their_attentions():
+    return ["sdpa", *["flash_attention_2"] * (ON_GPU and bool(find_spec("flash_attn")))]
 
 
 def main():
@@ -205,22 +91,20 @@ def main():
     parser.add_argument("--memory-steps", type=int, default=5, help="doublings of one image")
     options = parser.parse_args()
     dtype = getattr(torch, options.dtype)
-    kernels = list(usable_kernels(dtype))
-    attentions = ["sdpa", *["flash_attention_2"] * (ON_GPU and bool(find_spec("flash_attn")))]
+    bench = Bench(DEVICE, dtype, HEAD_SIZE)
+    trials = try_kernels(KERNELS if ON_GPU else {"sdpa": KERNELS["sdpa"]}, bench)
+    kernels = [name for name, trial in trials.items() if not trial.problem]
+    steps = try_steps(bench)[0] if ON_GPU else PLAIN
 
-    side = 8192 if ON_GPU else 2048
-    matrix = torch.randn(side, side, device=DEVICE, dtype=dtype)
-    product = 2 * side**3 / 1e12 / min(seconds(lambda: matrix @ matrix) for _ in range(8))
     print(torch.cuda.get_device_name() if ON_GPU else ratios.processor(), options.dtype)
-    print(f"A plain matrix product: {product:.3f} TFLOP/s")
+    print(f"A plain matrix product: {matrix_teraflops(dtype):.3f} TFLOP/s")
 
     ratios.heading("Tower", "transformers, ms", "Chiasm, ms", "Ratio", "Kernel", "TFLOP/s")
     for name, case in cases(options.layers, options.copies).items():
         if options.only not in name:
             continue
-        sides = [ours(case, k, dtype) for k in kernels] + [
-            theirs(case, a, dtype) for a in attentions
-        ]
+        sides = [ours(case, kernel, dtype, steps=steps) for kernel in kernels]
+        sides += [theirs(case, attention, dtype) for attention in their_attentions()]
         for work in sides if ON_GPU else []:  # kernels load on first use
             seconds(work)
         rounds = [[1000 * seconds(work) for work in sides] for _ in range(options.rounds)]
@@ -231,7 +115,9 @@ def main():
 
     ratios.heading("Patches in one Kimi image", "Peak MiB", "KiB a patch")
     for rows in (8 * 2**step for step in range(options.memory_steps)):
-        peak = peak_bytes(ours(kimi(1, 2048, [(128 * 14, rows * 14)]), kernels[0], dtype))
+        peak = peak_bytes(
+            ours(kimi(1, 2048, [(128 * 14, rows * 14)]), kernels[0], dtype, steps=steps)
+        )
         print(f"| {128 * rows} | {peak / 2**20:.0f} | {peak / 1024 / (128 * rows):.0f} |")
 
 

@@ -18,8 +18,7 @@ def test_gpu_kernels_fall_back_with_a_log_line(head_size, dtype, caplog):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_kernel_that_attends_across_units_is_refused(dtype, caplog):
     def leaky(query, key, value, *_):
-        whole = Segments.of([len(query)], CPU)
-        return sdpa(query, key, value, whole, whole)
+        return sdpa(query, key, value, *(Segments.of([len(x)], CPU) for x in (query, key)))
 
     assert choose_kernel({"leaky": leaky, "sdpa": sdpa}, 72, CPU, dtype) == "sdpa"
     assert "leaky: it is off by" in caplog.text

@@ -131,6 +131,6 @@ def _metavar(field: FieldInfo) -> str:
         return "JSON"
     kinds = [field.annotation, *get_args(field.annotation)]
     if choices := [c for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)]:
-        return "|".join(choices)
+        return "|".join(choices) if len(choices) < 6 else "NAME"  # its description lists them
     names = {ByteSize: "SIZE", int: "N", float: "NUMBER", Path: "PATH"}
     return next((names[kind] for kind in names if kind in kinds), "TEXT")

@@ -19,6 +19,7 @@ from chiasm.models.registry import load_family
 from chiasm.rpc.server import RpcServer, Service
 from chiasm.stalls import unless_stalled
 from chiasm.telemetry.metrics import serve_metrics
+from chiasm.units import UnitShape
 from chiasm.v1 import encoder_pb2
 from chiasm.v1.peer_pb2 import DescribeResponse
 
@@ -46,9 +47,8 @@ async def load(options: EncoderOptions) -> AsyncIterator[Service]:
             GPU_BATCH_PATCHES if model.on_gpu else CPU_BATCH_PATCHES
         )
         if model.on_gpu:
-            largest = family.media.plan_image(LARGE_PHOTO).layout.units[0]
-            count = max(1, max_patches // largest.num_patches(family.vision.patch_size))
-            await asyncio.wrap_future(tower_thread.submit(model.warm_up, largest, count))
+            largest, *others = full_batch(family, max_patches)
+            await asyncio.wrap_future(tower_thread.submit(model.warm_up, largest, 1, others))
         limits = ([psutil.Process()], options.stall_timeout, model.on_gpu)
         batcher = Batcher(
             model.start,
@@ -61,6 +61,19 @@ async def load(options: EncoderOptions) -> AsyncIterator[Service]:
         yield Service(
             description, service.handle, partial(batcher.run, GPU_DEPTH if model.on_gpu else 1)
         )
+
+
+def full_batch(family: Family, max_patches: int) -> list[UnitShape]:
+    """The largest unit, as often as it fits, and smaller ones in the room that is left."""
+    units: list[UnitShape] = []
+    room = max_patches
+    for size in (LARGE_PHOTO, (1024, 1024), (256, 256)):
+        unit = family.media.plan_image(size).layout.units[0]
+        num_patches = unit.num_patches(family.vision.patch_size)
+        count = max(room // num_patches, 0 if units else 1)
+        units += [unit] * count
+        room -= count * num_patches
+    return units
 
 
 def _load_model(options: EncoderOptions) -> tuple[Family, EncoderModel, DescribeResponse]:

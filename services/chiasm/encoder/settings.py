@@ -15,8 +15,23 @@ class EncoderOptions(CacheSettings, DeviceSettings):
     encoder_gpu_memory_fraction: float | None = Field(
         None, gt=0, le=0.8, description="Cap the tower at this share of a GPU that it shares."
     )
-    attention_kernel: Literal["auto", "flash-attn", "torch-varlen", "sdpa"] = Field(
-        "auto", description="The tower's attention. One that fails its start-up check is skipped."
+    attention_kernel: Literal[
+        "auto",
+        "flash-attn-4",
+        "flash-attn-3",
+        "flash-attn-2",
+        "flash-attn",
+        "torch-varlen",
+        "cudnn",
+        "sdpa",
+    ] = Field(
+        "auto",
+        description="The tower's attention: flash-attn-4, -3 or -2 (vLLM's builds), flash-attn, "
+        "torch-varlen, cudnn or sdpa. auto times them at start, and takes the quickest. "
+        "One that fails its start-up check is skipped.",
+    )
+    fused_steps: bool = Field(
+        True, description="On a GPU, fuse the tower's rotary, norms and activation."
     )
     max_batch_patches: int | None = Field(
         None,

@@ -8,6 +8,7 @@ from chiasm.models.layers.attention import Kernel, Segments
 from chiasm.models.layers.blocks import Weights
 from chiasm.models.layers.linear import linear_layer
 from chiasm.models.layers.siglip import Siglip
+from chiasm.models.layers.steps import PLAIN, Steps
 from chiasm.models.shapes import SiglipConfig
 from chiasm.units import UnitShape
 
@@ -15,8 +16,10 @@ EPS = 1e-5
 
 
 class Tower:
-    def __init__(self, config: SiglipConfig, weights: Weights, kernel: Kernel) -> None:
-        self._siglip = Siglip(config, weights, TOWER, kernel)
+    def __init__(
+        self, config: SiglipConfig, weights: Weights, kernel: Kernel, steps: Steps = PLAIN
+    ) -> None:
+        self._siglip = Siglip(config, weights, TOWER, kernel, steps)
         self._kernel = kernel
         self._heads = (config.num_heads, -1)
         attention = f"{PROJECTOR}.cross_attn"

@@ -9,6 +9,7 @@ from torch.nn import functional
 from chiasm.models.kimi.architecture import ENCODER, PATCH_EMBED, MoonVitConfig
 from chiasm.models.layers.attention import Kernel, Segments
 from chiasm.models.layers.blocks import Block, Weights, merge_squares
+from chiasm.models.layers.steps import PLAIN, Rotary, Steps
 from chiasm.units import UnitShape
 
 EPS = 1e-5
@@ -16,7 +17,9 @@ WAVELENGTH_BASE = 10000
 
 
 class Tower:
-    def __init__(self, config: MoonVitConfig, weights: Weights, kernel: Kernel) -> None:
+    def __init__(
+        self, config: MoonVitConfig, weights: Weights, kernel: Kernel, steps: Steps = PLAIN
+    ) -> None:
         self._config = config
         self._embed = weights.linear(f"{PATCH_EMBED}.proj")
         # [1, width, rows, columns], in float32 because it is resampled
@@ -31,6 +34,7 @@ class Tower:
                 down=weights.linear(f"{block}.mlp.fc1"),
                 num_heads=config.num_heads,
                 kernel=kernel,
+                steps=steps,
             )
             for block in (f"{ENCODER}.blocks.{index}" for index in range(config.num_layers))
         ]
@@ -46,14 +50,10 @@ class Tower:
         x = self._embed(patches)
         for unit, grid in zip(x.split(segments.lengths), grids, strict=True):
             unit += self._positions(*grid).to(x.dtype)
-        turns = torch.cat([self._turns(*grid) for grid in grids])[:, None, None]
-
-        def rotate(query_and_key: Tensor) -> Tensor:
-            pairs = torch.view_as_complex(query_and_key.float().unflatten(-1, (-1, 2)))
-            return torch.view_as_real(pairs * turns).flatten(-2).to(query_and_key.dtype)
-
+        angles = torch.cat([self._rotary_angles(*grid) for grid in grids])
+        rotary = Rotary(angles.cos(), angles.sin(), interleaved=True)
         for block in self._blocks:
-            x = block(x, segments, rotate)
+            x = block(x, segments, rotary)
         merged = [
             merge_squares(
                 self._projector_norm(unit.unflatten(0, grid).mean(0)), self._config.merge_side
@@ -71,12 +71,12 @@ class Tower:
         angles = self._angles(frames, self._config.width // 2)
         return (space + torch.cat([angles.sin(), angles.cos()], 1)[:, None]).flatten(0, 1)
 
-    def _turns(self, frames: int, rows: int, columns: int) -> Tensor:
-        """complex [patches, head size / 2]: even pairs turn by column, and odd pairs by row."""
+    def _rotary_angles(self, frames: int, rows: int, columns: int) -> Tensor:
+        """[patches, head size / 2]: even pairs turn by column, and odd pairs by row."""
         count = self._config.width // self._config.num_heads // 4
         by_column, by_row = self._angles(columns, count)[None], self._angles(rows, count)[:, None]
         angles = torch.stack(torch.broadcast_tensors(by_column, by_row), -1).view(-1, 2 * count)
-        return torch.polar(torch.ones_like(angles), angles).repeat(frames, 1)
+        return angles.repeat(frames, 1)
 
     def _angles(self, length: int, count: int) -> Tensor:
         """[length, count]: each position at `count` falling frequencies."""

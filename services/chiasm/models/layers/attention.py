@@ -3,14 +3,18 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from chiasm.models.layers.copies import to_device
+from chiasm.models.layers.trials import TOLERANCES as TOLERANCES
+from chiasm.models.layers.trials import Trial, try_out
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +45,28 @@ def flash_attn(query: Tensor, key: Tensor, value: Tensor, q: Segments, k: Segmen
     return output
 
 
+def vllm_flash_attn(
+    version: int, query: Tensor, key: Tensor, value: Tensor, q: Segments, k: Segments
+) -> Tensor:
+    """The builds of FlashAttention that come with vLLM."""
+    from vllm import vllm_flash_attn as builds
+
+    # On a card that it was not built for, a kernel may end the process.
+    if not builds.is_fa_version_supported(version):
+        raise RuntimeError(builds.fa_version_unsupported_reason(version))
+    output: Tensor = builds.flash_attn_varlen_func(
+        query,
+        key,
+        value,
+        cu_seqlens_q=q.bounds,
+        cu_seqlens_k=k.bounds,
+        max_seqlen_q=max(q.lengths),
+        max_seqlen_k=max(k.lengths),
+        fa_version=version,
+    )
+    return output
+
+
 def torch_varlen(query: Tensor, key: Tensor, value: Tensor, q: Segments, k: Segments) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
@@ -61,8 +87,22 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, q: Segments, k: Segments) ->
     return torch.cat([output.transpose(0, 1) for output in outputs])
 
 
-KERNELS: dict[str, Kernel] = {"flash-attn": flash_attn, "torch-varlen": torch_varlen, "sdpa": sdpa}
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+def cudnn(query: Tensor, key: Tensor, value: Tensor, q: Segments, k: Segments) -> Tensor:
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return sdpa(query, key, value, q, k)
+
+
+KERNELS: dict[str, Kernel] = {
+    **{f"flash-attn-{version}": partial(vllm_flash_attn, version) for version in (4, 3, 2)},
+    "flash-attn": flash_attn,
+    "torch-varlen": torch_varlen,
+    "cudnn": cudnn,
+    "sdpa": sdpa,
+}
+
+
+def check_kernel(kernel: Kernel, head_size: int, device: torch.device, dtype: torch.dtype) -> Trial:
+    return try_out(partial(_error_against_plain_attention, kernel, head_size, device, dtype), dtype)
 
 
 def choose_kernel(
@@ -70,30 +110,31 @@ def choose_kernel(
 ) -> str:
     """The first candidate that runs here and agrees with plain attention."""
     for name, kernel in candidates.items():
-        try:
-            error = _error_against_plain_attention(kernel, head_size, device, dtype)
-        except Exception as failure:  # a kernel may be absent, or refuse the head size or dtype
-            log.warning("not using the attention kernel %s: %r", name, failure)
-            continue
-        if error <= TOLERANCES[dtype]:
+        if not (problem := check_kernel(kernel, head_size, device, dtype).problem):
             return name
-        log.warning("not using the attention kernel %s: it is off by %.3g", name, error)
+        log.warning("not using the attention kernel %s: %s", name, problem)
     raise RuntimeError(f"no attention kernel works at head size {head_size} in {dtype}")
 
 
 def _error_against_plain_attention(
     kernel: Kernel, head_size: int, device: torch.device, dtype: torch.dtype
 ) -> float:
-    lengths = [37, 150, 4]
+    """Over self-attention, and over Aria's cross-attention, which has fewer queries than keys."""
+    lengths = [37, 300, 4]
     generator = torch.Generator().manual_seed(0)
     # Views of one fused projection, as the towers pass them.
-    fused = torch.randn(sum(lengths), 3, 2, head_size, generator=generator).to(dtype)
-    expected = []
-    for unit in fused.double().split(lengths):
-        query, key, value = unit.permute(1, 2, 0, 3)
-        weights = (query @ key.transpose(1, 2) * head_size**-0.5).softmax(-1)
-        expected.append((weights @ value).transpose(0, 1))
-    segments = Segments.of(lengths, device)
-    query, key, value = fused.to(device).unbind(1)
-    actual = kernel(query, key, value, segments, segments)
-    return float((actual.cpu().double() - torch.cat(expected)).abs().max())
+    fused = torch.randn(sum(lengths), 3, 2, head_size, generator=generator).to(device, dtype)
+    queries, keys, values = fused.unbind(1)
+    errors = []
+    for counts in (lengths, [16, 32, 16]):
+        asked, expected = queries[: sum(counts)], []
+        for unit in zip(
+            asked.split(counts), keys.split(lengths), values.split(lengths), strict=True
+        ):
+            query, key, value = (x.cpu().double().transpose(0, 1) for x in unit)
+            weights = (query @ key.transpose(1, 2) * head_size**-0.5).softmax(-1)
+            expected.append((weights @ value).transpose(0, 1))
+        segments = Segments.of(counts, device), Segments.of(lengths, device)
+        actual = kernel(asked, keys, values, *segments)
+        errors.append((actual.cpu().double() - torch.cat(expected)).abs().max())
+    return float(torch.stack(errors).max())

@@ -7,10 +7,11 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from chiasm.models.layers.attention import Kernel, Segments
 from chiasm.models.layers.linear import Linear, linear_layer
+from chiasm.models.layers.steps import PLAIN, Rotary, Steps
+from chiasm.models.layers.steps import LayerNorm as LayerNorm
 from chiasm.units import UnitShape
 
 # On a CPU, larger buffers are mapped and faulted in anew by every layer.
@@ -21,16 +22,6 @@ class Tower(Protocol):
     def __call__(self, patches: Tensor, units: Sequence[UnitShape]) -> Tensor:
         """Takes normalised patches [all patches, 3 * patch * patch], each unit's in frame, row,
         column order. Returns the units' embeddings, packed likewise: [all rows, width]."""
-
-
-@dataclass(frozen=True)
-class LayerNorm:
-    weight: Tensor
-    bias: Tensor
-    eps: float
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return functional.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
 
 
 class Weights:
@@ -70,17 +61,27 @@ class Block:
     down: Linear
     num_heads: int
     kernel: Kernel
+    steps: Steps = PLAIN
 
     def __call__(
-        self, x: Tensor, segments: Segments, rotate: Callable[[Tensor], Tensor] | None = None
+        self,
+        x: Tensor,
+        segments: Segments,
+        rotate: Rotary | Callable[[Tensor], Tensor] | None = None,
     ) -> Tensor:
         """Updates `x` in place. `rotate` maps queries and keys, [patches, 2, heads, head size]."""
-        qkv = self.qkv(self.attention_norm(x)).view(len(x), 3, self.num_heads, -1)
-        query, key = (rotate(qkv[:, :2]) if rotate else qkv[:, :2]).unbind(1)
-        x += self.out(self.kernel(query, key, qkv[:, 2], segments, segments).flatten(1))
-        del qkv, query, key
-        for rows in x.tensor_split(math.ceil(len(x) / CPU_MLP_ROWS) if x.is_cpu else 1):
-            rows += self.down(self.up.then_gelu(self.mlp_norm(rows)))
+        steps = self.steps
+        qkv = self.qkv(steps.add_and_norm(x, None, self.attention_norm))
+        both, value = qkv.view(len(x), 3, self.num_heads, -1).split([2, 1], 1)
+        if rotate:
+            both = steps.rotate(both, rotate) if isinstance(rotate, Rotary) else rotate(both)
+        attended = self.kernel(both[:, 0], both[:, 1], value[:, 0], segments, segments)
+        del qkv, both, value
+        normed = steps.add_and_norm(x, self.out(attended.flatten(1)), self.mlp_norm)
+        del attended
+        pieces = math.ceil(len(x) / CPU_MLP_ROWS) if x.is_cpu else 1
+        for rows, inputs in zip(x.tensor_split(pieces), normed.tensor_split(pieces), strict=True):
+            rows += self.down(steps.linear_gelu(inputs, self.up))
         return x
 
 

@@ -50,7 +50,9 @@ class CudaCopier(Copier):
             pinned = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
         for tensor in tensors:
             tensor.record_stream(self._down)
-        arrived, unpin = self._down.record_event(), super().download(pinned)
+        # Blocking, or the thread that waits would spin on a core.
+        arrived = self._down.record_event(torch.cuda.Event(blocking=True))
+        unpin = super().download(pinned)
 
         def wait() -> list[Tensor]:
             arrived.synchronize()

@@ -10,6 +10,7 @@ from torch import Tensor
 from chiasm.models.layers.attention import Kernel
 from chiasm.models.layers.blocks import Tower, Weights
 from chiasm.models.layers.copies import Copier, CudaCopier
+from chiasm.models.layers.steps import PLAIN, Steps
 from chiasm.models.vision import Vision
 from chiasm.units import UnitShape
 
@@ -22,14 +23,16 @@ def auto_dtype(device: torch.device) -> str:
 
 
 class TowerRunner:
-    def __init__(self, vision: Vision[Any], tensors: dict[str, Tensor], kernel: Kernel) -> None:
+    def __init__(
+        self, vision: Vision[Any], tensors: dict[str, Tensor], kernel: Kernel, steps: Steps = PLAIN
+    ) -> None:
         """Takes the tensors over. Their device and dtype become the tower's."""
         first = next(iter(tensors.values()))
         self.device, self.dtype = first.device, first.dtype
         self.copier = (CudaCopier if self.device.type == "cuda" else Copier)(self.device)
         self._patch_size = vision.patch_size
         module = import_module(f"{vision.package}.tower")
-        self._tower: Tower = module.Tower(vision.config, Weights(tensors), kernel)
+        self._tower: Tower = module.Tower(vision.config, Weights(tensors), kernel, steps)
         self._mean = torch.tensor(vision.mean, device=self.device).view(3, 1, 1)
         self._std = torch.tensor(vision.std, device=self.device).view(3, 1, 1)
 

@@ -8,12 +8,20 @@ from torch import Tensor
 from chiasm.models.layers.attention import Kernel, Segments
 from chiasm.models.layers.blocks import Block, Weights
 from chiasm.models.layers.copies import to_device
+from chiasm.models.layers.steps import PLAIN, Steps
 from chiasm.models.shapes import SiglipConfig
 from chiasm.units import UnitShape
 
 
 class Siglip:
-    def __init__(self, config: SiglipConfig, weights: Weights, name: str, kernel: Kernel) -> None:
+    def __init__(
+        self,
+        config: SiglipConfig,
+        weights: Weights,
+        name: str,
+        kernel: Kernel,
+        steps: Steps = PLAIN,
+    ) -> None:
         self._config = config
         self._embed = weights.linear(f"{name}.embeddings.patch_embedding")
         self._positions = weights.tensor(f"{name}.embeddings.position_embedding.weight")
@@ -28,6 +36,7 @@ class Siglip:
                 down=weights.linear(f"{layer}.mlp.fc2"),
                 num_heads=config.num_heads,
                 kernel=kernel,
+                steps=steps,
             )
             for layer in layers
         ]

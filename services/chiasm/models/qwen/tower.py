@@ -9,6 +9,7 @@ from torch.nn import functional
 from chiasm.models.layers.attention import Kernel, Segments
 from chiasm.models.layers.blocks import Block, Weights, merge_squares
 from chiasm.models.layers.linear import linear_layer
+from chiasm.models.layers.steps import PLAIN, Rotary, Steps
 from chiasm.models.qwen.architecture import PATCH_FRAMES, TOWER, TowerConfig
 from chiasm.units import UnitShape
 
@@ -31,7 +32,9 @@ class Merger:
 
 
 class Tower:
-    def __init__(self, config: TowerConfig, weights: Weights, kernel: Kernel) -> None:
+    def __init__(
+        self, config: TowerConfig, weights: Weights, kernel: Kernel, steps: Steps = PLAIN
+    ) -> None:
         self._config = config
         # Frames first, since a patch arrives as its first frame's values and then its second's.
         weight = weights.tensor(f"{TOWER}.patch_embed.proj.weight").transpose(1, 2).flatten(1)
@@ -49,6 +52,7 @@ class Tower:
                 down=weights.linear(f"{block}.mlp.linear_fc2"),
                 num_heads=config.num_heads,
                 kernel=kernel,
+                steps=steps,
             )
             for block in (f"{TOWER}.blocks.{index}" for index in range(config.num_layers))
         ]
@@ -66,13 +70,8 @@ class Tower:
         x = self._embed(torch.cat(list(map(_paired, own_patches, units))))
         for unit, grid in zip(x.split(segments.lengths), grids, strict=True):
             unit += self._positions(*grid).to(x.dtype)
-        angles = torch.cat([self._angles(*grid) for grid in grids])[:, None, None]
-        cos, sin = angles.cos(), angles.sin()
-
-        def rotate(query_and_key: Tensor) -> Tensor:
-            first, second = query_and_key.float().chunk(2, -1)
-            turned = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
-            return turned.to(query_and_key.dtype)
+        angles = torch.cat([self._angles(*grid) for grid in grids])
+        rotary = Rotary(angles.cos(), angles.sin(), interleaved=False)
 
         def squares(x: Tensor) -> Tensor:
             pictures = zip(x.split(segments.lengths), grids, strict=True)
@@ -81,7 +80,7 @@ class Tower:
 
         levels = []
         for index, block in enumerate(self._blocks):
-            x = block(x, segments, rotate)
+            x = block(x, segments, rotary)
             if merger := self._deepstack_mergers.get(index):
                 levels.append(merger(squares(x)))
         return torch.cat([self._merger(squares(x)), *levels], 1)

@@ -5,14 +5,17 @@ from torch import Tensor
 from chiasm.models.layers.attention import Kernel
 from chiasm.models.layers.blocks import Weights, merge_squares
 from chiasm.models.layers.siglip import Siglip
+from chiasm.models.layers.steps import PLAIN, Steps
 from chiasm.models.smolvlm.architecture import PROJECTOR, TOWER, TowerConfig
 from chiasm.units import UnitShape
 
 
 class Tower:
-    def __init__(self, config: TowerConfig, weights: Weights, kernel: Kernel) -> None:
+    def __init__(
+        self, config: TowerConfig, weights: Weights, kernel: Kernel, steps: Steps = PLAIN
+    ) -> None:
         self._config = config
-        self._siglip = Siglip(config.siglip, weights, TOWER, kernel)
+        self._siglip = Siglip(config.siglip, weights, TOWER, kernel, steps)
         self._norm = weights.layer_norm(f"{TOWER}.post_layernorm", config.siglip.eps)
         self._project = weights.linear(PROJECTOR)
 

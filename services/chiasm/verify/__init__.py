@@ -1,0 +1,1 @@
+"""`chiasm verify`: whether a machine, or a deployment, gives right answers."""
