@@ -16,6 +16,7 @@ from chiasm.encoder.settings import EncoderSettings
 from chiasm.errors import StartupError
 from chiasm.gateway.settings import GatewaySettings
 from chiasm.launcher.settings import ServeSettings
+from chiasm.nvidia import require_driver
 from chiasm.preprocessor.settings import PreprocessorSettings
 from chiasm_loadtest import command as loadtest
 
@@ -51,6 +52,7 @@ def serve(settings: ServeSettings) -> None:
     from chiasm.launcher.main import serve
 
     require_engine()
+    require_driver()
     serve(settings)
 
 
@@ -74,6 +76,8 @@ def preprocessor(settings: PreprocessorSettings) -> None:
 def encoder(settings: EncoderSettings) -> None:
     """Run a vision encoder."""
     require_torch()
+    if settings.encoder_device != "cpu":
+        require_driver()
     from chiasm.encoder.main import run
 
     run_service("encoder", settings, run)
@@ -85,6 +89,7 @@ def decoder(settings: DecoderCommandSettings) -> None:
     from chiasm.decoder.environment import prepare_environment
 
     require_engine()
+    require_driver()
     prepare_environment(settings)
     if settings.with_encoder:
         from chiasm.cli import shared_gpu
@@ -170,6 +175,49 @@ def check(
     from chiasm.cli.check import check
 
     check(model, revision)
+
+
+@app.command()
+def verify(
+    model: Annotated[
+        str | None, typer.Argument(help="Check this model's tower on this machine.")
+    ] = None,
+    url: Annotated[str | None, typer.Option(help="Check this running gateway.")] = None,
+    against: Annotated[
+        str | None, typer.Option(help="Compare the gateway with this OpenAI-compatible server.")
+    ] = None,
+    sight: Annotated[
+        bool, typer.Option(envvar="CHIASM_SIGHT", help="Have the model read a drawn sign.")
+    ] = True,
+    json_file: Annotated[
+        Path | None, typer.Option("--json", help="Save the results here, for a bug report.")
+    ] = None,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(min=1e-9, help="On log-probabilities. By default it follows the dtype."),
+    ] = None,
+    api_key: Annotated[
+        str, typer.Option(envvar="CHIASM_API_KEY", help="Of a list with commas, the first.")
+    ] = "",
+    against_api_key: Annotated[
+        str, typer.Option(envvar="CHIASM_AGAINST_API_KEY", help="The other server's key.")
+    ] = "",
+    revision: Annotated[str | None, typer.Option(help="As for an encoder.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="As for an encoder.")] = None,
+    encoder_device: Annotated[str | None, typer.Option(help="As for an encoder.")] = None,
+    attention_kernel: Annotated[str | None, typer.Option(help="As for an encoder.")] = None,
+) -> None:
+    """Check that a machine, or a deployment, gives right answers."""
+    from chiasm.cli.verify import Remote, verify
+
+    tower_flags: dict[str, object] = {
+        "revision": revision,
+        "dtype": dtype,
+        "encoder_device": encoder_device,
+        "attention_kernel": attention_kernel,
+    }
+    remote = Remote(url, api_key, against, against_api_key, sight, tolerance)
+    verify(model, tower_flags, remote, json_file)
 
 
 @app.command()

@@ -75,6 +75,8 @@ class Visit:
     stage_seconds: dict[str, float] = field(default_factory=dict)
     num_cached_units: int = 0
     num_encoded_units: int = 0
+    num_inline_units: int = 0  # that went to the decoder through the gateway
+    wants_inline: bool = False  # all of them are to, whatever Redis holds
     ignored: Sequence[str] = ()  # as in Job
     unenforced: Sequence[str] = ()  # schemas' keywords
     tenant: Tenant = field(default_factory=Tenant)

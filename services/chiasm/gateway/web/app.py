@@ -55,16 +55,17 @@ def build_app(pipeline: Pipeline, admission: Admission, other_metrics: Sequence[
 
     def card(name: str, request: Request) -> dict[str, Any]:
         try:
-            context = pipeline.decoder_description().max_model_len
+            decoder = pipeline.decoder_description()
+            context, dtype = decoder.max_model_len, decoder.dtype
         except Unavailable:
-            context = None
+            context, dtype = None, None
         if is_anthropics(request.scope):
             times = {"created_at": datetime.fromtimestamp(started, UTC).isoformat()}
             names = {"id": name, "type": "model", "display_name": name}
             return {**names, **times, "max_input_tokens": context}
         fixed = {"object": "model", "created": started, "owned_by": "chiasm"}
         parent = {"parent": pipeline.model.names[0]} if name in pipeline.model.adapters else {}
-        return {"id": name, **fixed, "max_model_len": context, **parent}
+        return {"id": name, **fixed, "max_model_len": context, "dtype": dtype, **parent}
 
     @app.get("/v1/models")
     async def list_models(request: Request) -> Response:

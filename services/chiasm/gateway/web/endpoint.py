@@ -18,6 +18,7 @@ from chiasm.gateway.settings import GatewayOptions
 from chiasm.gateway.tenants import Tenant
 from chiasm.gateway.web.access_log import note_request
 from chiasm.gateway.web.exchange import ClientGone, Exchange
+from chiasm.gateway.web.headers import INLINE
 from chiasm.lifecycle import Lifecycle
 from chiasm.telemetry import traces
 
@@ -65,6 +66,7 @@ class Endpoint:
             self.admission.held_bytes.take() as held_bytes,
         ):
             visit = Visit(held_bytes, tenant=scope.get("tenant", Tenant()))
+            visit.wants_inline = Headers(scope=scope).get(INLINE, "").lower() in ("true", "1")
             exchange = Exchange(scope, receive, send, self.admission.options, visit)
             with suppress(ClientGone):
                 await exchange.end(error := await self._serve(exchange))

@@ -6,6 +6,7 @@ from urllib.parse import quote
 from chiasm.gateway.job import Visit
 
 IGNORED, UNENFORCED = "x-chiasm-ignored", "x-chiasm-unenforced"
+INLINE = "x-chiasm-inline"  # of a request
 MAX_LIST_CHARS = 2048  # proxies take about 4 KiB of headers in all
 
 
@@ -14,6 +15,8 @@ def visit_headers(visit: Visit) -> dict[str, str]:
     if visit.num_cached_units or visit.num_encoded_units:
         timings.append(f"cached-units;desc={visit.num_cached_units}")
         timings.append(f"encoded-units;desc={visit.num_encoded_units}")
+    if visit.num_inline_units:
+        timings.append(f"inline-units;desc={visit.num_inline_units}")
     headers = {
         "server-timing": ", ".join(timings),
         IGNORED: _listed(visit.ignored),
