@@ -46,8 +46,8 @@ LINES = [
         "Qwen/Qwen3.5-397B-A17B-FP8 -dp 8 --enable-expert-parallel --language-model-only "
         "--reasoning-parser qwen3 --no-enable-prefix-caching --mm-processor-cache-type shm",
         {"enable_expert_parallel": True, "reasoning_parser": "qwen3"}
-        | {"max_images": 0, "max_videos": 0},
-        {"data_parallel_size": 8, "enable_prefix_caching": False},
+        | {"max_images": 0, "max_videos": 0, "data_parallel_size": 8},
+        {"enable_prefix_caching": False},
     ),
     (
         """Qwen/Qwen3.5-27B --media-io-kwargs '{"video": {"num_frames": -1}}' --dtype half """

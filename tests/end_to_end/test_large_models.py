@@ -6,7 +6,7 @@ from chiasm.machine import free_port
 from tests.support.checkpoints import tower_sizes, write_checkpoint
 from tests.support.parity import ask, assert_matches
 from tests.support.photos import noise, photo
-from tests.support.processes import RedisServer, Serve, flags, run_chiasm
+from tests.support.processes import RedisServer, Serve, run_chiasm
 
 pytestmark = [pytest.mark.engine, pytest.mark.large]
 
@@ -29,13 +29,10 @@ def test_two_workers_give_the_references_answer(tiny, reference, family, options
         assert_matches(ask(stack.wait_ready(), parts), reference(family), parts)
 
 
-def test_expert_parallelism_is_refused_on_a_cpu(tiny):
-    result = run_chiasm(
-        "decoder",
-        tiny("kimi-vl"),
-        "--enable-expert-parallel",
-        *flags(port=free_port(), metrics_port=free_port()),
-    )
+def test_expert_parallelism_is_refused_for_quantised_experts_on_a_cpu(tmp_path):
+    run_chiasm("tiny-model", "kimi-k2.5", tmp_path, "--int4")
+    ports = ["--port", free_port(), "--metrics-port", free_port()]
+    result = run_chiasm("decoder", tmp_path, "--enable-expert-parallel", *ports)
     assert "cannot take --enable-expert-parallel" in result.stderr
 
 

@@ -1,7 +1,13 @@
-"""Only the arithmetic: none of this has met a GPU."""
+"""Only the arithmetic, and a stand-in for nvidia-smi: none of this has met a GPU."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 
+from chiasm import nvidia
 from chiasm.errors import StartupError
 from chiasm.launcher import children
 from chiasm.launcher.settings import ServeSettings
@@ -38,8 +44,68 @@ def test_replicas_spread_over_the_gpus():
 
 @pytest.mark.parametrize(
     ("options", "complaint"),
-    [({"tensor_parallel_size": 2}, "needs 2 GPUs"), ({"encoders": 10}, "no room")],
+    [
+        ({"tensor_parallel_size": 2}, "needs 2 GPUs"),
+        ({"data_parallel_size": 4}, "needs 4 GPUs"),
+        ({"encoders": 10}, "no room"),
+    ],
 )
 def test_what_cannot_fit_is_refused(options, complaint):
     with pytest.raises(StartupError, match=complaint):
         started("0", **options)
+
+
+# As nvidia-smi answers, with the driver's CUDA and each card's memory left open.
+NVIDIA_SMI = """#!/bin/sh
+case $1 in
+  -L) echo "GPU 0: NVIDIA GeForce RTX 4060 (UUID: GPU-5d2b)" ;;
+  -q) printf 'Driver Version      : {driver}\\nCUDA Version        : {cuda}\\n' ;;
+  *) echo "0, GPU-5d2b, {free}, {total}" ;;
+esac
+"""
+
+
+@pytest.fixture
+def card(tmp_path, monkeypatch):
+    def plug_in(driver="580.65.06", cuda="13.0", free=81000, total=81559):
+        program = tmp_path / "nvidia-smi"
+        program.write_text(NVIDIA_SMI.format(driver=driver, cuda=cuda, free=free, total=total))
+        program.chmod(0o755)
+
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.setattr(nvidia, "engine_is_for_cpu", lambda: False)
+    return plug_in
+
+
+@pytest.mark.parametrize(
+    ("free", "total", "shares"),
+    [
+        (81000, 81559, (0.1, 0.82)),
+        (40000, 81559, (0.1, 0.37)),  # (40000 - 8156 - 2 * 614) / 81559
+        (7168, 8192, (0.25, 0.47)),  # beside a desktop: (7168 - 2048 - 2 * 614) / 8192
+    ],
+)
+def test_the_shares_follow_the_free_memory(card, free, total, shares):
+    card(free=free, total=total)
+    encoders, decoders, _ = started("0")
+    assert (encoders["encoder"][1], decoders["decoder"][1]) == shares
+
+
+def test_a_card_that_is_in_use_is_refused(card):
+    card(free=9000)
+    with pytest.raises(StartupError, match=r"8\.8 of 79\.6 GiB free"):
+        started("0")
+    assert started("0", gpu_memory_utilization=0.05)[1] == {"decoder": ("0", 0.05)}
+
+
+def test_an_old_driver_is_named_before_anything_is_downloaded(card, tmp_path):
+    card()
+    nvidia.require_driver()
+    card(driver="550.54.15", cuda="12.4")
+    with pytest.raises(StartupError, match=r"550\.54\.15.*install driver 580"):
+        nvidia.require_driver()
+    (tmp_path / "scripts").mkdir()  # a copy, which could not touch this checkout's .venv
+    script = shutil.copy(Path(__file__).parents[2] / "scripts/setup", tmp_path / "scripts")
+    setup = subprocess.run([script], capture_output=True, text=True, env=os.environ | {"EXTRA": ""})
+    assert setup.returncode == 1
+    assert "Install driver 580" in setup.stderr

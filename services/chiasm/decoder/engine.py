@@ -1,6 +1,7 @@
 """vLLM's async engine, behind the decoder's contract."""
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, suppress
 from importlib import import_module
@@ -8,7 +9,7 @@ from typing import Any
 
 import psutil
 import torch
-from vllm import AsyncEngineArgs, ModelRegistry, SamplingParams
+from vllm import AsyncEngineArgs, ModelRegistry, SamplingParams, envs
 from vllm.exceptions import VLLMClientError
 from vllm.inputs.engine import mm_input, tokens_input
 from vllm.lora.request import LoRARequest
@@ -23,8 +24,10 @@ from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
+from chiasm.cache.keys import digest
 from chiasm.concurrency import first_of, off_loop
 from chiasm.decoder.engine_args import AS_A_SERVER
+from chiasm.decoder.nodes import num_local_ranks
 from chiasm.decoder.plugin import MODULES
 from chiasm.decoder.spans import span_grid, span_name
 from chiasm.decoder.vllm_connector import HandoverSettings
@@ -34,6 +37,8 @@ from chiasm.models.adapters import Adapter
 from chiasm.stalls import unless_stalled
 from chiasm.units import Embedding
 from chiasm.v1 import decoder_pb2 as pb
+
+log = logging.getLogger(__name__)
 
 # Not "prompt_embeds": vLLM leaves those items out when it asks a model for its positions.
 MODALITY = "image"
@@ -71,6 +76,11 @@ class Engine:
         self.max_model_len: int = config.model_config.max_model_len
         self.has_chunked_prefill: bool = config.scheduler_config.enable_chunked_prefill
         self.has_prefix_cache: bool = config.cache_config.enable_prefix_caching
+        self.num_ranks = num_local_ranks(args)
+        self._has_remote_ranks = self.num_ranks < args.data_parallel_size
+        # Of all that names vLLM's compile cache, but for its own source and the compiler's.
+        key = digest(config.compute_hash(), str(sorted(envs.compile_factors().items())))
+        log.info("the engine's compile key is %s", key.hex()[:10])
         self.staging_capacity = HandoverSettings.of(config).capacity
 
     async def warm_up(self) -> None:
@@ -103,6 +113,7 @@ class Engine:
         adapter: str = "",
         lark: str = "",
         place: int = 0,
+        rank: int | None = None,
     ) -> AsyncGenerator[pb.Tokens, None]:
         """The engine claims the prompt's units under `call_id`, as it reaches them. `lark` is the
         translation of the sampling's structural tag, if it has one. Waiting requests with a lower
@@ -111,7 +122,12 @@ class Engine:
             params, request_id = _sampling_params(sampling, choice, lark), f"{call_id}-{choice}"
             lora = self._adapters[adapter] if adapter else None
             outputs = self._llm.generate(
-                prompt, params, request_id, lora_request=lora, priority=place
+                prompt,
+                params,
+                request_id,
+                lora_request=lora,
+                priority=place,
+                data_parallel_rank=rank,
             )
             async with aclosing(outputs):
                 async for output in outputs:
@@ -137,6 +153,11 @@ class Engine:
                     process.kill()
             raise
         raise StartupError("the vLLM engine has died")
+
+    async def until_all_idle(self) -> None:
+        """Ranks on other nodes need this one's experts for as long as they have requests."""
+        while self._has_remote_ranks and self._llm.engine_core.dp_engines_running():  # noqa: ASYNC110
+            await asyncio.sleep(0.25)
 
     async def _until_dead(self) -> None:
         while not self._llm.errored:  # noqa: ASYNC110 - vLLM has no event for it

@@ -14,6 +14,7 @@ from vllm.usage.usage_lib import UsageContext
 
 from chiasm.decoder.engine_link import SOCKET_NAME
 from chiasm.decoder.engine_parser import parse_engine_args as parse_engine_args
+from chiasm.decoder.nodes import num_local_ranks, spread_ranks
 from chiasm.decoder.settings import DecoderOptions
 from chiasm.decoder.shared_memory import open_files_folder
 from chiasm.decoder.vllm_connector import HandoverSettings, StagingConnector
@@ -34,13 +35,31 @@ CPU_LONGEST_UNCAPPED = 131072  # beyond it, a whole context would take tens of g
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM has buffers for
 USUAL_MAX_LORAS = 4  # adapters in one batch
 CPU_STATES = 32
+# Only the plain kernel is mended in `cpu_experts`. The others would give wrong answers.
+NO_EXPERT_PARALLEL = (
+    "on a CPU, quantised experts and other workers cannot take --enable-expert-parallel"
+)
+EXPERT_COUNTS = ("n_routed_experts", "num_experts", "num_local_experts")  # as configs name it
 CPU_PREFILL_STEP = 128  # tokens of one prompt in a step, while other requests are running
+
+
+def parallel_args(options: DecoderOptions) -> AsyncEngineArgs:
+    """The operator's arguments, with our sizes where they name none: the chart always sets ours."""
+    args, given = parse_engine_args(options.engine_args), _given_flags(options)
+    for name in ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"):
+        if name.replace("_", "-") not in given:
+            setattr(args, name, max(getattr(args, name), getattr(options, name)))
+    return args
+
+
+def _given_flags(options: DecoderOptions) -> set[str]:
+    return {flag.name for flag in read_flags(shlex.split(options.engine_args), {})[0]}
 
 
 def build_engine_args(
     options: DecoderOptions, family: Family, folder: Path, adapters: Sequence[Adapter] = ()
 ) -> AsyncEngineArgs:
-    args = parse_engine_args(options.engine_args)
+    args = parallel_args(options)
     on_cpu = current_platform.is_cpu()
     args.model = str(folder)
     args.served_model_name = options.served_model_name or options.model
@@ -51,24 +70,23 @@ def build_engine_args(
     args.enable_mm_embeds = True
     args.mm_processor_cache_gb = 0
     args.use_tqdm_on_load = False
-    # The engine's own arguments win, since the chart always sets ours.
-    given = {flag.name for flag in read_flags(shlex.split(options.engine_args), {})[0]}
     args.max_model_len = args.max_model_len or options.max_model_len
-    for name in ("tensor_parallel_size", "pipeline_parallel_size"):
-        if name.replace("_", "-") not in given:
-            setattr(args, name, max(getattr(args, name), getattr(options, name)))
+    spread_ranks(args, has_experts=any(map(family.language.config.get, EXPERT_COUNTS)))
     if isinstance(args.hf_overrides, dict):  # the engine's model is the text model itself
         args.hf_overrides |= args.hf_overrides.pop("text_config", {})
     if family.language.num_linear_layers and args.mamba_ssm_cache_dtype == "auto":
         args.mamba_ssm_cache_dtype = family.language.config.get("mamba_ssm_dtype", "auto")
     if adapters:
-        _make_room_for(adapters, args, given)
+        _make_room_for(adapters, args, _given_flags(options))
     args.enable_expert_parallel |= options.enable_expert_parallel
     _connect_to_staging(args, options, family, folder)
     if on_cpu:
         _adapt_to_cpu(args, options, family)
-    elif args.gpu_memory_utilization == AsyncEngineArgs.gpu_memory_utilization:
+        return args
+    if args.gpu_memory_utilization == AsyncEngineArgs.gpu_memory_utilization:
         args.gpu_memory_utilization = options.gpu_memory_utilization or args.gpu_memory_utilization
+    if options.decoder_threads:
+        note_unneeded("decoder-threads", "workers on a GPU do not compute on the CPU")
     return args
 
 
@@ -94,7 +112,7 @@ def _connect_to_staging(
     settings = HandoverSettings(
         socket_path=str(folder / SOCKET_NAME),
         files_folder=open_files_folder(),
-        capacity=options.max_embedding_bytes // args.data_parallel_size,
+        capacity=options.max_embedding_bytes // num_local_ranks(args),
         width=family.embedding_width,
         row_bytes=TensorSpec(1, family.embedding_width, args.dtype).num_bytes,
         scheduler_cls=args.scheduler_cls,
@@ -110,9 +128,8 @@ def _connect_to_staging(
 
 def _adapt_to_cpu(args: AsyncEngineArgs, options: DecoderOptions, family: Family) -> None:
     config = family.language.config
-    if args.enable_expert_parallel:
-        # The kernel ignores the expert map and reads past its weights: a crash or a wrong answer.
-        raise StartupError("vLLM's CPU kernel for experts cannot take --enable-expert-parallel")
+    if args.enable_expert_parallel and (args.quantization or args.worker_cls != "auto"):
+        raise StartupError(NO_EXPERT_PARALLEL)
     speculating = args.speculative_config or args.spec_method or args.spec_model
     if speculating and family.language.num_linear_layers:
         # vLLM would copy cached states with a Triton kernel, and die at the first request.
@@ -146,7 +163,7 @@ def _adapt_to_cpu(args: AsyncEngineArgs, options: DecoderOptions, family: Family
         args.kv_cache_memory_bytes = _cpu_kv_cache_bytes(args, family)
     # The engine's processes start later and inherit these variables.
     num_workers = args.tensor_parallel_size * args.pipeline_parallel_size
-    threads = options.decoder_threads or max(1, num_cores() // num_workers)
+    threads = options.decoder_threads or max(1, num_cores() // num_workers // num_local_ranks(args))
     os.environ["OMP_NUM_THREADS"] = str(threads)
     if num_workers == 1 and not args.distributed_executor_backend:  # saves a worker process
         args.distributed_executor_backend = "uni"

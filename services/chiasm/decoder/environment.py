@@ -1,10 +1,14 @@
 """What must be settled before torch and vLLM are imported."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from chiasm.decoder.plugin import OUR_ENGINE
 from chiasm.decoder.settings import DecoderOptions
+
+# Set if the start-up lines in `reports` are wanted.
+REPORTS = "CHIASM_ENGINE_REPORTS"
 
 
 def prepare_environment(options: DecoderOptions) -> None:
@@ -19,6 +23,13 @@ def prepare_environment(options: DecoderOptions) -> None:
         # Binding assumes that the engine has the machine to itself.
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     }
+    if options.log_level == "info":
+        defaults[REPORTS] = "1"
+    if folder := options.compile_cache_dir:
+        with suppress(OSError):  # the decoder says so, once it has a log
+            folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            defaults["VLLM_CACHE_ROOT"] = str(folder.absolute())
     if options.log_format == "json" and options.log_level != "debug":
         defaults["VLLM_LOGGING_CONFIG_PATH"] = str(Path(__file__).with_name("vllm_logging.json"))
     if options.host in ("127.0.0.1", "localhost") and os.path.exists("/sys/class/net/lo"):

@@ -1,13 +1,53 @@
 """The folder that vLLM loads: the checkpoint, seen as a text-only model with no remote code."""
 
+import fcntl
 import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from chiasm.cache.keys import digest
 from chiasm.decoder.plugin import ARCHITECTURE, GRID_ARCHITECTURE, HYBRID_ARCHITECTURE
+from chiasm.decoder.settings import LASTING_TMPDIR
+from chiasm.errors import StartupError
 from chiasm.models.checkpoint import INDEX, Checkpoint
 from chiasm.models.family import Family, Language
+from chiasm.models.identity import config_id
 from chiasm.models.quantization import MODELOPT_CONFIG, quantization_of, with_engine_names
 from chiasm.models.vocabulary import load_vocabulary
+
+MAX_FOLDERS = 256  # of one model, for the decoders of one machine
+
+
+@contextmanager
+def engine_folder(checkpoint: Checkpoint, family: Family) -> Iterator[Path]:
+    """An empty, private folder, whose path is the same at the next start. vLLM's compile cache
+    has that path in its key. The lock ends with the process, so a killed one's folder is reused."""
+    parent = Path(os.environ.get(LASTING_TMPDIR) or tempfile.gettempdir())
+    model = digest(config_id(family), json.dumps(quantization_of(checkpoint), sort_keys=True))
+    for number in range(MAX_FOLDERS):
+        folder = parent / f"chiasm-engine-{model.hex()[:8]}-{number}"
+        with ExitStack() as held:
+            try:
+                folder.mkdir(0o700, exist_ok=True)
+                handle = os.open(folder, os.O_DIRECTORY | os.O_NOFOLLOW)
+                held.callback(os.close, handle)
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                status = os.fstat(handle)
+                is_private = status.st_uid == os.geteuid() and not status.st_mode & 0o077
+                if not (is_private and os.path.samestat(status, folder.lstat())):
+                    continue
+                for leftover in folder.iterdir():
+                    leftover.unlink()
+            except OSError:  # another decoder's, or another user's
+                continue
+            held.callback(shutil.rmtree, folder, ignore_errors=True)
+            yield folder
+            return
+    raise StartupError(f"cannot make a folder for the engine in {parent}; set another TMPDIR")
 
 
 def write_engine_folder(folder: Path, checkpoint: Checkpoint, family: Family) -> None:
@@ -31,6 +71,9 @@ def write_engine_folder(folder: Path, checkpoint: Checkpoint, family: Family) ->
         "max_unit_rows": family.media.max_unit_rows,
         "embedding_width": family.embedding_width,
     }
+    checkpoint.fetch(checkpoint.shards)
+    sizes = ((checkpoint.folder / shard).stat().st_size for shard in checkpoint.shards)
+    config["chiasm"]["weight_bytes"] = sum(sizes)
     files = {
         "config.json": config,
         # Only the end tokens: the gateway applies the checkpoint's sampling defaults.
@@ -43,7 +86,6 @@ def write_engine_folder(folder: Path, checkpoint: Checkpoint, family: Family) ->
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
     (folder / "tokenizer.json").write_text(vocabulary.tokenizer_json, encoding="utf-8")
-    checkpoint.fetch(checkpoint.shards)
     for name in [*checkpoint.shards, *[INDEX] * checkpoint.has(INDEX)]:
         (folder / name).symlink_to(checkpoint.folder / name)
 

@@ -1,28 +1,33 @@
 import asyncio
 import logging
+import os
+import resource
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from vllm import AsyncEngineArgs
+from vllm.platforms import current_platform
 
 from chiasm.decoder.engine import Engine
-from chiasm.decoder.engine_args import build_engine_args, parse_engine_args
+from chiasm.decoder.engine_args import NO_EXPERT_PARALLEL, build_engine_args, parallel_args
 from chiasm.decoder.engine_link import serve_schedulers
-from chiasm.decoder.folder import write_engine_folder
+from chiasm.decoder.folder import engine_folder, write_engine_folder
 from chiasm.decoder.handover import Handover
+from chiasm.decoder.nodes import takes_requests
+from chiasm.decoder.rendezvous import meet
 from chiasm.decoder.service import DecoderService
 from chiasm.decoder.settings import DecoderOptions, DecoderSettings
 from chiasm.decoder.staging import StagingArea
 from chiasm.decoder.worker_node import WorkerNode
-from chiasm.errors import Unavailable
+from chiasm.errors import StartupError, Unavailable
 from chiasm.models import identity
 from chiasm.models.adapters import Adapter, load_adapters
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.family import Family
+from chiasm.models.quantization import quantization_of
 from chiasm.models.registry import load_family
 from chiasm.rpc.server import RpcServer, Service
 from chiasm.telemetry.metrics import serve_metrics
@@ -36,7 +41,7 @@ CONTRACT = decoder_pb2.DESCRIPTOR.services_by_name["DecoderService"]
 
 async def run(settings: DecoderSettings) -> None:
     serve_metrics(settings.host, settings.metrics_port)
-    if parse_engine_args(settings.engine_args).node_rank:
+    if not takes_requests(parallel_args(settings)):
         await RpcServer("decoder-worker", CONTRACT, settings, settings.port).run(
             _load_worker(settings)
         )
@@ -57,9 +62,8 @@ async def load(options: DecoderOptions) -> AsyncIterator[Service]:
             description.adapters.extend(adapter.name for adapter in adapters)
             service = DecoderService(family, description, engine, handover, options)
             async with serve_schedulers(folder, handover.serve_claim):
-                yield Service(
-                    description, service.handle, partial(engine.watch, options.stall_timeout)
-                )
+                watch = partial(engine.watch, options.stall_timeout)
+                yield Service(description, service.handle, watch, linger=engine.until_all_idle)
 
 
 @asynccontextmanager
@@ -76,15 +80,34 @@ async def _load_worker(options: DecoderOptions) -> AsyncIterator[Service]:
 async def _prepare(
     options: DecoderOptions,
 ) -> AsyncIterator[tuple[Checkpoint, Family, AsyncEngineArgs, list[Adapter]]]:
-    with TemporaryDirectory(prefix="chiasm-engine-") as folder:
-        checkpoint = await asyncio.to_thread(Checkpoint, options.model, options.revision)
-        family = load_family(checkpoint)
+    checkpoint = await asyncio.to_thread(Checkpoint, options.model, options.revision)
+    family = load_family(checkpoint)
+    with engine_folder(checkpoint, family) as folder:
         names = options.served_model_name or [options.model]
         adapters = await asyncio.to_thread(load_adapters, options.lora_modules, family, names)
-        args = build_engine_args(options, family, Path(folder), adapters)
-        await asyncio.to_thread(write_engine_folder, Path(folder), checkpoint, family)
+        args = build_engine_args(options, family, folder, adapters)
+        if (
+            args.enable_expert_parallel
+            and current_platform.is_cpu()
+            and quantization_of(checkpoint)
+        ):
+            raise StartupError(NO_EXPERT_PARALLEL)
+        await asyncio.to_thread(write_engine_folder, folder, checkpoint, family)
+        _check_surroundings(options, args)
+        await meet(args.node_rank, args.nnodes, args.master_addr, args.master_port)
         log.info("starting vLLM in %s", args.dtype)
         yield checkpoint, family, args, adapters
+
+
+def _check_surroundings(options: DecoderOptions, args: AsyncEngineArgs) -> None:
+    """Neither fault stops the engine. Each only makes it slow."""
+    if (folder := options.compile_cache_dir) and not os.access(folder, os.W_OK):
+        log.warning("cannot write to --compile-cache-dir %s, so vLLM uses its own", folder)
+    if args.nnodes > 1 and os.path.exists("/dev/infiniband"):
+        _, most = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))
+        if most != resource.RLIM_INFINITY:
+            log.warning("RDMA may fail with %d bytes of locked memory; lift `ulimit -l`", most)
 
 
 def _describe(checkpoint: Checkpoint, family: Family, dtype: str) -> DescribeResponse:

@@ -20,7 +20,15 @@ def register() -> None:
     from vllm import ModelRegistry
 
     if OUR_ENGINE in os.environ:
-        trim_when_idle()
+        from vllm.platforms import current_platform
+
+        from chiasm.decoder.reports import let_reports_through
+
+        let_reports_through()
+        # A CPU's engine holds its activations in malloc's heap. A GPU's has nothing to give back,
+        # and one arena and a collecting thread could only disturb NCCL and graph capture.
+        if current_platform.is_cpu():
+            trim_when_idle()
     for name in MODULES.keys() - ModelRegistry.get_supported_archs():
         # By name: importing the class here would initialise CUDA before vLLM forks.
         ModelRegistry.register_model(name, f"{MODULES[name]}:{name}")

@@ -10,6 +10,7 @@ from chiasm.decoder.caller import Caller, Stream
 from chiasm.decoder.engine import Engine
 from chiasm.decoder.grammar import check_grammar
 from chiasm.decoder.handover import CallUnits, Handover
+from chiasm.decoder.ranks import Ranks
 from chiasm.decoder.settings import DecoderOptions
 from chiasm.decoder.spans import PromptUnit, checked_units
 from chiasm.errors import InvalidRequest, TooLarge
@@ -43,6 +44,7 @@ class DecoderService:
         self._options = options
         self._translator = Translator()
         self._order = FairOrder()
+        self._ranks = Ranks(engine.num_ranks)
         self._sequences = Budget(options.max_sequences, "max-sequences")
         self._prefill_tokens = Budget(options.max_prefill_tokens, "max-prefill-tokens")
         self._up_front_bytes = Budget(options.max_embedding_bytes, "max-embedding-bytes")
@@ -95,7 +97,8 @@ class DecoderService:
         lark: str,
     ) -> None:
         prompt = await self._engine.prompt(start)
-        place = self._order.place(len(start.token_ids) + CHOICE_COST * max(1, start.num_choices))
+        num_choices = max(1, start.num_choices)
+        place = self._order.place(len(start.token_ids) + CHOICE_COST * num_choices)
         prefilled, one_at_a_time = asyncio.Event(), asyncio.Lock()
 
         async def generate(choice: int) -> None:
@@ -105,7 +108,7 @@ class DecoderService:
                 async with one_at_a_time:  # submitting a long prompt takes the loop milliseconds
                     await asyncio.sleep(SUBMIT_INTERVAL_S)
             outputs = self._engine.generate(
-                prompt, start.sampling, call_id, choice, start.adapter, lark, round(place)
+                prompt, start.sampling, call_id, choice, start.adapter, lark, round(place), rank
             )
             async with aclosing(outputs):
                 async for tokens in outputs:
@@ -117,7 +120,8 @@ class DecoderService:
                         return
                     await stream.write(pb.GenerateResponse(tokens=tokens))
 
-        await gather(map(generate, range(max(1, start.num_choices))))
+        with self._ranks.taking(start.affinity, num_choices) as rank:
+            await gather(map(generate, range(num_choices)))
 
     def _check_fit(self, units: Sequence[PromptUnit]) -> None:
         sizes = [unit.spec.num_bytes for unit in units]

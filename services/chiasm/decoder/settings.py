@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import ByteSize, Field
@@ -13,6 +14,9 @@ from chiasm.settings import (
     Port,
 )
 
+# `chiasm serve` gives its children a new TMPDIR each time, and the usual one in this variable.
+LASTING_TMPDIR = "CHIASM_LASTING_TMPDIR"
+
 
 class DecoderOptions(CacheSettings, DeviceSettings, NamingSettings):
     max_model_len: Annotated[int | None, WITH_SUFFIX] = Field(
@@ -23,6 +27,12 @@ class DecoderOptions(CacheSettings, DeviceSettings, NamingSettings):
     tensor_parallel_size: int = Field(1, gt=0, description="GPUs that share each layer.")
     pipeline_parallel_size: int = Field(
         1, gt=0, description="Groups of GPUs that share the layers."
+    )
+    data_parallel_size: int = Field(
+        1,
+        gt=0,
+        description="Engines in one decoder, over all its nodes. Each has its own requests and KV "
+        "cache, and they share the experts.",
     )
     enable_expert_parallel: bool = Field(False, description="Spread whole experts over the GPUs.")
     gpu_memory_utilization: float | None = Field(
@@ -35,6 +45,11 @@ class DecoderOptions(CacheSettings, DeviceSettings, NamingSettings):
         "",
         description="vLLM's engine arguments, quoted as in a shell. "
         "On a command line they may also stand among the other flags.",
+    )
+    compile_cache_dir: Path | None = Field(
+        None,
+        description="Where vLLM keeps what it compiles, unless VLLM_CACHE_ROOT is set. "
+        "By default ~/.cache/vllm.",
     )
     lora_modules: CommaList = Field(
         [], description="LoRA adapters that requests pick by name: NAME=FOLDER or NAME=HUB_ID."

@@ -51,6 +51,10 @@ class SharedTensor:
             if (np.frombuffer(data, words) & bits).max() == bits:
                 raise RequestError("An embedding is not finite.", code="non_finite_embedding")
 
+    @property
+    def is_closed(self) -> bool:
+        return self._file.closed
+
     def close(self) -> None:
         self._file.close()
 

@@ -96,9 +96,8 @@ class StagingArea:
     async def fill_from_cache(self, unit: PromptUnit, slot: Slot) -> bool:
         """Returns whether the cache had the embedding."""
         with self.draft(unit, slot) as tensor:
-            reading = self._store.read_unit(unit.key, unit.spec, tensor.append)
             found = await asyncio.wrap_future(
-                asyncio.run_coroutine_threadsafe(reading, self._thread_loop)
+                asyncio.run_coroutine_threadsafe(self._read(unit, tensor), self._thread_loop)
             )
             if found:
                 await self.publish(tensor, slot)
@@ -107,6 +106,14 @@ class StagingArea:
     async def run(self, work: Callable[[], None]) -> None:
         """Runs `work` on the staging thread, after all that was given to it before."""
         await asyncio.wrap_future(self._submit(work))
+
+    async def _read(self, unit: PromptUnit, tensor: SharedTensor) -> bool:
+        try:
+            return await self._store.read_unit(unit.key, unit.spec, tensor.append)
+        except ValueError:
+            if tensor.is_closed:  # the read was given up, and a part was already on its way
+                return False
+            raise
 
     def _submit(self, work: Callable[[], None]) -> "concurrent.futures.Future[None]":
         async def call() -> None:

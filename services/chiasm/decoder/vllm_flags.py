@@ -18,6 +18,7 @@ SYNONYMS = {
     "--tensor-parallel": "tensor-parallel-size",
     "-pp": "pipeline-parallel-size",
     "--pipeline-parallel": "pipeline-parallel-size",
+    "-dp": "data-parallel-size",
     "-ep": "enable-expert-parallel",
     "-asc": "api-server-count",
 }

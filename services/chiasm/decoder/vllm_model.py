@@ -25,6 +25,8 @@ from vllm.multimodal.processing import (
     BaseProcessingInfo,
 )
 
+from chiasm.decoder.reports import with_progress
+
 WEIGHT_SCALES = (".weight_scale", ".weight_scale_inv", ".scales")
 
 
@@ -117,6 +119,7 @@ class ChiasmLanguageModel(nn.Module, SupportsMultiModal, SupportsPP, SupportsLoR
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         convert = import_module(f"{self._settings['package']}.language").convert
+        weights = with_progress(weights, self._settings["weight_bytes"])
         loaded = self.language_model.load_weights(convert(weights, self.config.to_dict()))
         if getattr(self.config, "quantization_config", None):
             self._check_scales(loaded)

@@ -1,10 +1,10 @@
-"""vLLM's CPU worker, mended for seeded requests and long prompts."""
+"""vLLM's CPU worker, mended for seeded requests, long prompts and shared experts."""
 
 from typing import Any
 
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from chiasm.decoder import cpu_latent_attention
+from chiasm.decoder import cpu_experts, cpu_latent_attention
 
 
 class SeedKeepingWorker(CPUWorker):
@@ -13,6 +13,7 @@ class SeedKeepingWorker(CPUWorker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> Any:
         cpu_latent_attention.install()
+        cpu_experts.install()
         return super().load_model(*args, **kwargs)
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:

@@ -131,6 +131,7 @@ class Generation:
             sampling=self.job.sampling.message(),
             num_choices=self.job.num_choices,
             on_demand=True,
+            affinity=self.media.affinity,
             adapter="" if self.job.model in self.model.names else self.job.model,
         )
         if most := self.model.max_new_tokens:
@@ -145,7 +146,7 @@ class Generation:
                 num_rows=num_rows,
                 grid_rows=grid.rows,
                 grid_columns=grid.columns,
-                inline=key in self.media.inline,
+                inline=self.visit.wants_inline or key in self.media.inline,
                 encoding=self.media.is_encoding(key),
             )
         return start

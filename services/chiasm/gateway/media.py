@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, Collection, Iterable, Sequence
 from contextlib import AsyncExitStack, aclosing, suppress
 from typing import Any, Self
 
+from chiasm.cache.keys import digest
 from chiasm.concurrency import Backlog, Tasks
 from chiasm.errors import MediaChanged, Overloaded, RequestError, Unavailable, UpstreamUnavailable
 from chiasm.gateway.inline import InlineEmbeddings
@@ -79,6 +80,13 @@ class RequestMedia:
         self._tasks.start(self._follow_first_call(new_keys))
         self._tasks.start(self._encode_lost())
 
+    @property
+    def affinity(self) -> bytes:
+        """A hash of what the conversation's later turns will also begin with."""
+        prompt = self._prompt
+        first_item = self.items[0].source_key if prompt.opens_with_media else b""
+        return digest(prompt.cache_salt, prompt.opening, first_item)
+
     def is_encoding(self, key: bytes) -> bool:
         return key in self._outcomes and not self._outcomes[key].done()
 
@@ -95,6 +103,7 @@ class RequestMedia:
     async def tensors(self, keys: Collection[bytes]) -> AsyncGenerator[TensorChunk, None]:
         """These units' embeddings, for a decoder that cannot get them from the cache."""
         lost = set(keys)
+        self._visit.num_inline_units += len(lost)
         for key in keys:
             if chunks := self.inline.get(key):
                 lost.remove(key)

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from grpc.aio import AioRpcError
 
-from chiasm.cache.keys import digest
 from chiasm.concurrency import off_loop
 from chiasm.errors import Unavailable
 from chiasm.gateway.events import Delta, Event, Finished
@@ -53,7 +52,7 @@ class Pipeline:
             tokens = await self._tokenize(prompt, layouts, decoder.max_model_len)
             check_fit(prompt, tokens, answer_tokens, decoder.max_model_len)
             await media.cut()
-            peers = self._rank_decoders(prompt, media, len(tokens.token_ids) + answer_tokens)
+            peers = self._rank_decoders(media.affinity, len(tokens.token_ids) + answer_tokens)
             if job.model and job.model not in self._model.names:
                 peers = [peer for peer in peers if job.model in peer.description.adapters]
                 if not peers:
@@ -116,17 +115,17 @@ class Pipeline:
         arguments = (prompt, layouts, self.model.tokenizer, self.model.family.chat, context)
         return await off_loop(size * TOKENIZING_COST, tokenize, *arguments)
 
-    def _rank_decoders(self, prompt: Prompt, media: RequestMedia, num_tokens: int) -> list[Peer]:
+    def _rank_decoders(self, affinity: bytes, num_tokens: int) -> list[Peer]:
         """Those with room for the tokens. First the one that holds the conversation's prefix,
         unless it is far the busiest or the slowest."""
         peers = [p for p in self._decoders.ready() if p.description.max_model_len >= num_tokens]
         if len(peers) < 2:
             return peers
-        first_item = media.items[0].source_key if prompt.opens_with_media else b""
-        key = digest(prompt.cache_salt, prompt.opening, first_item)
         average = sum(peer.num_calls for peer in peers) / len(peers)
         limit = average * AFFINITY_LOAD_FACTOR + AFFINITY_SLACK_CALLS
-        return slow_last(sorted(by_affinity(peers, key), key=lambda peer: peer.num_calls > limit))
+        return slow_last(
+            sorted(by_affinity(peers, affinity), key=lambda peer: peer.num_calls > limit)
+        )
 
 
 def _salted(prompt: Prompt, visit: Visit) -> Prompt:

@@ -16,6 +16,7 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from pydantic import SecretStr
 
+from chiasm import nvidia
 from chiasm.decoder.settings import DecoderOptions
 from chiasm.encoder.settings import EncoderOptions
 from chiasm.errors import StartupError
@@ -75,7 +76,7 @@ def private_redis(program: str, folder: Path, maxmemory: int) -> tuple[Child, st
 def services(settings: ServeSettings, gpus: Sequence[str]) -> list[list[Child]]:
     """In waves, each to be ready before the next starts. The gateway, which alone listens on
     --host, comes last."""
-    if placement := place(settings, gpus) if gpus else None:
+    if placement := place(settings, gpus, nvidia.memories()) if gpus else None:
         settings = placement.settings
     elif settings.encoder_device == "auto":  # or it might pick a GPU's dtype, unlike the engine
         settings = settings.model_copy(update={"encoder_device": "cpu"})
@@ -99,9 +100,9 @@ def services(settings: ServeSettings, gpus: Sequence[str]) -> list[list[Child]]:
 
     threads = settings.encoder_threads or max(1, num_cores() // settings.encoders)
     encoders = replicas("encoder", EncoderOptions, settings.encoders, encoder_threads=threads)
-    workers = settings.decoders * settings.tensor_parallel_size * settings.pipeline_parallel_size
-    threads = settings.decoder_threads or max(1, num_cores() // workers)
-    decoders = replicas("decoder", DecoderOptions, settings.decoders, decoder_threads=threads)
+    share = max(1, num_cores() // (settings.decoders * settings.workers_per_decoder))
+    each = settings.decoder_threads or (None if gpus else share)
+    decoders = replicas("decoder", DecoderOptions, settings.decoders, decoder_threads=each)
     preprocessors = replicas(
         "preprocessor", PreprocessorOptions, settings.preprocessors, encoder_peers=peers["encoder"]
     )

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from chiasm.decoder.settings import LASTING_TMPDIR
 from chiasm.launcher import reaper
 
 MAX_MISSED_PROBES = 6
@@ -49,7 +50,11 @@ class Processes:
     def start(self, child: Child) -> None:
         child.process = subprocess.Popen(
             child.command,
-            env={**child.environment, "TMPDIR": str(self.folder)},
+            env={
+                **child.environment,
+                "TMPDIR": str(self.folder),
+                LASTING_TMPDIR: str(self.folder.parent),
+            },
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

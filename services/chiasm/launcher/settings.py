@@ -19,3 +19,7 @@ class ServeSettings(DecoderOptions, EncoderOptions, PreprocessorOptions, Gateway
         ByteSize(GIB), description="The size of the private Redis, started without --redis-url."
     )
     log_format: Literal["json", "text"] = Field("text", description="The form of log lines.")
+
+    @property
+    def workers_per_decoder(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import logging
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import Counter
 
-from chiasm.concurrency import stop_signal
+from chiasm.concurrency import first_of, stop_signal
 from chiasm.errors import RequestError, StartupError, Unavailable
 from chiasm.lifecycle import Lifecycle
 from chiasm.rpc import status
@@ -53,6 +53,8 @@ class Service:
     drains_with_others: bool = False
     # The part of its description that changes while it runs.
     current: Callable[[], peer_pb2.DescribeResponse] = peer_pb2.DescribeResponse
+    # Once its own calls have ended, it stays until this returns, within the same time limit.
+    linger: Callable[[], Coroutine[Any, Any, None]] | None = None
 
 
 class RpcServer:
@@ -109,11 +111,19 @@ class RpcServer:
             elif self._service.drains_with_others:
                 await asyncio.wait([running], timeout=self._settings.shutdown_timeout)
             else:
-                await self._lifecycle.drain(self._settings.shutdown_timeout)
+                await self._drain(self._service, running)
             # The grace lets the last replies leave. Calls that outlast it move to other peers.
             await server.stop(grace=1)
             if not running.cancel():
                 running.result()
+
+    async def _drain(self, service: Service, running: "asyncio.Future[None]") -> None:
+        deadline = asyncio.get_running_loop().time() + self._settings.shutdown_timeout
+        await self._lifecycle.drain(self._settings.shutdown_timeout)
+        if service.linger and not running.done():
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(deadline):
+                    await first_of(service.linger(), asyncio.wait([running]))
 
     def _bind(self) -> grpc.aio.Server:
         server = grpc.aio.server(options=SERVER_OPTIONS)

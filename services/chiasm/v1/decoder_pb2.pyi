@@ -87,6 +87,7 @@ class GenerateStart(_message.Message):
     ON_DEMAND_FIELD_NUMBER: _builtins.int
     NUM_CHOICES_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    AFFINITY_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.str
     """The fingerprint under which the spans were encoded."""
     cache_salt: _builtins.str
@@ -95,6 +96,8 @@ class GenerateStart(_message.Message):
     """0 means 1. The choices share one prefill, and each adds its index to the seed."""
     adapter: _builtins.str
     """One of the decoder's `adapters`, or empty for the model itself."""
+    affinity: _builtins.bytes
+    """A hash that a conversation's turns share. With data parallelism they then go to one rank."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -114,10 +117,11 @@ class GenerateStart(_message.Message):
         on_demand: _builtins.bool = ...,
         num_choices: _builtins.int = ...,
         adapter: _builtins.str = ...,
+        affinity: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "fingerprint", b"fingerprint", "num_choices", b"num_choices", "on_demand", b"on_demand", "sampling", b"sampling", "spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "affinity", b"affinity", "cache_salt", b"cache_salt", "fingerprint", b"fingerprint", "num_choices", b"num_choices", "on_demand", b"on_demand", "sampling", b"sampling", "spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
