@@ -41,8 +41,9 @@ def accepted(container):
     command = typer.main.get_command(commands.app).commands[name]
     with mock.patch.dict(os.environ, variables), mock.patch.object(commands, "run_service") as run:
         context = command.make_context(name, arguments)
-        if name in ("ask", "loadtest"):
+        if name in ("ask", "verify", "loadtest"):
             known, result = {parameter.envvar for parameter in command.params}, context.params
+            known.add("CHIASM_URL")  # verify reads it only without a model
         else:
             command.invoke(context)
             result = run.call_args.args[1]
@@ -63,7 +64,8 @@ def test_the_programs_accept_what_each_values_file_gives_them(file, values):
     decoder = found["decoder"]
     engine = chiasm.decoder.engine_args.parse_engine_args(decoder.engine_args)
     gpus = containers(documents)["decoder"]["resources"]["limits"].get("nvidia.com/gpu", 1)
-    assert decoder.tensor_parallel_size * decoder.pipeline_parallel_size == gpus * engine.nnodes
+    workers = decoder.tensor_parallel_size * decoder.pipeline_parallel_size
+    assert workers * decoder.data_parallel_size == gpus * engine.nnodes
     assert ("encoder" in found) != decoder.with_encoder
     if values:
         assert (engine.max_num_seqs, engine.compilation_config.custom_ops) == (8, ["all"])

@@ -1,6 +1,7 @@
 """Each values file, on a real API server that enforces Pod Security "restricted"."""
 
 import json
+import os
 
 import pytest
 
@@ -9,7 +10,8 @@ from tests.support.processes import wait_until
 
 pytestmark = pytest.mark.kubernetes
 
-# Their controllers and schemas are not here, so the server only stores these kinds.
+# Their controllers are not here. Unless `make test-crds` gives their schemas, they are only stored.
+CRDS = os.environ.get("CHIASM_TEST_CRDS")
 FOREIGN_KINDS = [
     ("cert-manager.io", "v1", "Certificate"),
     ("keda.sh", "v1alpha1", "ScaledObject"),
@@ -25,7 +27,9 @@ def kubectl(kubernetes):
         return kubernetes.run("kubectl", *words.split(), input=json.dumps(document), **options)
 
     anything = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-    for group, version, kind in FOREIGN_KINDS:
+    if CRDS:
+        run(f"create -f {CRDS}")
+    for group, version, kind in [] if CRDS else FOREIGN_KINDS:
         served = {"name": version, "served": True, "storage": True}
         names = {"kind": kind, "plural": f"{kind.lower()}s"}
         definition = {
@@ -56,6 +60,15 @@ def test_the_pods_are_admitted(kubernetes, kubectl, file):
 
     documents = render(file, EVERYTHING_ON)
     wait_until(lambda: created() == {*of_kind(documents, "Deployment"), "loadtest"}, 60)
+
+    # Unlike Helm, this refuses a field that a schema lacks.
+    foreign = [d for d in documents if d["kind"] in {kind for *_, kind in FOREIGN_KINDS}]
+    listing = {"apiVersion": "v1", "kind": "List", "items": foreign}
+    strictly = "create --dry-run=server --validate=strict -f -"
+    kubectl(strictly, listing)
+    for document in foreign if CRDS else ():
+        misspelt = document | {"spec": document["spec"] | {"replicaz": 1}}
+        assert "unknown field" in kubectl(strictly, misspelt, check=False).stderr
 
     # Neither the test hook nor a LeaderWorkerSet makes pods here, so theirs are offered directly.
     offer = f"-n {namespace} create --dry-run=server -f -"

@@ -31,10 +31,14 @@ EVERYTHING_ON = {
         "prometheusUrl": "http://prometheus:9090",
     },
     "loadtest": {"enabled": True},
-    "gateway": SCALED | {"extraArgs": ["--max-images", 16]},
+    "gateway": SCALED | {"extraArgs": ["--max-images", 16], "podLabels": {"team": "1"}},
     "preprocessor": SCALED,
     "encoder": SCALED,
-    "decoder": SCALED | {"engineArgs": ["--max-num-seqs", 8, "-cc", '{"custom_ops": ["all"]}']},
+    "decoder": SCALED
+    | {
+        "engineArgs": ["--max-num-seqs", 8, "-cc", '{"custom_ops": ["all"]}'],
+        "rdma": {"resourceName": "rdma/ib"},
+    },
 }
 
 

@@ -1,6 +1,7 @@
 # Kimi-K2.5 with one decoder over two nodes of eight 80 GB GPUs, 35 GiB of weights a GPU.
 # Each node is a pipeline stage, so only activations cross the network. This needs the
-# LeaderWorkerSet controller. The other sizes are explained in values-kimi-k2.5.yaml.
+# LeaderWorkerSet controller. Set decoder.rdma if the nodes have it, and give the encoders cards as
+# quick as an A100. The other sizes are explained in values-kimi-k2.5.yaml.
 model:
   name: moonshotai/Kimi-K2.5
   startupSeconds: 10800
@@ -15,4 +16,5 @@ decoder:
   gpu: { count: 8 }
   withEncoder: false
   expertParallel: true
+  engineArgs: [--enable-ep-weight-filter]
 redis: { cpu: 2, memory: 64Gi }

@@ -4,6 +4,7 @@
 # engine takes 82%. Kubernetes gives a GPU to one container, so both run in one.
 model:
   name: moonshotai/Kimi-VL-A3B-Instruct
+gateway: { replicas: 2 }
 preprocessor: { replicas: 2, cpu: 4, memory: 12Gi }
 decoder:
   replicas: 2 # so that one serves while the other is updated

@@ -13,7 +13,7 @@ model:
   dtype: bfloat16 # stated, so that pools on different cards agree
   maxModelLen: 0 # 0 is the model's own
   tokenSecret: { name: "", key: token } # a Hugging Face token
-  cacheClaim: "" # a PersistentVolumeClaim for /models; without one, each pod downloads anew
+  cacheClaim: "" # a PersistentVolumeClaim for /models; without one, pods download and compile anew
   startupSeconds: 1800 # allowed for downloading and loading
 
 apiKeySecret: { name: "", key: keys } # keys with commas between them; without it the API is open
@@ -48,6 +48,8 @@ gateway:
   runtimeClassName: ""
   priorityClassName: ""
   podAnnotations: {}
+  podLabels: {}
+  serviceAccountName: "" # one of yours, as for a cloud identity; discovery is granted to it
   extraArgs: [] # flags win over what the chart derives
   extraEnv: []
   extraVolumes: []
@@ -74,6 +76,8 @@ preprocessor:
   runtimeClassName: ""
   priorityClassName: ""
   podAnnotations: {}
+  podLabels: {}
+  serviceAccountName: ""
   extraArgs: []
   extraEnv: []
   extraVolumes: []
@@ -100,12 +104,15 @@ encoder:
   runtimeClassName: ""
   priorityClassName: ""
   podAnnotations: {}
+  podLabels: {}
+  serviceAccountName: ""
   extraArgs: []
   extraEnv: []
   extraVolumes: []
   extraVolumeMounts: []
 
-# Tensor parallelism spans a pod's GPUs, and pipeline parallelism its nodes.
+# Tensor parallelism spans a pod's GPUs, and pipeline parallelism its nodes. With dataParallel, each
+# engine takes an equal part of one pod's GPUs.
 decoder:
   replicas: 1
   image: gpu
@@ -126,13 +133,18 @@ decoder:
   runtimeClassName: ""
   priorityClassName: ""
   podAnnotations: {}
+  podLabels: {}
+  serviceAccountName: ""
   extraArgs: []
   extraEnv: []
   extraVolumes: []
   extraVolumeMounts: []
   withEncoder: true # each decoder also runs an encoder, on its first GPU
   nodes: 1 # pods in one decoder; more than 1 needs LeaderWorkerSet
+  dataParallel: 1 # engines in one decoder, which share its experts; a multiple of nodes
   expertParallel: false
+  # A device plugin's name for RDMA, such as rdma/ib. Without it, nodes talk over TCP.
+  rdma: { resourceName: "", count: 1 }
   engineArgs: [] # for vLLM: ["--max-num-seqs", "128"]
 
 redis:
@@ -174,7 +186,9 @@ monitoring:
   firstTokenSeconds: 10 # the 95th percentile above which an alert fires
   prometheusUrl: "" # for autoscaling
 
-test: # `helm test` asks about a picture, by default a drawn one
+test: # `helm test` runs `chiasm verify`, and asks about a picture, by default a drawn one
+  verify: true
+  sight: true # false for a model that cannot read a sign, such as one with random weights
   imageBase64: ""
   question: What is in this picture?
   expect: "" # a regular expression that the answer must hold

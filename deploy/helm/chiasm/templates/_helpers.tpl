@@ -20,6 +20,11 @@ labels:
   app.kubernetes.io/managed-by: {{ $root.Release.Service }}
 {{- end }}
 
+{{/* A LeaderWorkerSet's name may have 51 characters. Its controller makes a Service of that name. */}}
+{{- define "chiasm.groupSuffix" -}}
+{{ ternary "group" "decoder-group" (gt (len (include "chiasm.name" .)) 37) }}
+{{- end }}
+
 {{/* Selects the pods of all four services. */}}
 {{- define "chiasm.servicePods" -}}
 matchLabels:

@@ -20,14 +20,23 @@
 {{- $preStopSeconds := 5 -}}
 metadata:
   labels:
-    {{- include "chiasm.selector" (list $root (last .)) | nindent 4 }}
+    {{- $selector := include "chiasm.selector" (list $root (last .)) }}
+    {{- $selector | nindent 4 }}
+    {{- range $name, $value := $pool.podLabels }}
+    {{- if hasKey (fromYaml $selector) $name }}
+    {{- fail (printf "%s.podLabels cannot set %s, by which the chart finds its pods." $role $name) }}
+    {{- end }}
+    {{ quote $name }}: {{ quote $value }}
+    {{- end }}
   {{- with $pool.podAnnotations }}
   annotations: {{ toJson . }}
   {{- end }}
 spec:
   {{- include "chiasm.podBasics" $root | nindent 2 }}
   automountServiceAccountToken: {{ $watches }}
-  {{- if $watches }}
+  {{- if $pool.serviceAccountName }}
+  serviceAccountName: {{ quote $pool.serviceAccountName }}
+  {{- else if $watches }}
   serviceAccountName: {{ include "chiasm.name" $root }}-discovery
   {{- end }}
   terminationGracePeriodSeconds: {{ add $preStopSeconds $values.shutdownSeconds 15 }}
@@ -101,6 +110,9 @@ spec:
           memory: {{ $pool.memory }}
           {{- if $pool.gpu.count }}
           {{ $pool.gpu.resourceName }}: {{ $pool.gpu.count }}
+          {{- end }}
+          {{- with ($pool.rdma).resourceName }}
+          {{ . }}: {{ $pool.rdma.count | default 1 }}
           {{- end }}
       {{- include "chiasm.containerSecurity" . | nindent 6 }}
       volumeMounts:

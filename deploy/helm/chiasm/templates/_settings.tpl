@@ -78,7 +78,15 @@ DTYPE: {{ $values.model.dtype }}
 {{- range $pool.engineArgs }}
 {{- $engineArgs = append $engineArgs (toString . | replace "'" "'\"'\"'" | squote) }}
 {{- end }}
+{{- $ranks := int ($pool.dataParallel | default 1) }}
+{{- $localRanks := max 1 (div $ranks $pool.nodes) }}
+{{- if and (gt $ranks 1) (or (mod $ranks $pool.nodes) (mod $pool.gpu.count $localRanks)) }}
+{{- fail "decoder.dataParallel must be a multiple of decoder.nodes, and divide the decoder's GPUs." }}
+{{- end }}
 {{- if gt (int $pool.nodes) 1 }}
+{{- if regexMatch "(^| )(-dp|--data.parallel.size)( |=)" (join " " (concat $pool.engineArgs $pool.extraArgs)) }}
+{{- fail "With several nodes, set decoder.dataParallel in place of --data-parallel-size." }}
+{{- end }}
 {{- if $pool.withEncoder }}
 {{- fail "decoder.withEncoder must be false when decoder.nodes is more than 1." }}
 {{- end }}
@@ -88,9 +96,17 @@ DTYPE: {{ $values.model.dtype }}
 WITH_ENCODER: "{{ $pool.withEncoder }}"
 MAX_EMBEDDING_BYTES: {{ div $memory 8 }}MiB
 MAX_MODEL_LEN: "{{ with $values.model.maxModelLen }}{{ int . }}{{ end }}"
-DECODER_THREADS: "{{ $cpus }}"
-TENSOR_PARALLEL_SIZE: "{{ max 1 $pool.gpu.count }}"
+{{- if not $pool.gpu.count }}
+DECODER_THREADS: "{{ max 1 (div $cpus $localRanks) }}"
+{{- else if $values.model.cacheClaim }}
+COMPILE_CACHE_DIR: /models/compiled
+{{- end }}
+TENSOR_PARALLEL_SIZE: "{{ max 1 (div $pool.gpu.count $localRanks) }}"
+{{- if gt $ranks 1 }}
+DATA_PARALLEL_SIZE: "{{ $ranks }}"
+{{- else }}
 PIPELINE_PARALLEL_SIZE: "{{ int $pool.nodes }}"
+{{- end }}
 ENABLE_EXPERT_PARALLEL: "{{ $pool.expertParallel }}"
 ENGINE_ARGS: {{ join " " $engineArgs | quote }}
 {{- end }}

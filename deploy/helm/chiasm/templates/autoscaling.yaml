@@ -21,7 +21,7 @@ spec:
     {{- if gt (int $pool.nodes) 1 }}
     apiVersion: leaderworkerset.x-k8s.io/v1
     kind: LeaderWorkerSet
-    name: {{ include "chiasm.name" $ }}-decoder-group
+    name: {{ include "chiasm.name" $ }}-{{ include "chiasm.groupSuffix" $ }}
     {{- else }}
     name: {{ include "chiasm.name" $ }}-{{ $role }}
     {{- end }}

@@ -1,13 +1,14 @@
 {{- range $role := include "chiasm.roles" . | splitList " " }}
 {{- $pool := get $.Values $role }}
 {{- $severalNodes := gt (int $pool.nodes) 1 }}
+{{- /* With data parallelism, each node of a decoder takes requests. */}}
+{{- $allServe := gt (int $pool.dataParallel) 1 }}
 ---
 {{- if $severalNodes }}
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:
-  {{- /* The controller makes a Service of this name, so it cannot be our decoder Service's. */}}
-  {{- include "chiasm.metadata" (list $ "decoder-group") | nindent 2 }}
+  {{- include "chiasm.metadata" (list $ (include "chiasm.groupSuffix" $)) | nindent 2 }}
 spec:
   {{- if not $pool.autoscaling.enabled }}
   replicas: {{ $pool.replicas }}
@@ -23,7 +24,7 @@ spec:
     leaderTemplate:
       {{- include "chiasm.pod" (list $ $role $role) | nindent 6 }}
     workerTemplate:
-      {{- include "chiasm.pod" (list $ $role "decoder-worker") | nindent 6 }}
+      {{- include "chiasm.pod" (list $ $role (ternary "decoder" "decoder-worker" $allServe)) | nindent 6 }}
 {{- else }}
 apiVersion: apps/v1
 kind: Deployment
@@ -50,7 +51,8 @@ metadata:
   {{- include "chiasm.metadata" (list $ $role) | nindent 2 }}
 spec:
   {{- if $severalNodes }}
-  minAvailable: {{ sub $pool.replicas 1 }} # a LeaderWorkerSet's pods have no scale to count from
+  # A LeaderWorkerSet's pods have no scale to count from.
+  minAvailable: {{ mul (sub $pool.replicas 1) (ternary $pool.nodes 1 $allServe) }}
   {{- else }}
   maxUnavailable: 1 # so that a single replica never blocks a node's drain
   {{- end }}

@@ -19,4 +19,7 @@ metadata:
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }} }
 subjects:
   - { kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace }} }
+  {{- range list .Values.gateway.serviceAccountName .Values.preprocessor.serviceAccountName | compact | uniq }}
+  - { kind: ServiceAccount, name: {{ quote . }}, namespace: {{ $.Release.Namespace }} }
+  {{- end }}
 {{- end }}
