@@ -28,6 +28,7 @@ class Sample:
     refusals: int = 0  # that were retried
     failure: str | None = None  # one of a few causes
     complaint: str = ""  # the server's or the network's own words
+    cached_tokens: int = 0
 
 
 async def send(
@@ -85,6 +86,8 @@ async def _read_events(response: aiohttp.ClientResponse, sample: Sample) -> None
         if usage := event.get("usage"):
             sample.prompt_tokens = usage["prompt_tokens"]
             sample.output_tokens = usage["completion_tokens"]
+            details = usage.get("prompt_tokens_details") or {}
+            sample.cached_tokens = details.get("cached_tokens") or 0
     sample.output_tokens = sample.output_tokens or len(sample.token_times)
 
 

@@ -19,7 +19,7 @@ STATISTICS: dict[str, Callable[[list[float]], Any]] = {
     "p99": partial(np.percentile, q=99),
     "max": np.max,
 }
-STAGES = ("fetch", "preprocess", "encode", "prefill")
+STAGES = ("fetch", "preprocess", "encode", "remote-prefill", "prefill")
 
 
 def summarise(plan: Plan, samples: Sequence[Sample]) -> dict[str, Any]:
@@ -93,12 +93,16 @@ def _server_figures(good: Sequence[Sample]) -> dict[str, Any]:
 
 
 def _details(sample: Sample, began: float) -> dict[str, Any]:
+    tpot = [] if sample.failure else _latencies(sample)["tpot"]
     return {
         "start": round(sample.planned - began, 4),
         "has_media": sample.has_media,
         "failure": sample.failure,
         "ttft_ms": round(1000 * sample.token_times[0], 2) if sample.token_times else None,
         "e2el_ms": round(1000 * sample.end, 2),
+        "tpot_ms": round(tpot[0], 2) if tpot else None,
+        "prompt_tokens": sample.prompt_tokens,
+        "cached_tokens": sample.cached_tokens,
         "output_tokens": sample.output_tokens,
         "server_timing": sample.server_timing,
     }

@@ -11,6 +11,7 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 METRIC = "chiasm_process_resident_memory_bytes"
+CHILDREN_METRIC = "chiasm_children_resident_memory_bytes"
 INTERVAL_S = 2
 MAX_READINGS = 500
 
@@ -38,9 +39,15 @@ async def record(urls: Sequence[str], readings: dict[str, list[tuple[float, floa
 
 async def _read(session: aiohttp.ClientSession, url: str) -> list[tuple[str, float]]:
     async with session.get(url, raise_for_status=True) as response:
-        lines = [line for line in (await response.text()).splitlines() if line.startswith(METRIC)]
-    return [
-        (sample.labels.get("service", urlsplit(url).netloc.rpartition("@")[2]), sample.value)
-        for family in text_string_to_metric_families("\n".join(lines))
-        for sample in family.samples
-    ]
+        lines = (await response.text()).splitlines()
+    wanted = "\n".join(line for line in lines if line.startswith((METRIC, CHILDREN_METRIC)))
+    host, sizes = urlsplit(url).netloc.rpartition("@")[2], []
+    for family in text_string_to_metric_families(wanted):
+        for sample in family.samples:
+            service = sample.labels.get("service", host)
+            if sample.name == METRIC:
+                sizes.append((service, sample.value))
+            elif sample.value:
+                kind = "engine" if service in ("decoder", "prefiller") else "workers"
+                sizes.append((f"{service}'s {kind}", sample.value))
+    return sizes

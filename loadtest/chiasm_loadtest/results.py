@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from chiasm_loadtest import verdict
 from chiasm_loadtest.plan import LoadTestError
 
 Result: TypeAlias = Mapping[str, Any]
@@ -47,6 +48,7 @@ def read(path: Path) -> Result:
         for value in rows(result).values():
             number(value)
         list(remarks(result))
+        headlines(result)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise LoadTestError(f"{path} is not a result of chiasm loadtest: {error!r}") from None
     return result
@@ -73,7 +75,9 @@ def rows(result: Result) -> dict[str, float]:
         found[f"Text only: {label.lower()}, p99 ms"] = result.get("text_only", {}).get(
             f"p99_{name}_ms"
         )
-    found |= {f"In {stage}, mean ms": ms for stage, ms in result["mean_stage_ms"].items()}
+    for stage in verdict.stages(result):
+        found[f"In {stage.name}, mean ms"] = stage.total_ms
+        found[f"Of that, waiting for {stage.name}"] = stage.wait_ms
     if result["unit_hit_rate"] is not None:
         found["Units from the cache, %"] = 100 * result["unit_hit_rate"]
     for service, readings in result["memory_bytes"].items():
@@ -81,16 +85,14 @@ def rows(result: Result) -> dict[str, float]:
     return {label: value for label, value in found.items() if value is not None}
 
 
+def headlines(result: Result) -> list[str]:
+    return [verdict.verdict(result), verdict.bottleneck(result)]
+
+
 def remarks(result: Result) -> Iterator[str]:
-    plan, rate = result["plan"], result["request_rate"]
-    load = f"{rate:.3g} requests a second" if rate else f"{result['max_concurrency']} at once"
-    yield f"{result['model_id']}: {plan['scenario']}, {load}, seed {plan['seed']}."
+    yield from verdict.circumstances(result)
     for cause, count in result["failures"].items():
         yield f"{count} failed with {cause}. {result['failure_examples'][cause]}"
-    if plan["limits_ms"]:
-        verdict = "Passed" if result["passed"] else "Missed"
-        share, needed = result["attainment"], plan["attainment"]
-        yield f"{verdict}: {share:.1%} of requests met the limits, and {needed:.1%} must."
     if "sweep" in result and all(step["passed"] for step in result["sweep"]):
         yield "No step missed the limits. Raise --rate, --sweep-steps or --requests."
     if (lag := result["max_send_lag_ms"]) > NOTABLE_LAG_MS:

@@ -5,7 +5,7 @@ import json
 import math
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from itertools import takewhile
@@ -14,6 +14,7 @@ from typing import Any
 import aiohttp
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
+from yarl import URL
 
 from chiasm_loadtest import arrivals, client, figures, memory, scenarios
 from chiasm_loadtest.plan import LoadTestError, Plan
@@ -80,12 +81,22 @@ class Server:
         return {
             "date": datetime.now(UTC).isoformat(timespec="seconds"),
             "model_id": self.model,
+            "url": str(URL(self.url).with_user(None)),  # without any password
+            "server_version": await self._version(),
             "request_rate": plan.rate,
             "max_concurrency": None if plan.rate else plan.concurrency,
             "plan": asdict(plan) | {"files": len(plan.files)},
             **figures.summarise(plan, samples),
             "memory_bytes": readings,
         }
+
+    async def _version(self) -> str | None:
+        """Chiasm and vLLM both have this route."""
+        url, soon = f"{self.url.removesuffix('/v1')}/version", aiohttp.ClientTimeout(5)
+        with suppress(aiohttp.ClientError, TimeoutError, LookupError, ValueError, TypeError):
+            async with self.session.get(url, raise_for_status=True, timeout=soon) as response:
+                return str((await response.json())["version"])[:100]
+        return None
 
     async def _send_all(self, plan: Plan) -> list[client.Sample]:
         samples: list[client.Sample] = []

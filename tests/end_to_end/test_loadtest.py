@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import chiasm
 from tests.support.processes import flags, run_chiasm
 
 pytestmark = pytest.mark.engine
@@ -38,7 +39,11 @@ def test_each_scenario_meets_the_cache_as_it_should(
         assert figures["total_output_tokens"] == generated() == 3 * options["requests"]
     assert figures["unit_hit_rate"] == pytest.approx(hit_rate)
     assert figures["mean_stage_ms"]["encode"] > 0
-    assert figures["memory_bytes"].keys() == {"gateway", "preprocessor", "encoder", "decoder"}
+    services = {"gateway", "preprocessor", "encoder", "decoder", "decoder's engine"}
+    assert figures["memory_bytes"].keys() - {"preprocessor's workers"} == services
+    first = figures["requests"][0]["server_timing"]
+    assert all(first[f"{stage}-work"] > 0 for stage in ("preprocess", "encode", "prefill"))
+    assert (figures["url"], figures["server_version"]) == (f"{stack.url}/v1", chiasm.__version__)
     assert ("text_only" in figures) == (scenario == "mixed")
 
 
