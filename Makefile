@@ -11,7 +11,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 BIN := .venv/bin
 
 .PHONY: serve setup tools test test-quick test-slow test-large test-cluster soak chaos bench \
-  bench-stages bench-scale gpu-check test-crds images lint format stubs reference lock
+  bench-stages bench-scale bench-split bench-plan gpu-check test-crds images lint format stubs reference lock
 
 serve:
 	@scripts/setup
@@ -73,6 +73,11 @@ bench-scale: setup
 	@scripts/get-redis
 	$(BIN)/python -m benchmarks.scale $(ARGS)
 
+# A stream beside long prompts, with and without a prefiller; and `chiasm plan` against real loads.
+bench-split bench-plan: setup
+	@scripts/get-redis
+	$(BIN)/python -m benchmarks.$(@:bench-%=%)
+
 # Installs nothing: it takes .venv's Python, or else the machine's. Without a GPU, it is small.
 gpu-check:
 	python3 -c 'import torch; exit(not torch.cuda.is_available())' || export TRITON_INTERPRET=1; \
@@ -114,7 +119,7 @@ reference: setup
 lock:
 	@test -x $(BIN)/uv || scripts/setup
 	for extra in cpu gpu; do \
-	  $(BIN)/uv pip compile pyproject.toml --extra $$extra --group dev --quiet $(ARGS) \
+	  $(BIN)/uv pip compile pyproject.toml --extra $$extra --extra nixl --group dev --quiet $(ARGS) \
 	    --override requirements/overrides.txt --universal --python-version 3.11 \
 	    --generate-hashes --no-header --no-annotate --output-file requirements/$$extra.txt || exit; \
 	done

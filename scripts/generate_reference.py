@@ -63,7 +63,7 @@ def page():
     for services in sorted(groups, key=len, reverse=True):
         text += section(", ".join(services).capitalize(), groups[services])
     text += section("`chiasm serve`", [row for row in rows_of(ServeSettings) if row not in takers])
-    for name in ("loadtest", "ask", "check", "tiny-model"):
+    for name in ("loadtest", "ask", "check", "plan", "verify", "tiny-model"):
         options = typer.main.get_command(commands.app).commands[name].params
         rows = [
             (

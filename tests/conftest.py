@@ -1,8 +1,12 @@
 import functools
 import os
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 from hypothesis import settings
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.settings import DEFAULT_MODEL
@@ -64,3 +68,25 @@ def ordinary_priority():
     yield
     if hasattr(os, "sched_getscheduler") and os.sched_getscheduler(0) == os.SCHED_FIFO:
         os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+@pytest.fixture(scope="module")
+def collector():
+    class Collector(trace_service_pb2_grpc.TraceServiceServicer):
+        spans, services = [], defaultdict(set)  # the latter by trace
+
+        def Export(self, request, context):  # noqa: N802
+            for resource in request.resource_spans:
+                spans = [span for scope in resource.scope_spans for span in scope.spans]
+                named = {a.key: a.value.string_value for a in resource.resource.attributes}
+                self.spans += spans
+                for span in spans:
+                    self.services[span.trace_id.hex()].add(named["service.name"])
+            return trace_service_pb2.ExportTraceServiceResponse()
+
+    server = grpc.server(ThreadPoolExecutor(1))
+    trace_service_pb2_grpc.add_TraceServiceServicer_to_server(Collector(), server)
+    Collector.url = f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+    yield Collector
+    server.stop(None)

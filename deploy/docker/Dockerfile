@@ -14,7 +14,7 @@ RUN python3 -m venv /opt/uv \
     && /opt/uv/bin/uv venv --quiet --no-cache --python python3 /opt/chiasm \
     && /opt/uv/bin/uv pip install --quiet --no-cache --python /opt/chiasm --compile-bytecode \
         --constraint requirements/cpu.txt --override requirements/overrides.txt \
-        --requirement pyproject.toml ${EXTRA:+--extra "$EXTRA"}
+        --requirement pyproject.toml ${EXTRA:+--extra "$EXTRA" --extra nixl}
 
 # The font is for PDFs that do not embed their Chinese, Japanese or Korean one. vLLM's CPU kernels
 # link to libnuma.

@@ -65,3 +65,11 @@ def free_port() -> int:
         with suppress(StartupError), listen("127.0.0.1", port):
             return port
     raise StartupError(f"no port from {QUIET_PORTS[0]} to {QUIET_PORTS[-1]} is free")
+
+
+def free_ports(count: int) -> int:
+    """The first of as many free ports in a row."""
+    while True:
+        first, *others = (free_port() for _ in range(count))
+        if others == list(range(first + 1, first + count)):
+            return first

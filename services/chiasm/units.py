@@ -68,3 +68,4 @@ class TensorSpec:
 class Embedding:
     spec: TensorSpec
     data: memoryview  # [num_rows, width], row-major
+    work_s: float = field(default=0, compare=False)  # the tower's time on it, if it is fresh

@@ -149,6 +149,21 @@ def test_a_second_encoder_gets_work():
         wait_until(lambda: metric(new, 9002, "chiasm_encoded_units_total"), 300)
 
 
+def test_a_prefiller_gets_work_and_its_loss_fails_no_request():
+    prefill = {"enabled": True, "image": "cpu", "cpu": 0.1, "memory": "4Gi", "gpu": {"count": 0}}
+    values = {"prefill": prefill, "gateway.extraArgs": ["--max-decoder-prefill-tokens", "32"]}
+    changes = [f"--set-json {k}={json.dumps(v, separators=(',', ':'))}" for k, v in values.items()]
+    before = pods_of("gateway", "decoder").keys()
+    helm(f"upgrade --wait --timeout 15m {' '.join(changes)}")
+    wait_until(lambda: before.isdisjoint(pods_of("gateway", "decoder")), 300, "the old pods to go")
+    assert "Succeeded" in run("helm test chiasm")
+    (decoder,) = pods_of("decoder")
+    assert metric(decoder, 9003, "vllm:nixl_bytes_transferred_count") > 0
+    assert metric(decoder, 9003, "vllm:nixl_num_failed_transfers_total") == 0
+    with load():
+        run("kubectl delete pod --grace-period 0 --force", *pods_of("prefill"))
+
+
 def test_a_rolling_upgrade_and_the_loss_of_redis_fail_no_request():
     roles = ("gateway", "preprocessor", "encoder", "decoder")
     changed = ",".join(f"{role}.podAnnotations.round=two" for role in roles)

@@ -1,20 +1,18 @@
 """What the chart renders, checked by the programs that will be given it."""
 
-import os
 import tomllib
-from unittest import mock
 
 import pytest
-import typer.main
 import yaml
 
 import chiasm.decoder.engine_args
-from chiasm.cli import commands
 from chiasm.rpc.discovery import SPEC
 from tests.support.chart import (
     CHART,
     EVERYTHING_ON,
+    SECRETS,
     VALUES_FILES,
+    accepted,
     containers,
     helm,
     of_kind,
@@ -25,32 +23,6 @@ from tests.support.chart import (
 pytestmark = pytest.mark.kubernetes
 
 MIB = 2**20
-SECRETS = {"CHIASM_API_KEY": "one,two", "CHIASM_REDIS_URL": "rediss://:word@cache:6380"}
-FROM_LEADER_WORKER_SET = {"$(LWS_WORKER_INDEX)": "1", "$(LWS_LEADER_ADDRESS)": "leader"}
-
-
-def accepted(container):
-    """The settings or parameters that the real command line makes of a container."""
-    variables = {}
-    for variable in container["env"]:
-        value = variable.get("value") or SECRETS.get(variable["name"], "secret")
-        for reference, replacement in FROM_LEADER_WORKER_SET.items():
-            value = value.replace(reference, replacement)
-        variables[variable["name"]] = value
-    name, *arguments = container["args"]
-    command = typer.main.get_command(commands.app).commands[name]
-    with mock.patch.dict(os.environ, variables), mock.patch.object(commands, "run_service") as run:
-        context = command.make_context(name, arguments)
-        if name in ("ask", "verify", "loadtest"):
-            known, result = {parameter.envvar for parameter in command.params}, context.params
-            known.add("CHIASM_URL")  # verify reads it only without a model
-        else:
-            command.invoke(context)
-            result = run.call_args.args[1]
-            known = {f"CHIASM_{field.upper()}" for field in type(result).model_fields}
-    # A variable that nothing reads would be ignored without a word.
-    assert variables.keys() - {"HF_TOKEN", "SSL_CERT_FILE"} <= known
-    return result
 
 
 @pytest.mark.parametrize("values", [{}, EVERYTHING_ON], ids=["as it is", "everything on"])

@@ -1,5 +1,6 @@
 """The chart's layouts for large models: their sizes, their names and their pods' extras."""
 
+import json
 import subprocess
 
 import pytest
@@ -77,6 +78,22 @@ def test_labels_accounts_rdma_and_the_compile_cache_reach_the_pods():
     container = containers(documents)["decoder"]
     assert container["resources"]["limits"]["rdma/ib"] == 2
     assert {"name": "CHIASM_COMPILE_CACHE_DIR", "value": "/models/compiled"} in container["env"]
+
+
+def test_the_prefill_pool_is_off_by_default_and_has_its_own_cards_and_parallelism():
+    assert "prefill" not in json.dumps(containers(render())).lower()
+    prefill = {"enabled": True, "nodes": 2, "gpu": {"count": 4, "resourceName": "a.example/gpu"}}
+    documents = render("values-kimi-vl.yaml", {"prefill": prefill})
+    found = containers(documents)
+    settings = {k: {v["name"]: v.get("value") for v in c.get("env", ())} for k, c in found.items()}
+    assert settings["gateway"]["CHIASM_PREFILLER_PEERS"].endswith("chiasm-prefill.default:8003")
+    assert [settings[name]["CHIASM_ROLE"] for name in ("decoder", "prefill")] == [
+        "decode",
+        "prefill",
+    ]
+    assert settings["prefill-worker"]["CHIASM_TENSOR_PARALLEL_SIZE"] == "4"
+    assert found["prefill"]["resources"]["limits"]["a.example/gpu"] == 4
+    assert "prefill" in of_kind(documents, "Service")
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,8 @@ def test_every_query_of_the_chart_finds_series(samples):
     (group,) = of_kind(documents, "PrometheusRule")["alerts"]["spec"]["groups"]
     queries += [rule["expr"] for rule in group["rules"]]
     for scaler in of_kind(documents, "ScaledObject").values():
-        queries.append(scaler["spec"]["triggers"][0]["metadata"]["query"])
+        query = scaler["spec"]["triggers"][0]["metadata"]["query"]
+        queries.append(query.replace('"prefill"', '"decoder"'))  # which has the same metrics
 
     assert len(queries) > 20
     assert [problem for query in queries for problem in problems(query, samples)] == []

@@ -8,10 +8,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-import grpc
 import psutil
 import pytest
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 from chiasm.v1.common_pb2 import UnitShape
 from tests.support.checkpoints import write_checkpoint
@@ -25,24 +23,6 @@ from tests.support.web import web_server
 ENCODED = "chiasm_encoded_units_total"
 LARGE = [noise((448, 448), seed) for seed in range(256)]
 LARGE_UNIT = UnitShape(frames=1, height=448, width=448, num_rows=256)
-
-
-@pytest.fixture(scope="module")
-def collector():
-    class Collector(trace_service_pb2_grpc.TraceServiceServicer):
-        spans = []
-
-        def Export(self, request, context):  # noqa: N802
-            for resource in request.resource_spans:
-                self.spans += [span for scope in resource.scope_spans for span in scope.spans]
-            return trace_service_pb2.ExportTraceServiceResponse()
-
-    server = grpc.server(ThreadPoolExecutor(1))
-    trace_service_pb2_grpc.add_TraceServiceServicer_to_server(Collector(), server)
-    Collector.url = f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-    server.start()
-    yield Collector
-    server.stop(None)
 
 
 @pytest.fixture(scope="module")

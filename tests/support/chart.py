@@ -1,11 +1,15 @@
 """The Helm chart, rendered by Helm itself."""
 
 import json
+import os
 import subprocess
 from pathlib import Path
+from unittest import mock
 
+import typer.main
 import yaml
 
+from chiasm.cli import commands
 from tests.support.kubernetes import tool
 
 CHART = Path(__file__).parents[2] / "deploy/helm/chiasm"
@@ -34,6 +38,7 @@ EVERYTHING_ON = {
     "gateway": SCALED | {"extraArgs": ["--max-images", 16], "podLabels": {"team": "1"}},
     "preprocessor": SCALED,
     "encoder": SCALED,
+    "prefill": SCALED | {"enabled": True},
     "decoder": SCALED
     | {
         "engineArgs": ["--max-num-seqs", 8, "-cc", '{"custom_ops": ["all"]}'],
@@ -75,3 +80,31 @@ def containers(documents):
         pod["metadata"]["labels"]["app.kubernetes.io/component"]: pod["spec"]["containers"][0]
         for pod in pods(documents)
     }
+
+
+SECRETS = {"CHIASM_API_KEY": "one,two", "CHIASM_REDIS_URL": "rediss://:word@cache:6380"}
+FROM_LEADER_WORKER_SET = {"$(LWS_WORKER_INDEX)": "1", "$(LWS_LEADER_ADDRESS)": "leader"}
+
+
+def accepted(container):
+    """The settings or parameters that the real command line makes of a container."""
+    variables = {}
+    for variable in container["env"]:
+        value = variable.get("value") or SECRETS.get(variable["name"], "secret")
+        for reference, replacement in FROM_LEADER_WORKER_SET.items():
+            value = value.replace(reference, replacement)
+        variables[variable["name"]] = value
+    name, *arguments = container["args"]
+    command = typer.main.get_command(commands.app).commands[name]
+    with mock.patch.dict(os.environ, variables), mock.patch.object(commands, "run_service") as run:
+        context = command.make_context(name, arguments)
+        if name in ("ask", "verify", "loadtest"):
+            known, result = {parameter.envvar for parameter in command.params}, context.params
+            known.add("CHIASM_URL")  # verify reads it only without a model
+        else:
+            command.invoke(context)
+            result = run.call_args.args[1]
+            known = {f"CHIASM_{field.upper()}" for field in type(result).model_fields}
+    # A variable that nothing reads would be ignored without a word.
+    assert variables.keys() - {"HF_TOKEN", "SSL_CERT_FILE"} <= known
+    return result

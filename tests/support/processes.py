@@ -162,7 +162,7 @@ class Metrics:
 class Service(Process, Metrics):
     """A preprocessor, an encoder or a decoder."""
 
-    def __init__(self, role, model, env=None, program=CHIASM, prefix=(), **options):
+    def __init__(self, role, /, model, env=None, program=CHIASM, prefix=(), **options):
         self.port, self.metrics_port = options.pop("port", free_port()), free_port()
         self.address = f"{options.get('host', '127.0.0.1')}:{self.port}"
         ports = flags(port=self.port, metrics_port=self.metrics_port)

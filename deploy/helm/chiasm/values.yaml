@@ -27,7 +27,7 @@ discovery: kubernetes # or dns, which needs no RBAC and is slower to see changes
 shutdownSeconds: 120 # that running requests get to finish
 otlpTracesEndpoint: ""
 
-# The four pools have one shape.
+# The pools have one shape.
 gateway:
   replicas: 1
   image: small # small, cpu or gpu
@@ -146,6 +146,41 @@ decoder:
   # A device plugin's name for RDMA, such as rdma/ib. Without it, nodes talk over TCP.
   rdma: { resourceName: "", count: 1 }
   engineArgs: [] # for vLLM: ["--max-num-seqs", "128"]
+
+# Engines that only read long prompts, and pass the KV blocks to the decoders. They must agree with
+# the decoders on the attention backend, the KV cache's dtype, speculation and adapters.
+prefill:
+  enabled: false
+  replicas: 1
+  image: gpu
+  cpu: 4
+  memory: 16Gi
+  sharedMemory: 1Gi
+  gpu:
+    count: 1
+    resourceName: nvidia.com/gpu
+    spare: false
+  autoscaling:
+    enabled: false
+    maxReplicas: 8
+    target: 2 # prompts waiting for room in the engine, a pod
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  runtimeClassName: ""
+  priorityClassName: ""
+  podAnnotations: {}
+  podLabels: {}
+  serviceAccountName: ""
+  extraArgs: []
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
+  nodes: 1
+  dataParallel: 1
+  expertParallel: false
+  rdma: { resourceName: "", count: 1 }
+  engineArgs: []
 
 redis:
   image: redis:8.2

@@ -22,6 +22,7 @@ HEADINGS = {
     "PreprocessorOptions": "Fetching and preprocessing media",
     "EncoderOptions": "Encoders",
     "DecoderOptions": "Decoders",
+    "SplitSettings": "Prefill and decode apart",
     "CacheSettings": "Embedding cache",
 }
 GUARDS = ("api_key", "tenants", "ssl_certfile", "peer_tls_dir")

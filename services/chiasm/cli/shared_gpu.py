@@ -42,5 +42,5 @@ async def run(settings: DecoderCommandSettings) -> None:
     stop = stop_signal()
     unprobed = settings.model_copy(update={"probe_port": None})  # that port is the decoder's
     encoding = RpcServer("encoder", encoder.CONTRACT, unprobed, settings.encoder_port)
-    decoding = RpcServer("decoder", decoder.CONTRACT, settings, settings.port)
+    decoding = RpcServer(settings.peer_role, decoder.CONTRACT, settings, settings.port)
     await gather([encoding.run(load_encoder(), stop), decoding.run(load_decoder(), stop)])

@@ -40,11 +40,18 @@ class Caller:
         self._ready: dict[bytes, asyncio.Event] = {}
         self._incoming: dict[bytes, _Incoming] = {}
         self._last_heard = 0.0
+        self._transfer: asyncio.Future[pb.Transfer] | None = None
         self.stopped_choices: set[int] = set()
 
     async def converse(self) -> None:
         """Sends the questions and takes the answers, until it is cancelled."""
         await gather([self._send_wanted(), self._send_missing(), self._listen()])
+
+    async def get_transfer(self) -> pb.Transfer:
+        """Has the caller take the prompt to a prefiller. Meanwhile no KV blocks are held here."""
+        self._transfer = asyncio.get_running_loop().create_future()
+        await self._stream.write(pb.GenerateResponse(prefill_wanted=pb.PrefillWanted()))
+        return await self._transfer
 
     async def wait_until_ready(self, unit: PromptUnit) -> None:
         """Has the caller see to it that the unit is encoded."""
@@ -105,6 +112,8 @@ class Caller:
                 case "stop_choice":
                     if message.stop_choice < self._num_choices:
                         self.stopped_choices.add(message.stop_choice)
+                case "transfer" if self._transfer and not self._transfer.done():
+                    self._transfer.set_result(message.transfer)
                 case other:
                     raise InvalidRequest(f"Expected ready, tensor or stop_choice, not {other}.")
 

@@ -54,6 +54,10 @@ class Claims:
         if messages:
             self._link.send(messages)
 
+    def decline(self, request_id: str) -> None:
+        """Tells the service that the scheduler has not taken this request."""
+        self._link.send([["decline", request_id]])
+
     @cached_property
     def _link(self) -> SchedulerEnd:
         return SchedulerEnd(self._socket_path)

@@ -1,6 +1,7 @@
 """vLLM's async engine, behind the decoder's contract."""
 
 import asyncio
+import json
 import logging
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, suppress
@@ -114,12 +115,14 @@ class Engine:
         lark: str = "",
         place: int = 0,
         rank: int | None = None,
+        extra: dict[str, Any] | None = None,
     ) -> AsyncGenerator[pb.Tokens, None]:
         """The engine claims the prompt's units under `call_id`, as it reaches them. `lark` is the
         translation of the sampling's structural tag, if it has one. Waiting requests with a lower
         `place` begin first."""
         try:
             params, request_id = _sampling_params(sampling, choice, lark), f"{call_id}-{choice}"
+            params.extra_args = extra
             lora = self._adapters[adapter] if adapter else None
             outputs = self._llm.generate(
                 prompt,
@@ -250,4 +253,8 @@ def _messages(output: Any, num_alternatives: int, choice: int) -> Iterator[pb.To
             )
         if end >= len(token_ids):
             message.finish_reason = FINISH_REASONS[sequence.finish_reason]
+        if stats := output.metrics:
+            message.prefill_seconds = stats.first_token_ts - stats.scheduled_ts
+        if output.kv_transfer_params:
+            message.transfer.params_json = json.dumps(output.kv_transfer_params)
         yield message

@@ -4,18 +4,20 @@ import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 from vllm import AsyncEngineArgs
-from vllm.config import ECTransferConfig
+from vllm.config import ECTransferConfig, KVTransferConfig
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
+from vllm.utils.network_utils import get_ip
 
 from chiasm.decoder.engine_link import SOCKET_NAME
 from chiasm.decoder.engine_parser import parse_engine_args as parse_engine_args
 from chiasm.decoder.nodes import num_local_ranks, spread_ranks
-from chiasm.decoder.settings import DecoderOptions
+from chiasm.decoder.settings import DecoderOptions, split_settings
 from chiasm.decoder.shared_memory import open_files_folder
 from chiasm.decoder.vllm_connector import HandoverSettings, StagingConnector
 from chiasm.decoder.vllm_flags import REFUSED, note_unneeded, read_flags
@@ -39,7 +41,6 @@ CPU_STATES = 32
 NO_EXPERT_PARALLEL = (
     "on a CPU, quantised experts and other workers cannot take --enable-expert-parallel"
 )
-EXPERT_COUNTS = ("n_routed_experts", "num_experts", "num_local_experts")  # as configs name it
 CPU_PREFILL_STEP = 128  # tokens of one prompt in a step, while other requests are running
 
 
@@ -71,7 +72,7 @@ def build_engine_args(
     args.mm_processor_cache_gb = 0
     args.use_tqdm_on_load = False
     args.max_model_len = args.max_model_len or options.max_model_len
-    spread_ranks(args, has_experts=any(map(family.language.config.get, EXPERT_COUNTS)))
+    spread_ranks(args, has_experts=bool(family.language.num_experts))
     if isinstance(args.hf_overrides, dict):  # the engine's model is the text model itself
         args.hf_overrides |= args.hf_overrides.pop("text_config", {})
     if family.language.num_linear_layers and args.mamba_ssm_cache_dtype == "auto":
@@ -80,6 +81,8 @@ def build_engine_args(
         _make_room_for(adapters, args, _given_flags(options))
     args.enable_expert_parallel |= options.enable_expert_parallel
     _connect_to_staging(args, options, family, folder)
+    if split_settings(options).role != "both":
+        _connect_to_peers(args, options)
     if on_cpu:
         _adapt_to_cpu(args, options, family)
         return args
@@ -123,6 +126,25 @@ def _connect_to_staging(
         ec_connector_module_path=StagingConnector.__module__,
         ec_role="ec_consumer",
         ec_connector_extra_config=asdict(settings),
+    )
+
+
+def _connect_to_peers(args: AsyncEngineArgs, options: DecoderOptions) -> None:
+    split = split_settings(options)
+    if not find_spec("nixl"):
+        raise StartupError(f"--role {split.role} needs NIXL; install Chiasm with the nixl extra")
+    if args.kv_transfer_config:
+        raise StartupError(f"--role {split.role} cannot be combined with --kv-transfer-config")
+    args.kv_transfer_config = KVTransferConfig(
+        kv_connector="NixlConnector",
+        kv_connector_module_path="chiasm.decoder.vllm_nixl",
+        kv_role="kv_producer" if split.role == "prefill" else "kv_consumer",
+        kv_load_failure_policy="recompute",
+        kv_connector_extra_config={
+            "host": get_ip() if options.host in ("0.0.0.0", "::") else options.host,
+            "port": split.transfer_port,
+            "kv_lease_duration": round(2 * split.transfer_timeout),
+        },
     )
 
 

@@ -3,6 +3,7 @@
     scheduler: ["claim", TICKET, REQUEST_ID, NAME]   stage this unit of this request
     service:   [TICKET, PATH]                        it is staged there, until it is released
     scheduler: ["release", TICKET]                   staged or not, it is of no more use
+    scheduler: ["decline", REQUEST_ID]               it has more to compute than it allows
 
 A ticket's number is never used again, so an answer that crosses a release is harmless.
 """
@@ -24,6 +25,8 @@ from chiasm.errors import StartupError
 log = logging.getLogger(__name__)
 
 SOCKET_NAME = "staging.sock"  # in the engine's private folder
+# An extra argument of a request: the most prompt tokens that this engine may compute for it.
+MAX_UNCACHED = "chiasm_max_uncached"
 
 # Takes a request's id, a unit's name, and a function to call with the staged unit's path.
 ClaimHandler: TypeAlias = Callable[[str, str, Callable[[str], None]], Coroutine[Any, Any, None]]
@@ -51,11 +54,15 @@ class SchedulerEnd:
 
 
 @asynccontextmanager
-async def serve_schedulers(folder: Path, handler: ClaimHandler) -> AsyncIterator[None]:
+async def serve_schedulers(
+    folder: Path, handler: ClaimHandler, note_declined: Callable[[str], None] = lambda _: None
+) -> AsyncIterator[None]:
     """Runs the handler for each claim, until its release. With data parallelism there are
     several schedulers."""
     try:
-        server = await asyncio.start_unix_server(partial(_serve, handler), folder / SOCKET_NAME)
+        server = await asyncio.start_unix_server(
+            partial(_serve, handler, note_declined), folder / SOCKET_NAME
+        )
     except OSError as error:
         raise StartupError(f"cannot listen in {folder} ({error}); set a shorter TMPDIR") from None
     with closing(server):
@@ -63,7 +70,10 @@ async def serve_schedulers(folder: Path, handler: ClaimHandler) -> AsyncIterator
 
 
 async def _serve(
-    handler: ClaimHandler, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    handler: ClaimHandler,
+    note_declined: Callable[[str], None],
+    reader: asyncio.StreamReader,
+    writer: asyncio.StreamWriter,
 ) -> None:
     def announce(ticket: int, path: str) -> None:
         writer.write(_line([ticket, path]))  # the scheduler's window bounds what is unread
@@ -78,6 +88,8 @@ async def _serve(
                         claims[ticket] = tasks.start(job)
                     case ["release", ticket]:
                         claims.pop(ticket).cancel()
+                    case ["decline", request_id]:
+                        note_declined(request_id)
 
 
 def _line(message: Sequence[object]) -> bytes:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from chiasm.decoder.plugin import OUR_ENGINE
 from chiasm.decoder.settings import DecoderOptions
+from chiasm.nvidia import engine_is_for_cpu
 
 # Set if the start-up lines in `reports` are wanted.
 REPORTS = "CHIASM_ENGINE_REPORTS"
@@ -33,6 +34,12 @@ def prepare_environment(options: DecoderOptions) -> None:
     if options.log_format == "json" and options.log_level != "debug":
         defaults["VLLM_LOGGING_CONFIG_PATH"] = str(Path(__file__).with_name("vllm_logging.json"))
     if options.host in ("127.0.0.1", "localhost") and os.path.exists("/sys/class/net/lo"):
-        defaults |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+        defaults |= {
+            "VLLM_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "UCX_NET_DEVICES": "lo",
+        }
+    if engine_is_for_cpu():  # on a GPU, UCX finds the quickest way itself
+        defaults["UCX_TLS"] = "tcp,self"
     for name, value in defaults.items():
         os.environ.setdefault(name, value)

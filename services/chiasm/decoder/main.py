@@ -19,7 +19,7 @@ from chiasm.decoder.handover import Handover
 from chiasm.decoder.nodes import takes_requests
 from chiasm.decoder.rendezvous import meet
 from chiasm.decoder.service import DecoderService
-from chiasm.decoder.settings import DecoderOptions, DecoderSettings
+from chiasm.decoder.settings import DecoderOptions, DecoderSettings, split_settings
 from chiasm.decoder.staging import StagingArea
 from chiasm.decoder.worker_node import WorkerNode
 from chiasm.errors import StartupError, Unavailable
@@ -46,7 +46,7 @@ async def run(settings: DecoderSettings) -> None:
             _load_worker(settings)
         )
     else:
-        await RpcServer("decoder", CONTRACT, settings, settings.port).run(load(settings))
+        await RpcServer(settings.peer_role, CONTRACT, settings, settings.port).run(load(settings))
 
 
 @asynccontextmanager
@@ -59,9 +59,10 @@ async def load(options: DecoderOptions) -> AsyncIterator[Service]:
         with closing(await asyncio.to_thread(Engine, args, adapters)) as engine:
             await engine.warm_up()
             description.max_model_len = engine.max_model_len
+            description.takes_transfers = split_settings(options).role == "decode"
             description.adapters.extend(adapter.name for adapter in adapters)
             service = DecoderService(family, description, engine, handover, options)
-            async with serve_schedulers(folder, handover.serve_claim):
+            async with serve_schedulers(folder, handover.serve_claim, service.split.note_declined):
                 watch = partial(engine.watch, options.stall_timeout)
                 yield Service(description, service.handle, watch, linger=engine.until_all_idle)
 

@@ -1,8 +1,11 @@
 """One prompt's way through a decoder: check, admit, and generate as its units are staged."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, aclosing
+from functools import partial
+from typing import Any
 
 from chiasm.budget import USED, Budget, Hold
 from chiasm.concurrency import gather, in_background
@@ -11,8 +14,9 @@ from chiasm.decoder.engine import Engine
 from chiasm.decoder.grammar import check_grammar
 from chiasm.decoder.handover import CallUnits, Handover
 from chiasm.decoder.ranks import Ranks
-from chiasm.decoder.settings import DecoderOptions
+from chiasm.decoder.settings import DecoderOptions, split_settings
 from chiasm.decoder.spans import PromptUnit, checked_units
+from chiasm.decoder.split import Outputs, Split
 from chiasm.errors import InvalidRequest, TooLarge
 from chiasm.grammars.translator import Translator
 from chiasm.models.family import Family
@@ -25,6 +29,7 @@ from chiasm.v1.peer_pb2 import DescribeResponse
 UP_FRONT_COST = 3
 CHOICE_COST = 256  # in the engine's queue, a choice counts as this many tokens of a prompt
 SUBMIT_INTERVAL_S = 0.001  # between a call's choices
+KEEP_BLOCKS = {"kv_transfer_params": {"do_remote_decode": True}}  # for a decoder to read
 MAX_NAMED, MAX_NAME_CHARS = 256, 256  # of the keywords that are not enforced
 
 
@@ -41,9 +46,10 @@ class DecoderService:
         self._description = description
         self._engine = engine
         self._handover = handover
-        self._options = options
+        self._options, self._split_settings = options, split_settings(options)
         self._translator = Translator()
         self._order = FairOrder()
+        self.split = Split()
         self._ranks = Ranks(engine.num_ranks)
         self._sequences = Budget(options.max_sequences, "max-sequences")
         self._prefill_tokens = Budget(options.max_prefill_tokens, "max-prefill-tokens")
@@ -56,6 +62,7 @@ class DecoderService:
         self._check_fit(units)
         if start.adapter and start.adapter not in self._description.adapters:
             raise InvalidRequest(f"This decoder has no adapter {start.adapter[:100]!r}.", "model")
+        self._check_role(start)
         num_choices = max(1, start.num_choices)
         self._prefill_tokens.check(len(start.token_ids))
         async with AsyncExitStack() as held:
@@ -71,7 +78,7 @@ class DecoderService:
                 num_bytes = sum(unit.spec.num_bytes for unit in units)
                 held.enter_context(self._up_front_bytes.take(num_bytes * UP_FRONT_COST))
                 await held.enter_async_context(call.all_staged())
-            elif units or num_choices > 1:
+            elif units or num_choices > 1 or start.max_uncached_tokens:
                 await held.enter_async_context(in_background(caller.converse()))
             await self._generate(stream, start, call.id, caller, prefill, lark)
 
@@ -101,27 +108,50 @@ class DecoderService:
         place = self._order.place(len(start.token_ids) + CHOICE_COST * num_choices)
         prefilled, one_at_a_time = asyncio.Event(), asyncio.Lock()
 
+        def submit(choice: int, extra: dict[str, Any]) -> Outputs:
+            how = (start.adapter, lark, round(place), rank, extra or None)
+            return self._engine.generate(prompt, start.sampling, call_id, choice, *how)
+
         async def generate(choice: int) -> None:
             if choice and self._engine.has_prefix_cache:  # it then finds the prompt computed
                 await prefilled.wait()
             if choice:
                 async with one_at_a_time:  # submitting a long prompt takes the loop milliseconds
                     await asyncio.sleep(SUBMIT_INTERVAL_S)
-            outputs = self._engine.generate(
-                prompt, start.sampling, call_id, choice, start.adapter, lark, round(place), rank
-            )
+            if start.max_uncached_tokens and not choice:
+                most = start.max_uncached_tokens
+                outputs = self.split.outputs(partial(submit, choice), call_id, caller, most)
+            else:
+                outputs = submit(choice, KEEP_BLOCKS if start.prefill_only else {})
             async with aclosing(outputs):
                 async for tokens in outputs:
                     if not prefilled.is_set():
                         prefilled.set()
                         prefill.release()
                         self._order.note_begun(place)
+                    if tokens.HasField("transfer"):
+                        tokens.transfer.deadline = (
+                            time.time() + self._split_settings.transfer_timeout
+                        )
+                        tokens.transfer.num_cached_tokens = tokens.num_cached_tokens
                     if choice in caller.stopped_choices:
                         return
                     await stream.write(pb.GenerateResponse(tokens=tokens))
 
         with self._ranks.taking(start.affinity, num_choices) as rank:
             await gather(map(generate, range(num_choices)))
+
+    def _check_role(self, start: pb.GenerateStart) -> None:
+        if start.prefill_only != (self._split_settings.role == "prefill"):
+            raise InvalidRequest("A prefiller takes calls with prefill_only, and a decoder others.")
+        if start.prefill_only and (start.num_choices > 1 or start.sampling.max_tokens != 1):
+            raise InvalidRequest("prefill_only needs one choice of one token.")
+        if start.max_uncached_tokens and not (
+            self._description.takes_transfers and start.on_demand
+        ):
+            raise InvalidRequest(
+                "max_uncached_tokens needs on_demand, and a decoder with --role decode."
+            )
 
     def _check_fit(self, units: Sequence[PromptUnit]) -> None:
         sizes = [unit.spec.num_bytes for unit in units]

@@ -1,7 +1,7 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import ByteSize, Field
+from pydantic import BaseModel, ByteSize, Field
 
 from chiasm.settings import (
     GIB,
@@ -77,6 +77,33 @@ class DecoderOptions(CacheSettings, DeviceSettings, NamingSettings):
     )
 
 
-class DecoderSettings(DecoderOptions):
+class SplitSettings(BaseModel):
+    """`chiasm serve` sets these itself."""
+
+    role: Literal["both", "prefill", "decode"] = Field(
+        "both",
+        description="With prefill it only reads prompts. With decode it can take their KV blocks "
+        "from such a prefiller. Either needs the nixl extra.",
+    )
+    transfer_port: Port = Field(
+        5600, description="With either role, NIXL's port. Further ranks take the next ones."
+    )
+    transfer_timeout: float = Field(
+        60,
+        ge=3,
+        description="Seconds that decoders get to read a prefiller's blocks and give a token. "
+        "They then compute the prompt themselves.",
+    )
+
+    @property
+    def peer_role(self) -> str:
+        return "prefiller" if self.role == "prefill" else "decoder"
+
+
+def split_settings(options: DecoderOptions) -> SplitSettings:
+    return options if isinstance(options, SplitSettings) else SplitSettings()
+
+
+class DecoderSettings(DecoderOptions, SplitSettings):
     port: Port = Field(8003, description="The gRPC port.")
     metrics_port: Port = Field(9003, description="The port of /metrics.")

@@ -16,6 +16,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
 from chiasm.decoder.claims import Claims
+from chiasm.decoder.engine_link import MAX_UNCACHED
 from chiasm.decoder.vllm_connector import HandoverSettings, Load
 from chiasm.decoder.vllm_grammar import Grammars
 from chiasm.decoder.window import Claim, Demand
@@ -77,6 +78,10 @@ class OnDemandScheduler(Scheduler):
         self.ec_connector.load_of = self._load_of
 
     def add_request(self, request: Request) -> None:
+        most = (request.sampling_params.extra_args or {}).get(MAX_UNCACHED)
+        if most and request.num_tokens - self._num_cached_tokens(request) > most:
+            self._claims.decline(request.request_id)  # its service then aborts it
+            return
         self._idle = False
         super().add_request(request)
         # vLLM's own priority policy would also change whom it preempts.
@@ -135,6 +140,12 @@ class OnDemandScheduler(Scheduler):
             to_load = [index for index in to_load if index < gaps[0]]
             repeated = [index for index in repeated if index < gaps[0]]
         return to_encode, num_new_tokens, budget, to_load, repeated
+
+    def _num_cached_tokens(self, request: Request) -> int:
+        if not self.kv_cache_manager.prefix_cache_lookup_enabled(request):
+            return 0
+        find = self.kv_cache_manager.coordinator.find_longest_cache_hit
+        return int(find(request.block_hashes, request.num_tokens - 1)[1])
 
     def _can_go_on(self, request: Request, position: int) -> bool:
         """vLLM asks this after a request's prefix look-up, and at each step while it runs. A step

@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from chiasm.concurrency import gather
 from chiasm.encoder import metrics
@@ -54,7 +54,7 @@ class Batcher:
         self._max_patches = max_patches
         self._guard = guard
         self._lines: dict[str, _Line] = {}
-        self._served = 0.0
+        self._served = self._last_ended = 0.0
         self._arrived = asyncio.Event()
 
     async def encode(self, request_id: str, unit: Unit) -> Embedding:
@@ -116,13 +116,18 @@ class Batcher:
         num_patches = sum(waiting.num_patches for waiting in batch)
         for waiting in batch:
             metrics.QUEUE_SECONDS.observe(time.perf_counter() - waiting.since)
+        began = time.perf_counter()
         with metrics.BATCH_SECONDS.time():
             units = [waiting.unit for waiting in batch]
             pending = await asyncio.wrap_future(self._executor.submit(self._start, units))
             results = await asyncio.to_thread(pending)
+        began, self._last_ended = max(began, self._last_ended), time.perf_counter()  # they overlap
         metrics.BATCH_FILL.observe(num_patches / self._max_patches)
         metrics.ENCODED_UNITS.inc(len(batch))
         metrics.ENCODED_PATCHES.inc(num_patches)
         for waiting, result in zip(batch, results, strict=True):
+            if isinstance(result, Embedding):
+                share = waiting.num_patches / num_patches
+                result = replace(result, work_s=share * (self._last_ended - began))
             if not waiting.result.done():
                 waiting.result.set_result(result)

@@ -1,7 +1,7 @@
 """One unit's way through an encoder: join, look up, upload, encode, store."""
 
 import asyncio
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from chiasm.budget import Budget
@@ -64,7 +64,9 @@ class EncoderService:
             except UploadLost:
                 continue  # lead a new flight, or join the caller that was quicker to
         if encoded.stored and not start.inline:
-            await stream.write(pb.EncodeResponse(stored=pb.Stored()))
+            await stream.write(
+                pb.EncodeResponse(stored=pb.Stored(), work_seconds=encoded.embedding.work_s)
+            )
             return
         if not encoded.stored:
             metrics.INLINE_FALLBACKS.inc()
@@ -92,7 +94,9 @@ class EncoderService:
         try:
             if leading:
                 await self._upload(flight, stream, shape)
-            return await asyncio.shield(flight.task)
+            encoded = await asyncio.shield(flight.task)
+            unpaid = replace(encoded, embedding=replace(encoded.embedding, work_s=0))
+            return encoded if leading else unpaid  # so that the work is counted once
         finally:
             flight.num_callers -= 1
             if not flight.num_callers:

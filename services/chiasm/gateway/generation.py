@@ -6,7 +6,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from chiasm.concurrency import Backlog, Tasks
+from chiasm.concurrency import Tasks
 from chiasm.errors import Overloaded, RequestError, Unavailable
 from chiasm.gateway import metrics
 from chiasm.gateway.events import Delta, Event, Finished, Started
@@ -14,13 +14,15 @@ from chiasm.gateway.job import Job, Output, Result, Visit
 from chiasm.gateway.media import RequestMedia
 from chiasm.gateway.model import ServedModel
 from chiasm.gateway.output.choice import ChoiceReader
+from chiasm.gateway.prefill import Prefillers
 from chiasm.gateway.prompt.tokens import PromptTokens
+from chiasm.gateway.supplier import Stream as Stream
+from chiasm.gateway.supplier import Supplier
 from chiasm.rpc.pool import Peer, Pool
-from chiasm.rpc.streams import ClientStream, open_stream
+from chiasm.rpc.streams import open_stream
 from chiasm.v1 import decoder_pb2 as pb
 from chiasm.v1.decoder_pb2_grpc import DecoderServiceStub
 
-Stream: TypeAlias = ClientStream[pb.GenerateRequest, pb.GenerateResponse]
 # Takes the result so far, and what has just been added to it.
 Listener: TypeAlias = Callable[[Result, Output], Awaitable[None]]
 
@@ -50,8 +52,10 @@ class Generation:
     visit: Visit
     # Whether Deltas are yielded. Without them, another decoder can start over unseen.
     streamed: bool
+    prefillers: Prefillers | None = None  # for a prompt that is long enough
     _began: float = field(default_factory=time.perf_counter)
     _started: bool = False
+    _transferred_at: float | None = None
     _num_charged_bytes: int = 0
     _id: object = field(default_factory=object)
 
@@ -75,7 +79,10 @@ class Generation:
         readers = {index: ChoiceReader(self.model.tokenizer, self.job, index) for index in indices}
         heard_at: dict[int, float] = {}  # by choice
         method = peer.stub(DecoderServiceStub).Generate
-        writes_later = bool(self.tokens.spans) or len(indices) > 1
+        start = self._start()
+        if self.prefillers and self.prefillers.matching(peer):
+            start.max_uncached_tokens = self.model.options.max_decoder_prefill_tokens
+        writes_later = bool(start.spans or start.max_uncached_tokens or len(indices) > 1)
         num_kept_bytes, waited_s = 0, 0.0
         stream: Stream
         with open_stream(
@@ -83,11 +90,13 @@ class Generation:
         ) as stream:
             async with Tasks(stream.fail) as tasks:
                 # Every write is a task, so that a refusal is read even while one is held up.
-                tasks.start(stream.write(pb.GenerateRequest(start=self._start())))
-                supplier = _Supplier(stream, self.media, tasks)
+                tasks.start(stream.write(pb.GenerateRequest(start=start)))
+                supplier = Supplier(stream, self.media, tasks)
                 while readers:
                     asked = time.perf_counter()
                     reply = await stream.read()
+                    if reply.HasField("prefill_wanted"):
+                        tasks.start(self._send_transfer(stream, peer))
                     if not reply.HasField("tokens"):
                         self.visit.unenforced = reply.unenforced.keywords or self.visit.unenforced
                         supplier.answer(reply)
@@ -99,7 +108,7 @@ class Generation:
                         result.num_cached_tokens, first_at = tokens.num_cached_tokens, now
                         self.visit.results[self._id] = result
                     if not self._started:
-                        self._note_first_token()
+                        self._note_first_token(tokens)
                         yield Started(result.prompt_token_ids, result.num_cached_tokens)
                     if (index := tokens.choice) not in readers:  # sent before it was stopped
                         continue
@@ -151,9 +160,20 @@ class Generation:
             )
         return start
 
-    def _note_first_token(self) -> None:
+    async def _send_transfer(self, stream: Stream, decoder: Peer) -> None:
+        assert self.prefillers
+        prefilled = await self.prefillers.prefill(self._start(), self.media, decoder)
+        metrics.REMOTE_PREFILLS.labels("done" if prefilled.HasField("transfer") else "failed").inc()
+        if prefilled.HasField("transfer"):
+            self._transferred_at = time.perf_counter()
+            self.visit.work_seconds["remote-prefill"] = prefilled.prefill_seconds
+        await stream.write(pb.GenerateRequest(transfer=prefilled.transfer))
+
+    def _note_first_token(self, tokens: pb.Tokens) -> None:
         self._started = True
-        self.media.note_prefilled(self._began)
+        self.media.note_prefilled(self._began, self._transferred_at)
+        if tokens.prefill_seconds:
+            self.visit.work_seconds["prefill"] = tokens.prefill_seconds
         kind = "media" if self.tokens.spans else "text"
         metrics.FIRST_TOKEN_SECONDS.labels(kind).observe(time.perf_counter() - self.visit.arrived)
 
@@ -174,32 +194,3 @@ class Generation:
 def _num_bytes(output: Output) -> int:
     num_scores = sum(len(token.alternatives) + 1 for token in output.logprobs)
     return TOKEN_BYTES * len(output.token_ids) + SCORE_BYTES * num_scores
-
-
-class _Supplier:
-    """Answers a decoder's questions about units in the background, so that its tokens flow on."""
-
-    def __init__(self, stream: Stream, media: RequestMedia, tasks: Tasks) -> None:
-        self._stream = stream
-        self._media = media
-        self._tasks = tasks
-        self._missing: Backlog[bytes] | None = None
-
-    def answer(self, question: pb.GenerateResponse) -> None:
-        for key in question.wanted.unit_keys:
-            self._tasks.start(self._send_ready(key))
-        for key in question.missing.unit_keys:
-            if self._missing is None:
-                self._missing = Backlog()
-                self._tasks.start(self._send_tensors(self._missing))
-            self._missing.add(key)
-
-    async def _send_ready(self, key: bytes) -> None:
-        await self._media.make_ready(key)
-        await self._stream.write(pb.GenerateRequest(ready=key))
-
-    async def _send_tensors(self, missing: Backlog[bytes]) -> None:
-        while keys := await missing.take():
-            async with aclosing(self._media.tensors(keys)) as chunks:
-                async for chunk in chunks:
-                    await self._stream.write(pb.GenerateRequest(tensor=chunk))

@@ -73,6 +73,7 @@ class Visit:
     held_bytes: Hold
     arrived: float = field(default_factory=time.perf_counter)
     stage_seconds: dict[str, float] = field(default_factory=dict)
+    work_seconds: dict[str, float] = field(default_factory=dict)  # a stage's, without its queues
     num_cached_units: int = 0
     num_encoded_units: int = 0
     num_inline_units: int = 0  # that went to the decoder through the gateway

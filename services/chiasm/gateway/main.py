@@ -1,7 +1,7 @@
 import gc
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import uvicorn
 
@@ -40,19 +40,20 @@ async def run(settings: GatewaySettings) -> None:
         DescribeResponse(role="preprocessor", config_id=model.config_id, on_demand=True),
         tls=tls,
     )
-    decoders = Pool(
-        settings.decoder_peers,
-        DescribeResponse(
-            role="decoder",
-            config_id=model.config_id,
-            tokenizer_id=model.tokenizer_id,
-            on_demand=True,
-        ),
-        alike=("fingerprint", "weights_id"),
-        tls=tls,
+
+    def engines(role: str, peers: list[str]) -> Pool:
+        expected = DescribeResponse(
+            role=role, config_id=model.config_id, tokenizer_id=model.tokenizer_id, on_demand=True
+        )
+        return Pool(peers, expected, alike=("fingerprint", "weights_id"), tls=tls)
+
+    decoders = engines("decoder", settings.decoder_peers)
+    prefillers = (
+        engines("prefiller", settings.prefiller_peers) if settings.prefiller_peers else None
     )
     admission = Admission(settings)
-    app = build_app(Pipeline(model, preprocessors, decoders), admission, settings.merge_metrics)
+    pipeline = Pipeline(model, preprocessors, decoders, prefillers)
+    app = build_app(pipeline, admission, settings.merge_metrics)
     config = uvicorn.Config(
         app,
         http=connections.protocol,  # type: ignore[arg-type]
@@ -66,7 +67,12 @@ async def run(settings: GatewaySettings) -> None:
     )
     server = _Server(config)
     gc.freeze()  # or each full collection would stall every stream while it walks the libraries
-    async with preprocessors.running(), decoders.running(), task_group() as group:
+    async with (
+        preprocessors.running(),
+        decoders.running(),
+        prefillers.running() if prefillers else nullcontext(),
+        task_group() as group,
+    ):
         group.create_task(server.serve(listeners))
         log.info("gateway listening on %s:%d", settings.host, settings.port)
         await stop.wait()

@@ -119,15 +119,21 @@ class RequestMedia:
                 elif reply.HasField("keys"):
                     self._note(reply)
 
-    def note_prefilled(self, began: float) -> None:
+    def note_prefilled(self, began: float, transferred: float | None = None) -> None:
         """Records the stages of a prefill that began then. Since it overlaps the encoding,
-        "prefill" is the part that came after the last embedding."""
+        "prefill" is the part that came after the last embedding. If a prefiller had finished at
+        `transferred`, the time until then is its stage."""
         self.inline.let_go_of_all()
         overlap_s = max(0, self._last_ready_at - began)
         if self._stage_seconds:
             self._stage_seconds["encode"] += overlap_s
         self._stage_seconds["prefill"] = time.perf_counter() - began - overlap_s
-        for stage in ("fetch", "preprocess", "encode", "prefill"):
+        if transferred:
+            remote_s = self._stage_seconds["remote-prefill"] = max(
+                0, transferred - began - overlap_s
+            )
+            self._stage_seconds["prefill"] -= remote_s
+        for stage in ("fetch", "preprocess", "encode", "remote-prefill", "prefill"):
             if stage in self._stage_seconds:
                 self._visit.spent(stage, self._stage_seconds[stage])
         keys = {key for item in self.items for key in item.unit_keys}
@@ -198,6 +204,9 @@ class RequestMedia:
         )
 
     def _note(self, reply: pb.PrepareResponse) -> None:
+        if reply.work_seconds:
+            stage, work = "encode" if reply.ready else "preprocess", self._visit.work_seconds
+            work[stage] = work.get(stage, 0) + reply.work_seconds
         match reply.WhichOneof("step"):
             case "keys":
                 self._encoded.update(reply.keys.encoding_unit_keys)

@@ -23,6 +23,11 @@ INTER_TOKEN_SECONDS = Histogram(
 STAGE_SECONDS = Histogram(
     "chiasm_stage_seconds", "A request's time in each stage.", ["stage"], buckets=SECONDS_BUCKETS
 )
+REMOTE_PREFILLS = Counter(
+    "chiasm_remote_prefills", "Prompts that decoders left to prefillers.", ["outcome"]
+)
+for _outcome in ("done", "failed"):
+    REMOTE_PREFILLS.labels(_outcome)
 TENANT_REQUESTS = Counter("chiasm_tenant_requests", "Finished requests.", ["tenant", "status"])
 TENANT_TOKENS = Counter(
     "chiasm_tenant_tokens", "Tokens, also of requests that ended early.", ["tenant", "kind"]

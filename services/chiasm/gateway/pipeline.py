@@ -13,6 +13,7 @@ from chiasm.gateway.generation import Generation, Listener
 from chiasm.gateway.job import Job, Prompt, Result, Visit
 from chiasm.gateway.media import RequestMedia
 from chiasm.gateway.model import ServedModel
+from chiasm.gateway.prefill import Prefillers
 from chiasm.gateway.prompt.tokens import PromptTokens, check_fit, tokenize
 from chiasm.rpc.pool import Peer, Pool, by_affinity, slow_last
 from chiasm.units import Layout
@@ -25,10 +26,17 @@ AFFINITY_SLACK_CALLS = 4
 
 
 class Pipeline:
-    def __init__(self, model: ServedModel, preprocessors: Pool, decoders: Pool) -> None:
+    def __init__(
+        self,
+        model: ServedModel,
+        preprocessors: Pool,
+        decoders: Pool,
+        prefillers: Pool | None = None,
+    ) -> None:
         self._model = model
         self._preprocessors = preprocessors
         self._decoders = decoders
+        self._prefillers = prefillers
 
     @property
     def model(self) -> ServedModel:
@@ -52,13 +60,13 @@ class Pipeline:
             tokens = await self._tokenize(prompt, layouts, decoder.max_model_len)
             check_fit(prompt, tokens, answer_tokens, decoder.max_model_len)
             await media.cut()
-            peers = self._rank_decoders(media.affinity, len(tokens.token_ids) + answer_tokens)
-            if job.model and job.model not in self._model.names:
-                peers = [peer for peer in peers if job.model in peer.description.adapters]
-                if not peers:
-                    raise Unavailable(f"No decoder that is ready has the adapter {job.model}.")
+            num_tokens = len(tokens.token_ids)
+            peers = self._ranked(self._decoders, job, media.affinity, num_tokens + answer_tokens)
+            if not peers and self._is_adapter(job.model):
+                raise Unavailable(f"No decoder that is ready has the adapter {job.model}.")
+            prefillers = self._prefillers_for(job, media.affinity, num_tokens)
             generation = Generation(
-                self.model, job, tokens, media, decoder.fingerprint, visit, streamed
+                self.model, job, tokens, media, decoder.fingerprint, visit, streamed, prefillers
             )
             async with aclosing(generation.events(self._decoders, peers)) as events:
                 async for event in events:
@@ -115,10 +123,21 @@ class Pipeline:
         arguments = (prompt, layouts, self.model.tokenizer, self.model.family.chat, context)
         return await off_loop(size * TOKENIZING_COST, tokenize, *arguments)
 
-    def _rank_decoders(self, affinity: bytes, num_tokens: int) -> list[Peer]:
-        """Those with room for the tokens. First the one that holds the conversation's prefix,
-        unless it is far the busiest or the slowest."""
-        peers = [p for p in self._decoders.ready() if p.description.max_model_len >= num_tokens]
+    def _is_adapter(self, name: str) -> bool:
+        return bool(name) and name not in self._model.names
+
+    def _prefillers_for(self, job: Job, affinity: bytes, num_tokens: int) -> Prefillers | None:
+        if not self._prefillers or num_tokens <= self._model.options.max_decoder_prefill_tokens:
+            return None
+        peers = self._ranked(self._prefillers, job, affinity, num_tokens + 1)
+        return Prefillers(self._prefillers, peers)
+
+    def _ranked(self, pool: Pool, job: Job, affinity: bytes, num_tokens: int) -> list[Peer]:
+        """The engines with the job's adapter and room for the tokens. First the one that holds the
+        conversation's prefix, unless it is far the busiest or the slowest."""
+        peers = [peer for peer in pool.ready() if peer.description.max_model_len >= num_tokens]
+        if self._is_adapter(job.model):
+            peers = [peer for peer in peers if job.model in peer.description.adapters]
         if len(peers) < 2:
             return peers
         average = sum(peer.num_calls for peer in peers) / len(peers)

@@ -52,6 +52,12 @@ class GatewayOptions(NamingSettings):
     max_json_depth: int = Field(64, gt=0, le=200, description="The deepest nesting in a body.")
     max_images: int = Field(256, ge=0, description="The most images in one request.")
     max_videos: int = Field(8, ge=0, description="The most videos in one request.")
+    max_decoder_prefill_tokens: int = Field(
+        512,
+        gt=0,
+        description="With prefillers, a prompt goes to one if its decoder would have to compute "
+        "more tokens than this.",
+    )
     max_requests: int = Field(
         1024, gt=0, description="Requests that a gateway serves at once before it refuses more."
     )
@@ -79,6 +85,7 @@ class GatewaySettings(GatewayOptions):
         ["127.0.0.1:8001"], description=f"The preprocessors: {PEER_FORMS}"
     )
     decoder_peers: CommaList = Field(["127.0.0.1:8003"], description=f"The decoders: {PEER_FORMS}")
+    prefiller_peers: CommaList = Field([], description=f"The prefillers, if any: {PEER_FORMS}")
     merge_metrics: CommaList = Field(
         [], description="Other services' metrics to show in /metrics: SERVICE=HOST:PORT."
     )

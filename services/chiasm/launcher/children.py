@@ -24,12 +24,13 @@ from chiasm.gateway.settings import GatewayOptions
 from chiasm.launcher.gpus import place
 from chiasm.launcher.processes import Child
 from chiasm.launcher.settings import ServeSettings
-from chiasm.machine import free_port, num_cores
+from chiasm.machine import free_port, free_ports, num_cores
 from chiasm.preprocessor.settings import PreprocessorOptions
 from chiasm.settings import Settings
 
 LOOPBACK = "127.0.0.1"
 PROBE_TIMEOUT_S = 1
+SPLIT_ROLES = {"decoder": "decode", "prefiller": "prefill"}
 # The engine's start-up advice would bury the progress lines. --log-level debug shows it.
 QUIET = {
     "VLLM_LOGGING_LEVEL": "ERROR",
@@ -92,23 +93,29 @@ def services(settings: ServeSettings, gpus: Sequence[str]) -> list[list[Child]]:
             probe_port = free_port() if settings.peer_tls_dir else None
             own = {"host": LOOPBACK, "port": port, "metrics_port": metrics_port}
             own["probe_port"] = probe_port
+            command = _command(role)
+            if settings.prefillers and role in SPLIT_ROLES:
+                command = [*_command("decoder"), "--role", SPLIT_ROLES[role]]
+                own["transfer_port"] = free_ports(settings.data_parallel_size)
             environment = _environment(settings, options, wiring | own)
             name = f"{role}-{index}" if count > 1 else role
             probes = (partial(_serving, probe_port or port, of) for of in ("", "liveness"))
-            children.append(Child(name, _command(role), environment, next(probes), next(probes)))
+            children.append(Child(name, command, environment, next(probes), next(probes)))
         return children
 
     threads = settings.encoder_threads or max(1, num_cores() // settings.encoders)
     encoders = replicas("encoder", EncoderOptions, settings.encoders, encoder_threads=threads)
-    share = max(1, num_cores() // (settings.decoders * settings.workers_per_decoder))
+    share = max(1, num_cores() // (settings.num_engines * settings.workers_per_decoder))
     each = settings.decoder_threads or (None if gpus else share)
     decoders = replicas("decoder", DecoderOptions, settings.decoders, decoder_threads=each)
+    decoders += replicas("prefiller", DecoderOptions, settings.prefillers, decoder_threads=each)
     preprocessors = replicas(
         "preprocessor", PreprocessorOptions, settings.preprocessors, encoder_peers=peers["encoder"]
     )
     wiring: dict[str, object] = {
         "preprocessor_peers": peers["preprocessor"],
         "decoder_peers": peers["decoder"],
+        "prefiller_peers": peers.get("prefiller"),
         "merge_metrics": merged_metrics,
     }
     if settings.ssl_cert_reqs == ssl.CERT_REQUIRED and not settings.probe_port:

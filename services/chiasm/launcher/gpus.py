@@ -38,14 +38,16 @@ def place(
     gpus: Sequence[str],
     memories: Mapping[str, nvidia.Memory] | None = None,
 ) -> Placement:
-    """Decoders fill the GPUs from the first, and encoders from the last."""
+    """Decoders and then prefillers fill the GPUs from the first, and encoders from the last."""
     size = settings.workers_per_decoder
     if size > len(gpus):
         raise StartupError(f"a decoder needs {size} GPUs, and this machine has {len(gpus)}")
     groups = [gpus[first : first + size] for first in range(0, len(gpus) - size + 1, size)]
     # A single decoder sees them all, since --engine-args may ask for more.
     decoders = (
-        [gpus] if settings.decoders == 1 else (groups * settings.decoders)[: settings.decoders]
+        [gpus]
+        if settings.num_engines == 1
+        else (groups * settings.num_engines)[: settings.num_engines]
     )
     chosen = settings.encoder_device != "auto"
     encoders = [gpus if chosen else [gpus[~(n % len(gpus))]] for n in range(settings.encoders)]
@@ -56,10 +58,10 @@ def place(
         SHARED_ENCODER_FRACTION, min(0.5, round(least, 2))
     )
     crowds = {gpu: sum(gpu in own for own in encoders) for gpu in gpus}
-    num_engines = math.ceil(settings.decoders / len(groups))
+    num_engines = math.ceil(settings.num_engines / len(groups))
     engines = engine_fraction(share * max(crowds.values()), num_engines)
     if not settings.gpu_memory_utilization:
-        for gpu in known.keys() & set(gpus[: size * min(settings.decoders, len(groups))]):
+        for gpu in known.keys() & set(gpus[: size * min(settings.num_engines, len(groups))]):
             engines = min(engines, _free_share(gpu, known[gpu], share, crowds[gpu], num_engines))
     fitted = {
         "encoder_gpu_memory_fraction": share,

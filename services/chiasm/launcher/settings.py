@@ -15,10 +15,17 @@ class ServeSettings(DecoderOptions, EncoderOptions, PreprocessorOptions, Gateway
     preprocessors: int = Field(1, gt=0, description="Preprocessors to run.")
     encoders: int = Field(1, gt=0, description="Encoders to run.")
     decoders: int = Field(1, gt=0, description="Decoders to run.")
+    prefillers: int = Field(
+        0, ge=0, description="Engines that only read long prompts, each as large as a decoder."
+    )
     redis_maxmemory: Bytes = Field(
         ByteSize(GIB), description="The size of the private Redis, started without --redis-url."
     )
     log_format: Literal["json", "text"] = Field("text", description="The form of log lines.")
+
+    @property
+    def num_engines(self) -> int:
+        return self.decoders + self.prefillers
 
     @property
     def workers_per_decoder(self) -> int:

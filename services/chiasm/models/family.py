@@ -70,6 +70,12 @@ class Language:
         return list(self.config.get("layer_types") or ()).count("linear_attention")
 
     @property
+    def num_experts(self) -> int:
+        """In one layer. 0 for a dense model."""
+        names = ("n_routed_experts", "num_experts", "num_local_experts")
+        return int(next(filter(None, map(self.config.get, names)), 0))
+
+    @property
     def width(self) -> int:
         return int(self.config["hidden_size"])
 

@@ -3,6 +3,7 @@
 import asyncio
 import random
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from chiasm.errors import Overloaded, Unavailable, UpstreamUnavailable
@@ -32,6 +33,7 @@ class Order:
     spec: TensorSpec
     pixels: memoryview
     inline: bool
+    note_work: Callable[[float], None] = lambda seconds: None
 
 
 class Encoders:
@@ -116,6 +118,7 @@ async def _encode_on(peer: Peer, order: Order) -> Embedding | None:
             reply = await stream.read()
             peer.pace.record(order.shape.num_bytes * num_ahead, time.monotonic() - began)
         if reply.HasField("stored"):
+            order.note_work(reply.work_seconds)
             return None
 
         async def read_chunk() -> TensorChunk:

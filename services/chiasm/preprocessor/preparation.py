@@ -80,7 +80,7 @@ class Preparation:
         self._encoded_units: set[bytes] = set()
         self._seen_units: set[bytes] = set()
         self._seconds: dict[str, float] = {"fetch": 0, "preprocess": 0}
-        self._decoding_s = self._decoded_until = 0.0
+        self._work_s = self._decoding_s = self._decoded_until = 0.0
         # A request queues only as many jobs as there are workers, so another's job comes soon.
         self._worker_turns = asyncio.Semaphore(shared.workers.size)
 
@@ -170,7 +170,7 @@ class Preparation:
                 encoding_unit_keys=self._encoded_units,
                 stage_seconds=self._stage_seconds(pending, began),
             )
-            await self._send_progress(pb.PrepareResponse(keys=keys))
+            await self._send_progress(pb.PrepareResponse(keys=keys, work_seconds=self._work_s))
 
     def _prepared_items(self) -> list[pb.PreparedItem]:
         return [pb.PreparedItem(source_key=s.key, unit_keys=s.unit_keys) for s in self._items]
@@ -212,7 +212,8 @@ class Preparation:
 
         async with self._worker_turns:
             with _blaming(source.param):
-                await self._shared.workers.run(Measure(source.recipe), source.file, take)
+                work_s = await self._shared.workers.run(Measure(source.recipe), source.file, take)
+        self._work_s += work_s
 
     async def _cut(self, source: Source, decoded_ahead: Budget, in_flight: Budget) -> None:
         """Of a known file, only the parts with a wanted unit are decoded again."""
@@ -272,7 +273,8 @@ class Preparation:
 
         async with task_group() as look_ups, self._worker_turns:
             began = time.perf_counter()
-            await self._shared.workers.run(job, source.file, take)
+            work_s = await self._shared.workers.run(job, source.file, take)
+            self._work_s += work_s
             self._note_decoding(began)
 
     async def _must_encode(self, key: bytes, shape: UnitShape) -> bool:
@@ -295,16 +297,17 @@ class Preparation:
         self, key: bytes, shape: UnitShape, pixels: memoryview, in_flight: Budget
     ) -> None:
         spec, inline = self._spec(shape), bool(self._start.repair_unit_keys)
-        order = Order(self._start.fingerprint, key, shape, spec, pixels, inline)
+        work: list[float] = []
+        order = Order(self._start.fingerprint, key, shape, spec, pixels, inline, work.append)
         with await in_flight.wait_for(min(shape.num_bytes + spec.num_bytes, in_flight.capacity)):
             if embedding := await self._shared.encoders.encode(order):
                 await self._send_inline(key, embedding)
             else:
-                await self._announce_ready(key)
+                await self._announce_ready(key, sum(work))
 
-    async def _announce_ready(self, key: bytes) -> None:
+    async def _announce_ready(self, key: bytes, work_s: float = 0) -> None:
         if self._send_progress:
-            await self._send_progress(pb.PrepareResponse(ready=key))
+            await self._send_progress(pb.PrepareResponse(ready=key, work_seconds=work_s))
 
     def _spec(self, shape: UnitShape) -> TensorSpec:
         return TensorSpec(shape.num_rows, self._shared.family.embedding_width, self._start.dtype)

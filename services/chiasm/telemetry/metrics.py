@@ -1,6 +1,10 @@
 """What the metrics of all services have in common."""
 
+import functools
+from contextlib import suppress
+
 import prometheus_client as prometheus
+import psutil
 
 from chiasm.errors import StartupError
 
@@ -16,7 +20,22 @@ def configure_metrics() -> None:
     prometheus.ProcessCollector(namespace="chiasm")
 
 
+def _children_bytes() -> float:
+    total = 0
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            total += child.memory_info().rss
+    return total
+
+
+@functools.cache
+def _measure_children() -> None:
+    about = "Resident memory of the engine's processes, or of the decode workers."
+    prometheus.Gauge("chiasm_children_resident_memory_bytes", about).set_function(_children_bytes)
+
+
 def serve_metrics(host: str, port: int) -> None:
+    _measure_children()
     try:
         prometheus.start_http_server(port, host)
     except OSError as error:

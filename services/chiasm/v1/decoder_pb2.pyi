@@ -49,6 +49,7 @@ class GenerateRequest(_message.Message):
     TENSOR_FIELD_NUMBER: _builtins.int
     READY_FIELD_NUMBER: _builtins.int
     STOP_CHOICE_FIELD_NUMBER: _builtins.int
+    TRANSFER_FIELD_NUMBER: _builtins.int
     ready: _builtins.bytes
     """The key of a wanted unit that is now in the cache, or else can be sent."""
     stop_choice: _builtins.int
@@ -57,6 +58,8 @@ class GenerateRequest(_message.Message):
     def start(self) -> Global___GenerateStart: ...
     @_builtins.property
     def tensor(self) -> _common_pb2.TensorChunk: ...
+    @_builtins.property
+    def transfer(self) -> Global___Transfer: ...
     def __init__(
         self,
         *,
@@ -64,12 +67,13 @@ class GenerateRequest(_message.Message):
         tensor: _common_pb2.TensorChunk | None = ...,
         ready: _builtins.bytes = ...,
         stop_choice: _builtins.int = ...,
+        transfer: Global___Transfer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["ready", b"ready", "start", b"start", "step", b"step", "stop_choice", b"stop_choice", "tensor", b"tensor"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ready", b"ready", "start", b"start", "step", b"step", "stop_choice", b"stop_choice", "tensor", b"tensor", "transfer", b"transfer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ready", b"ready", "start", b"start", "step", b"step", "stop_choice", b"stop_choice", "tensor", b"tensor"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ready", b"ready", "start", b"start", "step", b"step", "stop_choice", b"stop_choice", "tensor", b"tensor", "transfer", b"transfer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["start", "tensor", "ready", "stop_choice"]  # noqa: Y015
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["start", "tensor", "ready", "stop_choice", "transfer"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 
@@ -88,6 +92,8 @@ class GenerateStart(_message.Message):
     NUM_CHOICES_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
     AFFINITY_FIELD_NUMBER: _builtins.int
+    MAX_UNCACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    PREFILL_ONLY_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.str
     """The fingerprint under which the spans were encoded."""
     cache_salt: _builtins.str
@@ -98,6 +104,10 @@ class GenerateStart(_message.Message):
     """One of the decoder's `adapters`, or empty for the model itself."""
     affinity: _builtins.bytes
     """A hash that a conversation's turns share. With data parallelism they then go to one rank."""
+    max_uncached_tokens: _builtins.int
+    """For a decoder that `takes_transfers`. 0 means that it computes any prompt itself."""
+    prefill_only: _builtins.bool
+    """For a prefiller, which answers with one `tokens` that holds a transfer."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -118,14 +128,63 @@ class GenerateStart(_message.Message):
         num_choices: _builtins.int = ...,
         adapter: _builtins.str = ...,
         affinity: _builtins.bytes = ...,
+        max_uncached_tokens: _builtins.int = ...,
+        prefill_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "affinity", b"affinity", "cache_salt", b"cache_salt", "fingerprint", b"fingerprint", "num_choices", b"num_choices", "on_demand", b"on_demand", "sampling", b"sampling", "spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "affinity", b"affinity", "cache_salt", b"cache_salt", "fingerprint", b"fingerprint", "max_uncached_tokens", b"max_uncached_tokens", "num_choices", b"num_choices", "on_demand", b"on_demand", "prefill_only", b"prefill_only", "sampling", b"sampling", "spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GenerateStart: _TypeAlias = GenerateStart  # noqa: Y015
+
+@_typing.final
+class Transfer(_message.Message):
+    """Where a prompt's KV blocks are held. It is good for one decoder, once. If it is empty, or its
+    blocks cannot be read, the decoder computes the prompt itself.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PARAMS_JSON_FIELD_NUMBER: _builtins.int
+    DEADLINE_FIELD_NUMBER: _builtins.int
+    NUM_CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    params_json: _builtins.str
+    """vLLM's kv_transfer_params, as JSON."""
+    deadline: _builtins.float
+    """The Unix time after which the decoder must give the blocks up. They are held for as long again."""
+    num_cached_tokens: _builtins.int
+    """Prompt tokens that the prefiller's prefix cache supplied."""
+    def __init__(
+        self,
+        *,
+        params_json: _builtins.str = ...,
+        deadline: _builtins.float = ...,
+        num_cached_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deadline", b"deadline", "num_cached_tokens", b"num_cached_tokens", "params_json", b"params_json"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Transfer: _TypeAlias = Transfer  # noqa: Y015
+
+@_typing.final
+class PrefillWanted(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PrefillWanted: _TypeAlias = PrefillWanted  # noqa: Y015
 
 @_typing.final
 class Span(_message.Message):
@@ -291,6 +350,7 @@ class GenerateResponse(_message.Message):
     WANTED_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     UNENFORCED_FIELD_NUMBER: _builtins.int
+    PREFILL_WANTED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def missing(self) -> Global___Missing: ...
     @_builtins.property
@@ -303,6 +363,8 @@ class GenerateResponse(_message.Message):
     def unenforced(self) -> Global___Unenforced:
         """Before any tokens, and only for schemas that have a "param"."""
 
+    @_builtins.property
+    def prefill_wanted(self) -> Global___PrefillWanted: ...
     def __init__(
         self,
         *,
@@ -311,12 +373,13 @@ class GenerateResponse(_message.Message):
         wanted: Global___Wanted | None = ...,
         failure: _common_pb2.Failure | None = ...,
         unenforced: Global___Unenforced | None = ...,
+        prefill_wanted: Global___PrefillWanted | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "missing", b"missing", "step", b"step", "tokens", b"tokens", "unenforced", b"unenforced", "wanted", b"wanted"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "missing", b"missing", "prefill_wanted", b"prefill_wanted", "step", b"step", "tokens", b"tokens", "unenforced", b"unenforced", "wanted", b"wanted"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "missing", b"missing", "step", b"step", "tokens", b"tokens", "unenforced", b"unenforced", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "missing", b"missing", "prefill_wanted", b"prefill_wanted", "step", b"step", "tokens", b"tokens", "unenforced", b"unenforced", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["missing", "tokens", "wanted", "failure", "unenforced"]  # noqa: Y015
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["missing", "tokens", "wanted", "failure", "unenforced", "prefill_wanted"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 
@@ -393,16 +456,22 @@ class Tokens(_message.Message):
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     NUM_CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     CHOICE_FIELD_NUMBER: _builtins.int
+    TRANSFER_FIELD_NUMBER: _builtins.int
+    PREFILL_SECONDS_FIELD_NUMBER: _builtins.int
     finish_reason: Global___FinishReason.ValueType
     num_cached_tokens: _builtins.int
     """Prompt tokens that the prefix cache supplied."""
     choice: _builtins.int
+    prefill_seconds: _builtins.float
+    """From the engine's first step on the prompt to its first token."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenLogprobs]:
         """One for each token, if they were asked for."""
 
+    @_builtins.property
+    def transfer(self) -> Global___Transfer: ...
     def __init__(
         self,
         *,
@@ -411,10 +480,12 @@ class Tokens(_message.Message):
         finish_reason: Global___FinishReason.ValueType = ...,
         num_cached_tokens: _builtins.int = ...,
         choice: _builtins.int = ...,
+        transfer: Global___Transfer | None = ...,
+        prefill_seconds: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["transfer", b"transfer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "num_cached_tokens", b"num_cached_tokens", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "num_cached_tokens", b"num_cached_tokens", "prefill_seconds", b"prefill_seconds", "token_ids", b"token_ids", "transfer", b"transfer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -58,6 +58,9 @@ class DecoderServiceServicer:
         server: missing, if some spans are inline or the cache lacks them
         caller: tensor until every missing embedding has been sent
         server: tokens
+        With `max_uncached_tokens`, if the prefix cache leaves more than that to compute:
+        server: prefill_wanted
+        caller: transfer, which it gets from a prefiller by a call with `prefill_only`
         The caller cancels the call to stop early.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -45,6 +45,9 @@ class DecoderServiceStub:
       server: missing, if some spans are inline or the cache lacks them
       caller: tensor until every missing embedding has been sent
       server: tokens
+    With `max_uncached_tokens`, if the prefix cache leaves more than that to compute:
+      server: prefill_wanted
+      caller: transfer, which it gets from a prefiller by a call with `prefill_only`
     The caller cancels the call to stop early.
     """
 
@@ -65,6 +68,9 @@ class DecoderServiceAsyncStub(DecoderServiceStub):
       server: missing, if some spans are inline or the cache lacks them
       caller: tensor until every missing embedding has been sent
       server: tokens
+    With `max_uncached_tokens`, if the prefix cache leaves more than that to compute:
+      server: prefill_wanted
+      caller: transfer, which it gets from a prefiller by a call with `prefill_only`
     The caller cancels the call to stop early.
     """
 
@@ -88,6 +94,9 @@ class DecoderServiceServicer(metaclass=_abc_1.ABCMeta):
           server: missing, if some spans are inline or the cache lacks them
           caller: tensor until every missing embedding has been sent
           server: tokens
+        With `max_uncached_tokens`, if the prefix cache leaves more than that to compute:
+          server: prefill_wanted
+          caller: transfer, which it gets from a prefiller by a call with `prefill_only`
         The caller cancels the call to stop early.
         """
 

@@ -79,6 +79,9 @@ class EncodeResponse(_message.Message):
     PIXELS_WANTED_FIELD_NUMBER: _builtins.int
     STORED_FIELD_NUMBER: _builtins.int
     TENSOR_FIELD_NUMBER: _builtins.int
+    WORK_SECONDS_FIELD_NUMBER: _builtins.int
+    work_seconds: _builtins.float
+    """With `stored`: the unit's share of its batch's time."""
     @_builtins.property
     def pixels_wanted(self) -> Global___PixelsWanted: ...
     @_builtins.property
@@ -91,10 +94,11 @@ class EncodeResponse(_message.Message):
         pixels_wanted: Global___PixelsWanted | None = ...,
         stored: Global___Stored | None = ...,
         tensor: _common_pb2.TensorChunk | None = ...,
+        work_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pixels_wanted", b"pixels_wanted", "step", b"step", "stored", b"stored", "tensor", b"tensor"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pixels_wanted", b"pixels_wanted", "step", b"step", "stored", b"stored", "tensor", b"tensor"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pixels_wanted", b"pixels_wanted", "step", b"step", "stored", b"stored", "tensor", b"tensor", "work_seconds", b"work_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["pixels_wanted", "stored", "tensor"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015

@@ -49,8 +49,9 @@ class DescribeResponse(_message.Message):
     ENCODER_DEVICE_FIELD_NUMBER: _builtins.int
     ON_DEMAND_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    TAKES_TRANSFERS_FIELD_NUMBER: _builtins.int
     role: _builtins.str
-    """"preprocessor", "encoder" or "decoder"."""
+    """"preprocessor", "encoder", "prefiller" or "decoder". A prefiller has a decoder's fields."""
     config_id: _builtins.str
     """Hash of the model's configuration and preprocessing settings."""
     fingerprint: _builtins.str
@@ -71,6 +72,8 @@ class DescribeResponse(_message.Message):
     """Encoders: "cpu" or "cuda". Preprocessors: that of the encoder that they have used longest."""
     on_demand: _builtins.bool
     """Preprocessors and decoders: they serve the exchange that `on_demand` asks for."""
+    takes_transfers: _builtins.bool
+    """Decoders: they can read a prompt's KV blocks from a prefiller."""
     @_builtins.property
     def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Decoders: the names of their LoRA adapters."""
@@ -90,10 +93,11 @@ class DescribeResponse(_message.Message):
         encoder_device: _builtins.str = ...,
         on_demand: _builtins.bool = ...,
         adapters: _abc.Iterable[_builtins.str] | None = ...,
+        takes_transfers: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "config_id", b"config_id", "dtype", b"dtype", "encoder_device", b"encoder_device", "fingerprint", b"fingerprint", "instance_id", b"instance_id", "max_model_len", b"max_model_len", "max_queued_bytes", b"max_queued_bytes", "on_demand", b"on_demand", "role", b"role", "tokenizer_id", b"tokenizer_id", "weights_id", b"weights_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "config_id", b"config_id", "dtype", b"dtype", "encoder_device", b"encoder_device", "fingerprint", b"fingerprint", "instance_id", b"instance_id", "max_model_len", b"max_model_len", "max_queued_bytes", b"max_queued_bytes", "on_demand", b"on_demand", "role", b"role", "takes_transfers", b"takes_transfers", "tokenizer_id", b"tokenizer_id", "weights_id", b"weights_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

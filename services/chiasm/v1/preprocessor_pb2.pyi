@@ -199,8 +199,11 @@ class PrepareResponse(_message.Message):
     KEYS_FIELD_NUMBER: _builtins.int
     READY_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    WORK_SECONDS_FIELD_NUMBER: _builtins.int
     ready: _builtins.bytes
     """The key of a unit that is now in the cache."""
+    work_seconds: _builtins.float
+    """With `keys`: the decode workers' time on the files. With `ready`: the tower's on the unit."""
     @_builtins.property
     def plan(self) -> Global___PreparePlan: ...
     @_builtins.property
@@ -220,10 +223,11 @@ class PrepareResponse(_message.Message):
         keys: Global___PrepareKeys | None = ...,
         ready: _builtins.bytes = ...,
         failure: _common_pb2.Failure | None = ...,
+        work_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "keys", b"keys", "plan", b"plan", "ready", b"ready", "result", b"result", "step", b"step", "tensor", b"tensor"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "keys", b"keys", "plan", b"plan", "ready", b"ready", "result", b"result", "step", b"step", "tensor", b"tensor"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "keys", b"keys", "plan", b"plan", "ready", b"ready", "result", b"result", "step", b"step", "tensor", b"tensor", "work_seconds", b"work_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["plan", "tensor", "result", "keys", "ready", "failure"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015

@@ -1,6 +1,6 @@
 # SERIES stands for the label matchers that pick this release.
 - alert: ChiasmPoolDown
-  expr: max by (role) (chiasm_peers{SERIES,state="ready"}) == 0
+  expr: max by (role) (chiasm_peers{SERIES,state="ready",role!="prefiller"}) == 0
   for: 5m
   severity: critical
   summary: No {{ $labels.role }} is ready.
@@ -24,7 +24,7 @@
   severity: warning
   summary: Over 5% of requests are refused. chiasm_budget_refusals_total names the limit.
 - alert: ChiasmCacheDown
-  expr: min by (service) (chiasm_cache_up{SERIES,service!="decoder-worker"}) == 0
+  expr: min by (service) (chiasm_cache_up{SERIES,service!~".*-worker"}) == 0
   for: 10m
   severity: warning
   summary: A {{ $labels.service }} cannot use Redis, so every image is encoded anew.

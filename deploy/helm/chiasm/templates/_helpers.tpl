@@ -20,12 +20,13 @@ labels:
   app.kubernetes.io/managed-by: {{ $root.Release.Service }}
 {{- end }}
 
-{{/* A LeaderWorkerSet's name may have 51 characters. Its controller makes a Service of that name. */}}
+{{/* A LeaderWorkerSet's name may have 51 characters. Its controller makes a Service of that name.
+Takes the root context and a role. */}}
 {{- define "chiasm.groupSuffix" -}}
-{{ ternary "group" "decoder-group" (gt (len (include "chiasm.name" .)) 37) }}
+{{ ternary (printf "%s-group" (trunc 1 (last .))) (printf "%s-group" (last .)) (gt (len (include "chiasm.name" (first .))) 37) }}
 {{- end }}
 
-{{/* Selects the pods of all four services. */}}
+{{/* Selects the pods of all the services. */}}
 {{- define "chiasm.servicePods" -}}
 matchLabels:
   app.kubernetes.io/name: chiasm
@@ -33,16 +34,16 @@ matchLabels:
 matchExpressions:
   - key: app.kubernetes.io/component
     operator: In
-    values: [gateway, preprocessor, encoder, decoder, decoder-worker]
+    values: [gateway, preprocessor, encoder, decoder, decoder-worker, prefill, prefill-worker]
 {{- end }}
 
 {{/* The pools that are deployed, with spaces between. */}}
 {{- define "chiasm.roles" -}}
-gateway preprocessor {{ if not .Values.decoder.withEncoder }}encoder {{ end }}decoder
+gateway preprocessor {{ if not .Values.decoder.withEncoder }}encoder {{ end }}{{ if (.Values.prefill).enabled }}prefill {{ end }}decoder
 {{- end }}
 
 {{- define "chiasm.port" -}}
-{{ get (dict "gateway" 8000 "preprocessor" 8001 "encoder" 8002 "decoder" 8003) . }}
+{{ get (dict "gateway" 8000 "preprocessor" 8001 "encoder" 8002 "decoder" 8003 "prefill" 8003) . }}
 {{- end }}
 
 {{- define "chiasm.image" -}}

@@ -55,7 +55,7 @@ spec:
   containers:
     - name: {{ $role }}
       {{- include "chiasm.image" (list $root $pool.image) | nindent 6 }}
-      args: {{ prepend $pool.extraArgs $role | toStrings | toJson }}
+      args: {{ prepend $pool.extraArgs (ternary "decoder" $role (eq $role "prefill")) | toStrings | toJson }}
       env:
         {{- $settings := include "chiasm.settings" (list $root $role) | fromYaml }}
         {{- with $settings.Error }}{{ fail . }}{{ end }}

@@ -9,7 +9,7 @@ The byte budgets are shares of the memory limit, by the formulas in docs/operati
 {{- $pool := get $values $role }}
 {{- $memory := sub (include "chiasm.mebibytes" $pool.memory) (include "chiasm.mebibytes" $pool.sharedMemory) }}
 {{- $cpus := include "chiasm.wholeCpus" $pool.cpu | int }}
-{{- $least := get (dict "gateway" 900 "preprocessor" (mul 900 $cpus) "encoder" 1900 "decoder" 2900) $role }}
+{{- $least := get (dict "gateway" 900 "preprocessor" (mul 900 $cpus) "encoder" 1900 "decoder" 2900 "prefill" 2900) $role }}
 {{- if lt $memory $least }}
 {{- fail (printf "%s.memory must be at least %dMi more than its sharedMemory." $role $least) }}
 {{- end }}
@@ -25,7 +25,7 @@ PEER_TLS_NAME: {{ include "chiasm.name" $root }}.{{ $root.Release.Namespace }}
 {{- end }}
 MODEL: {{ $values.model.name | quote }}
 REVISION: {{ $values.model.revision | quote }}
-{{- if has $role (list "gateway" "decoder") }}
+{{- if has $role (list "gateway" "decoder" "prefill") }}
 SERVED_MODEL_NAME: {{ join "," $values.model.servedNames | quote }}
 {{- end }}
 SHUTDOWN_TIMEOUT: "{{ int $values.shutdownSeconds }}"
@@ -42,6 +42,9 @@ SSL_KEYFILE: /etc/chiasm/https/tls.key
 {{- end }}
 PREPROCESSOR_PEERS: {{ include "chiasm.peers" (list $root "preprocessor") }}
 DECODER_PEERS: {{ include "chiasm.peers" (list $root "decoder") }}
+{{- if ($values.prefill).enabled }}
+PREFILLER_PEERS: {{ include "chiasm.peers" (list $root "prefill") }}
+{{- end }}
 MAX_HELD_BYTES: {{ $held }}MiB
 MAX_BODY_BYTES: {{ min 128 $held }}MiB
 {{- else if include "chiasm.ownRedis" $root }}
@@ -69,11 +72,14 @@ ENCODER_DEVICE: cuda {{- /* so that a missing driver is an error, not a slow enc
 {{- end }}
 {{- end }}
 
-{{- if has $role (list "encoder" "decoder") }}
+{{- if has $role (list "encoder" "decoder" "prefill") }}
 DTYPE: {{ $values.model.dtype }}
 {{- end }}
 
-{{- if eq $role "decoder" }}
+{{- if has $role (list "decoder" "prefill") }}
+{{- if ($values.prefill).enabled }}
+ROLE: {{ ternary "decode" "prefill" (eq $role "decoder") }}
+{{- end }}
 {{- $engineArgs := list }}
 {{- range $pool.engineArgs }}
 {{- $engineArgs = append $engineArgs (toString . | replace "'" "'\"'\"'" | squote) }}
@@ -81,11 +87,11 @@ DTYPE: {{ $values.model.dtype }}
 {{- $ranks := int ($pool.dataParallel | default 1) }}
 {{- $localRanks := max 1 (div $ranks $pool.nodes) }}
 {{- if and (gt $ranks 1) (or (mod $ranks $pool.nodes) (mod $pool.gpu.count $localRanks)) }}
-{{- fail "decoder.dataParallel must be a multiple of decoder.nodes, and divide the decoder's GPUs." }}
+{{- fail (printf "%[1]s.dataParallel must be a multiple of %[1]s.nodes, and divide the %[1]s's GPUs." $role) }}
 {{- end }}
 {{- if gt (int $pool.nodes) 1 }}
 {{- if regexMatch "(^| )(-dp|--data.parallel.size)( |=)" (join " " (concat $pool.engineArgs $pool.extraArgs)) }}
-{{- fail "With several nodes, set decoder.dataParallel in place of --data-parallel-size." }}
+{{- fail (printf "With several nodes, set %s.dataParallel in place of --data-parallel-size." $role) }}
 {{- end }}
 {{- if $pool.withEncoder }}
 {{- fail "decoder.withEncoder must be false when decoder.nodes is more than 1." }}
@@ -93,7 +99,7 @@ DTYPE: {{ $values.model.dtype }}
 {{- $engineArgs = append $engineArgs (printf "--nnodes %d" (int $pool.nodes)) }}
 {{- $engineArgs = append $engineArgs "--node-rank $(LWS_WORKER_INDEX) --master-addr $(LWS_LEADER_ADDRESS)" }}
 {{- end }}
-WITH_ENCODER: "{{ $pool.withEncoder }}"
+WITH_ENCODER: "{{ $pool.withEncoder | default false }}"
 MAX_EMBEDDING_BYTES: {{ div $memory 8 }}MiB
 MAX_MODEL_LEN: "{{ with $values.model.maxModelLen }}{{ int . }}{{ end }}"
 {{- if not $pool.gpu.count }}

@@ -3,7 +3,8 @@
   "gateway" (printf `chiasm_budget_used{%s,budget="max-requests"}` $series)
   "preprocessor" (printf `chiasm_budget_used{%s,budget="max-media-requests"}` $series)
   "encoder" (printf `chiasm_encoder_backlog_patches{%s}` $series)
-  "decoder" (printf `vllm:num_requests_waiting_by_reason{%s,reason="capacity"}` $series)
+  "decoder" (printf `vllm:num_requests_waiting_by_reason{%s,service="decoder",reason="capacity"}` $series)
+  "prefill" (printf `vllm:num_requests_waiting_by_reason{%s,service="prefill",reason="capacity"}` $series)
 }}
 {{- range $role := include "chiasm.roles" . | splitList " " }}
 {{- $pool := get $.Values $role }}
@@ -21,7 +22,7 @@ spec:
     {{- if gt (int $pool.nodes) 1 }}
     apiVersion: leaderworkerset.x-k8s.io/v1
     kind: LeaderWorkerSet
-    name: {{ include "chiasm.name" $ }}-{{ include "chiasm.groupSuffix" $ }}
+    name: {{ include "chiasm.name" $ }}-{{ include "chiasm.groupSuffix" (list $ $role) }}
     {{- else }}
     name: {{ include "chiasm.name" $ }}-{{ $role }}
     {{- end }}

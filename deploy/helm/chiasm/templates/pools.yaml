@@ -8,7 +8,7 @@
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:
-  {{- include "chiasm.metadata" (list $ (include "chiasm.groupSuffix" $)) | nindent 2 }}
+  {{- include "chiasm.metadata" (list $ (include "chiasm.groupSuffix" (list $ $role))) | nindent 2 }}
 spec:
   {{- if not $pool.autoscaling.enabled }}
   replicas: {{ $pool.replicas }}
@@ -24,7 +24,7 @@ spec:
     leaderTemplate:
       {{- include "chiasm.pod" (list $ $role $role) | nindent 6 }}
     workerTemplate:
-      {{- include "chiasm.pod" (list $ $role (ternary "decoder" "decoder-worker" $allServe)) | nindent 6 }}
+      {{- include "chiasm.pod" (list $ $role (ternary $role (printf "%s-worker" $role) $allServe)) | nindent 6 }}
 {{- else }}
 apiVersion: apps/v1
 kind: Deployment

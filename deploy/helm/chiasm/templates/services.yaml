@@ -11,7 +11,7 @@ spec:
     {{- include "chiasm.selector" (list . "gateway") | nindent 4 }}
   ports:
     - { name: http, port: {{ .Values.service.port }}, targetPort: http }
-{{- range $role := list "preprocessor" "encoder" "decoder" }}
+{{- range $role := list "preprocessor" "encoder" "decoder" (ternary "prefill" "" (has "prefill" (include "chiasm.roles" . | splitList " "))) | compact }}
 {{- $pods := ternary "decoder" $role (and (eq $role "encoder") $.Values.decoder.withEncoder) }}
 ---
 apiVersion: v1

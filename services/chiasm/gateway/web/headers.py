@@ -12,6 +12,7 @@ MAX_LIST_CHARS = 2048  # proxies take about 4 KiB of headers in all
 
 def visit_headers(visit: Visit) -> dict[str, str]:
     timings = [f"{stage};dur={s * 1000:.1f}" for stage, s in visit.stage_seconds.items()]
+    timings += [f"{stage}-work;dur={s * 1000:.1f}" for stage, s in visit.work_seconds.items()]
     if visit.num_cached_units or visit.num_encoded_units:
         timings.append(f"cached-units;desc={visit.num_cached_units}")
         timings.append(f"encoded-units;desc={visit.num_encoded_units}")

@@ -10,6 +10,7 @@ import pickle
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -75,10 +76,11 @@ class WorkerPool:
 
     async def run(
         self, job: Measure | Cut, file: bytes, take: Callable[[Any, memoryview], None]
-    ) -> None:
-        """Calls `take` with each value and payload that the job yields."""
+    ) -> float:
+        """Calls `take` with each value and payload that the job yields. Returns the seconds
+        that a worker spent on it."""
         turn = await self._turns.wait_for(1)
-        wanted = True
+        wanted, began = True, time.perf_counter()
 
         def take_if_wanted(value: Any, payload: memoryview) -> None:
             if wanted:
@@ -94,6 +96,7 @@ class WorkerPool:
             raise
         if failure:
             raise failure
+        return time.perf_counter() - began
 
     async def _drive(
         self, job: Measure | Cut, file: bytes, take: Callable[[Any, memoryview], None]

@@ -1,0 +1,79 @@
+"""A decoder's side of the split: a long prompt's KV blocks come from a prefiller."""
+
+import asyncio
+import json
+import logging
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from typing import Any, TypeAlias
+
+from chiasm.concurrency import first_of
+from chiasm.decoder.caller import Caller
+from chiasm.decoder.engine_link import MAX_UNCACHED
+from chiasm.v1 import decoder_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+Outputs: TypeAlias = AsyncGenerator[pb.Tokens, None]
+# Gives the engine the request, with these extra arguments.
+Submit: TypeAlias = Callable[[dict[str, Any]], Outputs]
+
+
+class Split:
+    def __init__(self) -> None:
+        self._offers: dict[str, asyncio.Event] = {}  # by call
+
+    def note_declined(self, request_id: str) -> None:
+        """The engine has found too little of this request in its prefix cache."""
+        if declined := self._offers.get(request_id.partition("-")[0]):
+            declined.set()
+
+    async def outputs(
+        self, submit: Submit, call_id: str, caller: Caller, max_uncached: int
+    ) -> Outputs:
+        """From the first of three tries to give a token: with what the prefix cache holds, with a
+        prefiller's blocks, and with the whole prompt computed here."""
+        declined = self._offers[call_id] = asyncio.Event()
+        try:
+            async with aclosing(submit({MAX_UNCACHED: max_uncached})) as outputs:
+                if first := await _first_unless(outputs, declined.wait):
+                    yield first
+                    async for tokens in outputs:
+                        yield tokens
+                    return
+        finally:
+            del self._offers[call_id]
+
+        transfer = await caller.get_transfer()
+        if transfer.params_json and (left_s := transfer.deadline - time.time()) > 0:
+            # Later, the prefiller might reuse the blocks, and a read would give a wrong answer.
+            extra = {"kv_transfer_params": json.loads(transfer.params_json)}
+            async with aclosing(submit(extra)) as outputs:
+                if first := await _first_unless(outputs, lambda: asyncio.sleep(left_s)):
+                    first.num_cached_tokens = transfer.num_cached_tokens
+                    yield first
+                    async for tokens in outputs:
+                        yield tokens
+                    return
+        if transfer.params_json:
+            log.warning("a prefiller's blocks were not read within its --transfer-timeout")
+        async with aclosing(submit({})) as outputs:
+            async for tokens in outputs:
+                yield tokens
+
+
+async def _first_unless(
+    outputs: Outputs, interruption: Callable[[], Awaitable[object]]
+) -> pb.Tokens | None:
+    """If the interruption comes first, the engine's request is aborted."""
+    arrived: list[pb.Tokens] = []
+
+    async def take() -> None:
+        arrived.append(await anext(outputs))
+
+    async def wait() -> None:
+        await interruption()
+
+    await first_of(take(), wait())
+    return arrived[0] if arrived else None

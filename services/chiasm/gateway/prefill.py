@@ -1,0 +1,58 @@
+"""Takes a prompt to a prefiller. No answer depends on that: a decoder can compute it too."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from chiasm.concurrency import Tasks
+from chiasm.errors import RequestError
+from chiasm.gateway.media import RequestMedia
+from chiasm.gateway.supplier import Stream, Supplier
+from chiasm.rpc.pool import Peer, Pool
+from chiasm.rpc.streams import open_stream
+from chiasm.v1 import decoder_pb2 as pb
+from chiasm.v1.decoder_pb2_grpc import DecoderServiceStub
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prefillers:
+    """Those that could take one prompt, the best first."""
+
+    pool: Pool
+    peers: Sequence[Peer]
+
+    def matching(self, decoder: Peer) -> list[Peer]:
+        """Blocks from other weights would give a wrong answer."""
+        own = decoder.description
+        return [
+            peer
+            for peer in (self.peers if own.takes_transfers else ())
+            if (peer.description.weights_id, peer.description.fingerprint)
+            == (own.weights_id, own.fingerprint)
+        ]
+
+    async def prefill(
+        self, start: pb.GenerateStart, media: RequestMedia, decoder: Peer
+    ) -> pb.Tokens:
+        """Its transfer is empty if no prefiller did it. `start` is changed."""
+        start.prefill_only, start.num_choices = True, 1
+        start.sampling.CopyFrom(pb.Sampling(max_tokens=1, temperature=0))
+        try:
+            return await self.pool.call(self.matching(decoder), lambda p: _ask(p, start, media))
+        except RequestError as error:  # if the request is at fault, the decoder will find that too
+            log.warning("the decoder computes this prompt: %s", error.message)
+            return pb.Tokens()
+
+
+async def _ask(peer: Peer, start: pb.GenerateStart, media: RequestMedia) -> pb.Tokens:
+    method = peer.stub(DecoderServiceStub).Generate
+    stream: Stream
+    with open_stream("prefiller", method, caller_closes=True, among=peer.streams) as stream:
+        async with Tasks(stream.fail) as tasks:
+            tasks.start(stream.write(pb.GenerateRequest(start=start)))
+            supplier = Supplier(stream, media, tasks)
+            while not (reply := await stream.read()).HasField("tokens"):
+                supplier.answer(reply)
+    return reply.tokens
