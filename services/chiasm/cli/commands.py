@@ -1,5 +1,6 @@
 """The commands. Each imports only what it needs, when it runs."""
 
+import math
 import os
 import sys
 from pathlib import Path
@@ -94,11 +95,11 @@ def decoder(settings: DecoderCommandSettings) -> None:
     if settings.with_encoder:
         from chiasm.cli import shared_gpu
 
-        run_service("decoder", settings, shared_gpu.run)
+        run_service(settings.peer_role, settings, shared_gpu.run)
     else:
         from chiasm.decoder.main import run
 
-        run_service("decoder", settings, run)
+        run_service(settings.peer_role, settings, run)
 
 
 app.add_typer(loadtest.app, name="loadtest")
@@ -175,6 +176,54 @@ def check(
     from chiasm.cli.check import check
 
     check(model, revision)
+
+
+@app.command()
+def plan(
+    model: Annotated[str, typer.Argument(help="A Hugging Face model id, or a folder.")],
+    rate: Annotated[float, typer.Option(min=0.001, max=1e4, help="Requests a second.")] = 1,
+    images: Annotated[float, typer.Option(min=0, max=1e4, help="Images in a request.")] = 1,
+    image_size: Annotated[str, typer.Option(help="WIDTHxHEIGHT.")] = "1280x720",
+    detail: Annotated[str, typer.Option(help="low or auto.")] = "auto",
+    repeat_share: Annotated[
+        float, typer.Option(min=0, max=1, help="Of the images, those seen before.")
+    ] = 0,
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="Of text, in a request.")] = 100,
+    output_tokens: Annotated[int, typer.Option(min=1, help="In an answer.")] = 200,
+    goodput: Annotated[
+        list[str] | None, typer.Option(help="A limit in ms: ttft:2000 or tpot:50.")
+    ] = None,
+    card: Annotated[str, typer.Option(help="The decoders' kind of GPU, or cpu.")] = "H100",
+    encoder_card: Annotated[
+        str | None, typer.Option(help="That of an encoder pool. By default, the same.")
+    ] = None,
+    cards: Annotated[
+        int | None, typer.Option(min=1, max=1000, help="How many you have. By default, enough.")
+    ] = None,
+    engine_cards: Annotated[
+        int | None, typer.Option(min=1, help="Cards in one engine. By default, the best number.")
+    ] = None,
+    load_test: Annotated[
+        Path | None, typer.Option(help="Take the costs from this result of chiasm loadtest.")
+    ] = None,
+    output: Annotated[Path | None, typer.Option(help="Write the chart's values here.")] = None,
+    revision: Annotated[str | None, typer.Option(help="The hub branch, tag or commit.")] = None,
+) -> None:
+    """Say what to deploy for a load, and write the chart's values for it."""
+    from chiasm.cli.plan import plan, read_card, read_limits, read_size
+    from chiasm.planning.planner import Hardware
+    from chiasm.planning.sizes import Workload
+
+    if detail not in ("low", "auto", "high"):
+        raise StartupError("--detail must be low or auto")
+    if math.isnan(rate + images + repeat_share):
+        raise StartupError("--rate, --images and --repeat-share must be numbers")
+    if engine_cards and engine_cards > 8 and engine_cards % 8:
+        raise StartupError("over 8, --engine-cards must be whole nodes of 8")
+    lengths = (prompt_tokens, output_tokens, read_limits(goodput or []))
+    work = Workload(rate, images, read_size(image_size), detail == "low", repeat_share, *lengths)
+    hardware = Hardware(read_card(card), read_card(encoder_card or card), cards, engine_cards)
+    plan(model, revision, work, hardware, load_test, output)
 
 
 @app.command()

@@ -1,0 +1,74 @@
+"""`chiasm plan`, calibrated on one light load test, against the highest rates of other workloads.
+
+The highest rate is what the server completes with many requests always open. The plan's is the
+rate at which it calls this machine full, which is before its 10% of headroom.
+"""
+
+import json
+import tempfile
+from pathlib import Path
+
+from benchmarks import ratios
+from benchmarks.sides import model_folder
+from chiasm.models.checkpoint import Checkpoint
+from chiasm.planning.cards import CARDS
+from chiasm.planning.layouts import MOST_UTILISATION, Layout
+from chiasm.planning.planner import Hardware, make_plan
+from chiasm.planning.sizes import Workload
+from tests.support.processes import Serve, flags, run_chiasm
+
+TEXT_TOKENS = 20  # of the load test's question, in its template
+CALIBRATION = {"detail": "low", "output_tokens": 16, "concurrency": 1, "requests": 12}
+WORKLOADS = {
+    "Three small images, 8 tokens": (
+        Workload(images=3, image_size=(640, 480), low_detail=True, output_tokens=8),
+        {"concurrency": 8, "requests": 32},
+    ),
+    "One image, 75% repeated, 64 tokens": (
+        Workload(low_detail=True, repeat_share=0.75, output_tokens=64),
+        {"concurrency": 48, "requests": 144},
+    ),
+    "One 1080p image in 13 tiles, 32 tokens": (
+        Workload(image_size=(1920, 1080), output_tokens=32),
+        {"concurrency": 4, "requests": 8},
+    ),
+}
+
+
+def loadtest(stack, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "result.json")
+        run = run_chiasm("loadtest", *flags(url=stack.url, output=file, **options), timeout=1800)
+        assert run.returncode == 0, run.stdout + run.stderr
+        return json.loads(file.read_text())
+
+
+def main():
+    checkpoint, machine = Checkpoint(str(model_folder())), Hardware(CARDS["cpu"], CARDS["cpu"], 1)
+    with Serve(checkpoint.folder, max_model_len=4096) as stack:
+        calibration = loadtest(stack.wait_ready(), **CALIBRATION)
+        print(ratios.processor())
+        ratios.heading("Workload", "Predicted, a second", "Measured", "Ratio")
+        for seed, (name, (work, load)) in enumerate(WORKLOADS.items(), 1):
+            asked = Workload(**vars(work) | {"text_tokens": TEXT_TOKENS, "rate": 0.001})
+            plan = make_plan(checkpoint, asked, machine, calibration)
+            predicted = plan.highest[Layout.SHARED].rate / MOST_UTILISATION
+            measured = loadtest(
+                stack,
+                scenario="repeats",
+                seed=seed,
+                images=work.images,
+                image_size="{}x{}".format(*work.image_size),
+                detail="low" if work.low_detail else "auto",
+                repeat_share=work.repeat_share,
+                output_tokens=work.output_tokens,
+                **load,
+            )["request_throughput"]
+            print(
+                f"| {name} | {predicted:.3g} | {measured:.3g} | {predicted / measured:.2f} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

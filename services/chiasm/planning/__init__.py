@@ -1,0 +1,1 @@
+"""`chiasm plan`: what to deploy for a load."""
