@@ -34,6 +34,7 @@ def add_playground(app: FastAPI, pipeline: Pipeline) -> None:
         return JSONResponse(
             {
                 "model": pipeline.model.names[0],
+                "adapters": pipeline.model.adapters,
                 "max_body_bytes": pipeline.model.options.max_body_bytes,
                 "temperature": pipeline.model.sampling_defaults.get("temperature", TEMPERATURE),
                 "encoder_device": await pipeline.encoder_device(),

@@ -1,42 +1,52 @@
 // Calls to the gateway. Paths are relative, so that the page also works behind a path prefix.
 
+const LOST = "The connection was lost before the answer ended.";
+const ADVICE = {
+  429: "The server is busy; send it again in a moment.",
+  503: "A part of the server is down or starting; send it again in a moment.",
+  context_length_exceeded: "Start a new chat, or choose low detail.",
+};
+
 async function call(path, key, options = {}) {
   if (/[^ -~]/.test(key)) throw new Error("An API key holds only plain ASCII characters.");
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const response = await fetch(path, { ...options, headers }).catch((error) => {
-    throw error.name === "AbortError" ? error : new Error("The server cannot be reached.");
-  });
+  const response = await fetch(path, { ...options, headers }).catch(explaining("The server cannot be reached."));
   if (response.ok) return response;
   if (response.status === 401) {
-    throw new Error(key ? "That API key was refused." : "This server needs an API key. Enter it above.");
+    throw new Error(key ? "That API key was refused." : "This server needs an API key. Enter it above.", { cause: 401 });
   }
-  const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`);
+  const error = (await response.json().catch(() => null))?.error;
+  const advice = ADVICE[error?.code] ?? ADVICE[response.status] ?? "";
+  throw new Error(`${error?.message ?? `The server answered with status ${response.status}.`} ${advice}`.trim());
 }
+
+// A browser's own words for a network fault tell a user nothing.
+const explaining = (message) => (error) => {
+  throw error.name === "AbortError" ? error : new Error(message);
+};
 
 export async function describeServer(key) {
   return (await call("playground/server", key)).json();
 }
 
-// Calls onDelta with each piece of the answer. Returns the finish reason, usage and Server-Timing.
-export async function chat(body, key, signal, onDelta) {
+// Gives `reply` its timing, each piece of the answer, and at last its usage and finish reason.
+export async function chat(body, key, signal, reply) {
   const streamed = { ...body, stream: true, stream_options: { include_usage: true } };
   const options = { method: "POST", body: JSON.stringify(streamed), signal };
   const response = await call("v1/chat/completions", key, options);
-  const result = { timing: readTiming(response.headers.get("server-timing") ?? "") };
+  reply.timing = readTiming(response.headers.get("server-timing") ?? "");
   for await (const line of lines(response)) {
     // After a keep-alive, the timing cannot be a header.
-    if (line.startsWith(": server-timing:")) result.timing = readTiming(line);
+    if (line.startsWith(": server-timing:")) reply.timing = readTiming(line);
     if (!line.startsWith("data: {")) continue;
     const event = JSON.parse(line.slice("data: ".length));
     if (event.error) throw new Error(event.error.message);
     const [choice] = event.choices;
-    if (choice) onDelta(choice.delta);
-    result.finishReason ??= choice?.finish_reason;
-    result.usage ??= event.usage;
+    if (choice) reply.add(choice.delta);
+    reply.finishReason ??= choice?.finish_reason;
+    reply.usage ??= event.usage;
   }
-  if (!result.finishReason) throw new Error("The answer was cut off.");
-  return result;
+  if (!reply.finishReason) throw new Error(LOST);
 }
 
 function readTiming(text) {
@@ -47,7 +57,8 @@ function readTiming(text) {
 async function* lines(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+  const next = () => reader.read().catch(explaining(LOST));
+  for (let read = await next(); !read.done; read = await next()) {
     const whole = (rest + read.value).split("\n");
     rest = whole.pop();
     yield* whole;

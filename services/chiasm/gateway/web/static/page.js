@@ -1,108 +1,93 @@
 // The conversation, and what the controls do to it.
 
 import { chat, describeServer } from "./api.js";
-import { Reply, element, preview, question } from "./views.js";
+import * as composer from "./composer.js";
+import { asCurl, asPython, requestBody } from "./requests.js";
+import { Reply, element, question, scrollToEnd, ui } from "./views.js";
 
-const ui = Object.fromEntries([...document.querySelectorAll("[id]")].map((node) => [node.id, node]));
-const key = () => ui.key.value.trim();
+const RECONNECT_MS = 2000;
 
-let history = [];
-let attachments = [];
+let turns = [];
 let server = {};
 let detailChosen = false;
 let running = null; // the AbortController of the answer under way
+let reconnecting;
 
-function complain(message) {
-  ui.error.textContent = message;
-  ui.error.hidden = !message;
-}
+const key = () => ui.key.value.trim();
+const settings = () => ({ model: ui.model.value, temperature: server.temperature, detail: ui.detail.value });
 
+// Tries again until the server has an encoder, since the usual detail depends on its device.
 async function connect() {
+  clearTimeout(reconnecting);
   try {
     server = await describeServer(key());
-    ui.model.textContent = server.model;
-    if (!detailChosen) ui.detail.value = server.encoder_device === "cpu" ? "low" : "auto";
-    complain("");
   } catch (error) {
-    complain(error.message);
+    ui.connection.textContent = error.message;
+    if (error.cause !== 401) reconnecting = setTimeout(connect, RECONNECT_MS);
+    return;
   }
+  ui.connection.textContent = "";
+  const chosen = ui.model.value;
+  const names = [server.model, ...server.adapters];
+  ui.model.replaceChildren(...names.map((name) => element("option", { value: name, selected: name === chosen }, name)));
+  if (!detailChosen) ui.detail.value = server.encoder_device === "cpu" ? "low" : "auto";
+  if (!server.encoder_device) reconnecting = setTimeout(connect, RECONNECT_MS);
 }
 
-function setAttachments(list) {
-  attachments = list;
-  const previews = list.map((attachment) => {
-    const onclick = () => setAttachments(attachments.filter((other) => other !== attachment));
-    return preview(attachment, element("button", { type: "button", ariaLabel: "Remove", onclick }, "×"));
-  });
-  ui.attachments.replaceChildren(...previews);
-}
-
-async function attach(files) {
-  complain("");
-  for (const file of [...files]) {
-    if ((file.size * 4) / 3 > server.max_body_bytes) {
-      complain(`${file.name} is too large for this server.`);
-      continue;
-    }
-    const reader = new FileReader();
-    reader.readAsDataURL(file);
-    await new Promise((resolve) => (reader.onloadend = resolve));
-    if (reader.error) complain(`${file.name} cannot be read.`);
-    else setAttachments([...attachments, { name: file.name, url: reader.result, isVideo: file.type.startsWith("video/") }]);
-  }
-}
-
-function message(text, media) {
-  const parts = media.map(({ url, isVideo }) => {
-    const type = isVideo ? "video_url" : "image_url";
-    return { type, [type]: { url, detail: ui.detail.value } };
-  });
-  return { role: "user", content: [...parts, { type: "text", text }] };
-}
+const asTurn = ({ text, files }) => ({ text: text || ui.text.placeholder, files });
 
 async function send() {
-  const [typed, media, conversation] = [ui.text.value.trim(), attachments, history];
-  if (!typed && !media.length) return;
-  const text = typed || ui.text.placeholder;
-  const [asked, shown, reply] = [message(text, media), question(text, media), new Reply()];
-  const scroll = () => (ui.chat.scrollTop = ui.chat.scrollHeight);
+  const typed = composer.draft();
+  if (!typed.text && !typed.files.length) return;
+  const [conversation, turn, reply] = [turns, asTurn(typed), new Reply()];
+  const shown = question(turn);
   ui.chat.append(shown, reply.node);
-  ui.text.value = "";
-  setAttachments([]);
-  complain("");
-  scroll();
+  composer.clear();
+  scrollToEnd();
   running = new AbortController();
   ui.send.textContent = "Stop";
+  let problem = "";
   try {
-    const onDelta = (delta) => {
-      const following = ui.chat.scrollHeight - ui.chat.scrollTop - ui.chat.clientHeight < 200;
-      reply.add(delta);
-      if (following) scroll();
-    };
-    const body = { messages: [...conversation, asked], temperature: server.temperature };
-    const result = await chat(body, key(), running.signal, onDelta).catch((error) => {
-      if (error.name !== "AbortError") throw error;
-      return { finishReason: "stopped" };
-    });
-    reply.finish(result);
-    conversation.push(asked, { role: "assistant", content: reply.text });
+    await chat(requestBody([...conversation, turn], settings()), key(), running.signal, reply);
   } catch (error) {
-    // The turn goes back to the composer: in the history it would fail every later one too.
+    if (error.name !== "AbortError") problem = withFileName(error.message, [...conversation, turn]);
+  }
+  running = null;
+  ui.send.textContent = "Send";
+  if (conversation !== turns) return; // a new chat has begun
+  if (reply.hasBegun || reply.finishReason) {
+    reply.finish(problem);
+    turns.push({ ...turn, answer: reply.text });
+  } else {
+    // The server may not have accepted its files, and in the history they would fail every turn.
     shown.remove();
     reply.node.remove();
-    ui.text.value ||= typed;
-    setAttachments([...media, ...attachments]);
-    const place = new RegExp(`^messages\\[${conversation.length}\\]\\.content\\[(\\d+)\\]`);
-    complain(error.message.replace(place, (whole, index) => media[index]?.name ?? whole));
-  } finally {
-    running = null;
-    ui.send.textContent = "Send";
-    scroll();
+    composer.restore(typed);
+    composer.complain(problem);
   }
 }
 
-ui.composer.onsubmit = (event) => {
-  event.preventDefault();
+// Errors name a file by its place in the request, where each turn is two messages.
+function withFileName(message, sent) {
+  const place = /^messages\[(\d+)\]\.content\[(\d+)\]/;
+  return message.replace(place, (whole, index, part) => sent[index / 2]?.files[part]?.name ?? whole);
+}
+
+// Of the question being written, or else of the last one that was sent.
+function showCode() {
+  const typed = composer.draft();
+  const isEmpty = !typed.text && !typed.files.length;
+  const shown = isEmpty && turns.length ? [...turns.slice(0, -1), asTurn(turns.at(-1))] : [...turns, asTurn(typed)];
+  const write = ui.language.value === "curl" ? asCurl : asPython;
+  ui.snippet.value = write(shown, settings(), new URL("v1", location.href).href);
+  if (!ui.code.open) ui.code.showModal();
+  ui.snippet.select();
+}
+
+const attach = (files) => files.length && composer.attach(files, server.max_body_bytes);
+
+ui.send.onclick = (event) => {
+  if (event.detail > 1) return; // the second click of a double click would stop the answer
   running ? running.abort() : send();
 };
 ui.text.onkeydown = (event) => {
@@ -112,14 +97,22 @@ ui.text.onkeydown = (event) => {
 };
 ui.clear.onclick = () => {
   running?.abort();
-  history = [];
+  turns = [];
   ui.chat.replaceChildren(ui.welcome);
-  complain("");
+  composer.clear();
 };
+ui.showCode.onclick = ui.language.onchange = showCode;
+ui.closeCode.onclick = () => ui.code.close();
 ui.attach.onclick = () => ui.files.click();
-ui.files.onchange = () => attach(ui.files.files).then(() => (ui.files.value = ""));
+ui.files.onchange = async () => {
+  await attach(ui.files.files);
+  ui.files.value = "";
+};
 ui.detail.onchange = () => (detailChosen = true);
 ui.key.onchange = connect;
+window.onbeforeunload = (event) => {
+  if (turns.length || running) event.preventDefault(); // the browser then asks
+};
 document.onpaste = (event) => attach(event.clipboardData.files);
 document.ondragleave = () => document.body.classList.remove("dropping");
 document.ondragover = (event) => {
