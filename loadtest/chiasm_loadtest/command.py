@@ -46,18 +46,24 @@ Html = Annotated[Path | None, _option("HTML", "Write a report with plots here.",
 @app.callback()
 def loadtest(
     context: typer.Context,
-    url: Annotated[str, _option("URL", "The server.")] = "http://127.0.0.1:8000",
-    model: Annotated[str | None, _option("MODEL", "By default, the server's first.")] = None,
-    api_key: Annotated[str, _option("API_KEY", "Of a list with commas, the first.")] = "",
-    scenario: Annotated[Scenario, _option("SCENARIO", "What to send.")] = Scenario.NEW_IMAGES,
-    requests: Annotated[int | None, _count("REQUESTS", "How many to send.")] = None,
+    url: Annotated[str, _option("URL", "The server's URL.")] = "http://127.0.0.1:8000",
+    model: Annotated[
+        str | None, _option("MODEL", "The model to ask. By default, the first that is listed.")
+    ] = None,
+    api_key: Annotated[
+        str, _option("API_KEY", "The API key. Of several with commas, the first is used.")
+    ] = "",
+    scenario: Annotated[
+        Scenario, _option("SCENARIO", "The kind of requests; docs/loadtest.md describes each.")
+    ] = Scenario.NEW_IMAGES,
+    requests: Annotated[int | None, _count("REQUESTS", "How many requests to send.")] = None,
     concurrency: Annotated[int | None, _count("CONCURRENCY", "Requests at once.")] = None,
     rate: Annotated[
         float | None,
         _option("RATE", "Poisson arrivals a second, not --concurrency.", min=0.001, max=1e6),
     ] = None,
     sweep: Annotated[bool, _option("SWEEP", "Find the highest rate within --goodput.")] = False,
-    sweep_steps: Annotated[int, _option("SWEEP_STEPS", "Rates to try.", min=1)] = 8,
+    sweep_steps: Annotated[int, _option("SWEEP_STEPS", "How many rates a sweep tries.", min=1)] = 8,
     goodput: Annotated[
         list[str] | None, _option("GOODPUT", "A limit in ms: ttft:500. Also tpot, itl and e2el.")
     ] = None,
@@ -68,17 +74,30 @@ def loadtest(
     images: Annotated[int | None, _count("IMAGES", "Images or clips in a request.")] = None,
     image_size: Annotated[
         str | None,
-        _option("IMAGE_SIZE", "WIDTHxHEIGHT.", show_default="1280x720, or the scenario's"),
+        _option(
+            "IMAGE_SIZE",
+            "The images' size, as WIDTHxHEIGHT.",
+            show_default="1280x720, or the scenario's",
+        ),
     ] = None,
-    detail: Annotated[str, _option("DETAIL", "The images' detail.")] = Plan.detail,
+    detail: Annotated[str, _option("DETAIL", "The images' detail: low or auto.")] = Plan.detail,
     repeat_share: Annotated[
-        float, _option("REPEAT_SHARE", "For the repeats scenario.", min=0, max=1)
+        float,
+        _option(
+            "REPEAT_SHARE",
+            "In the repeats scenario, the share of images seen before.",
+            min=0,
+            max=1,
+        ),
     ] = Plan.repeat_share,
     folder: Annotated[
         Path | None, _option("FOLDER", "Send these images.", exists=True, file_okay=False)
     ] = None,
-    output_tokens: Annotated[int | None, _count("OUTPUT_TOKENS", "In every answer.")] = None,
-    retries: Annotated[int | None, _count("RETRIES", "Of a 429 or 503.", least=0)] = None,
+    output_tokens: Annotated[int | None, _count("OUTPUT_TOKENS", "Tokens in every answer.")] = None,
+    retries: Annotated[
+        int | None,
+        _count("RETRIES", "How often to send a request again after a 429 or 503.", least=0),
+    ] = None,
     extra_body: Annotated[
         str, _option("EXTRA_BODY", "JSON fields for every request; null removes one.")
     ] = "{}",

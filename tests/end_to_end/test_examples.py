@@ -31,6 +31,12 @@ def example(stack, tmp_path):
     return run
 
 
+def test_the_readmes_request(stack):
+    (code,) = re.findall(r"```python\n(.*?)```", (EXAMPLES.parent / "README.md").read_text(), re.S)
+    command = [sys.executable, "-c", code.replace("http://127.0.0.1:8000", stack.url)]
+    assert "cat" in subprocess.check_output(command, cwd=EXAMPLES.parent, text=True).lower()
+
+
 def test_describe_photo(example):
     assert "cat" in example("describe_photo", "chelsea.jpg", "What animal is this?")
 

@@ -115,10 +115,15 @@ def ask(
         list[str] | None,
         typer.Option(help="The same, as a flag or CHIASM_IMAGE. By default, a drawing."),
     ] = None,
-    detail: Annotated[str, typer.Option(envvar="CHIASM_DETAIL", help="low or auto.")] = "auto",
-    url: Annotated[str, typer.Option(envvar="CHIASM_URL", help="The gateway.")] = LOCAL_URL,
+    detail: Annotated[
+        str, typer.Option(envvar="CHIASM_DETAIL", help="The images' detail: low or auto.")
+    ] = "auto",
+    url: Annotated[str, typer.Option(envvar="CHIASM_URL", help="The gateway's URL.")] = LOCAL_URL,
     api_key: Annotated[
-        str, typer.Option(envvar="CHIASM_API_KEY", help="Of a list with commas, the first.")
+        str,
+        typer.Option(
+            envvar="CHIASM_API_KEY", help="The API key. Of several with commas, the first is used."
+        ),
     ] = "",
     expect: Annotated[
         str, typer.Option(envvar="CHIASM_EXPECT", help="Fail unless the answer holds this regex.")
@@ -148,7 +153,10 @@ def run_batch(
         str | None, typer.Option(help="Serve this for the run. Other flags go to chiasm serve.")
     ] = None,
     api_key: Annotated[
-        str, typer.Option(envvar="CHIASM_API_KEY", help="Of a list with commas, the first.")
+        str,
+        typer.Option(
+            envvar="CHIASM_API_KEY", help="The API key. Of several with commas, the first is used."
+        ),
     ] = "",
     concurrency: Annotated[
         int, typer.Option(envvar="CHIASM_CONCURRENCY", min=1, help="Requests under way at once.")
@@ -183,22 +191,25 @@ def plan(
     model: Annotated[str, typer.Argument(help="A Hugging Face model id, or a folder.")],
     rate: Annotated[float, typer.Option(min=0.001, max=1e4, help="Requests a second.")] = 1,
     images: Annotated[float, typer.Option(min=0, max=1e4, help="Images in a request.")] = 1,
-    image_size: Annotated[str, typer.Option(help="WIDTHxHEIGHT.")] = "1280x720",
-    detail: Annotated[str, typer.Option(help="low or auto.")] = "auto",
+    image_size: Annotated[
+        str, typer.Option(help="The images' size, as WIDTHxHEIGHT.")
+    ] = "1280x720",
+    detail: Annotated[str, typer.Option(help="The images' detail: low or auto.")] = "auto",
     repeat_share: Annotated[
         float, typer.Option(min=0, max=1, help="Of the images, those seen before.")
     ] = 0,
-    prompt_tokens: Annotated[int, typer.Option(min=1, help="Of text, in a request.")] = 100,
-    output_tokens: Annotated[int, typer.Option(min=1, help="In an answer.")] = 200,
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="Tokens of text in a request.")] = 100,
+    output_tokens: Annotated[int, typer.Option(min=1, help="Tokens in an answer.")] = 200,
     goodput: Annotated[
         list[str] | None, typer.Option(help="A limit in ms: ttft:2000 or tpot:50.")
     ] = None,
     card: Annotated[str, typer.Option(help="The decoders' kind of GPU, or cpu.")] = "H100",
     encoder_card: Annotated[
-        str | None, typer.Option(help="That of an encoder pool. By default, the same.")
+        str | None, typer.Option(help="An encoder pool's kind of GPU. By default, the same.")
     ] = None,
     cards: Annotated[
-        int | None, typer.Option(min=1, max=1000, help="How many you have. By default, enough.")
+        int | None,
+        typer.Option(min=1, max=1000, help="How many GPUs you have. By default, enough."),
     ] = None,
     engine_cards: Annotated[
         int | None, typer.Option(min=1, help="Cards in one engine. By default, the best number.")
@@ -243,18 +254,27 @@ def verify(
     ] = None,
     tolerance: Annotated[
         float | None,
-        typer.Option(min=1e-9, help="On log-probabilities. By default it follows the dtype."),
+        typer.Option(
+            min=1e-9, help="The limit on log-probabilities' differences. By default, the dtype's."
+        ),
     ] = None,
     api_key: Annotated[
-        str, typer.Option(envvar="CHIASM_API_KEY", help="Of a list with commas, the first.")
+        str,
+        typer.Option(
+            envvar="CHIASM_API_KEY", help="The API key. Of several with commas, the first is used."
+        ),
     ] = "",
     against_api_key: Annotated[
         str, typer.Option(envvar="CHIASM_AGAINST_API_KEY", help="The other server's key.")
     ] = "",
-    revision: Annotated[str | None, typer.Option(help="As for an encoder.")] = None,
-    dtype: Annotated[str | None, typer.Option(help="As for an encoder.")] = None,
-    encoder_device: Annotated[str | None, typer.Option(help="As for an encoder.")] = None,
-    attention_kernel: Annotated[str | None, typer.Option(help="As for an encoder.")] = None,
+    revision: Annotated[str | None, typer.Option(help="The hub branch, tag or commit.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="The tower's dtype, as for an encoder.")] = None,
+    encoder_device: Annotated[
+        str | None, typer.Option(help="The tower's device: cpu, cuda or cuda:1.")
+    ] = None,
+    attention_kernel: Annotated[
+        str | None, typer.Option(help="The one attention kernel to try. By default, all.")
+    ] = None,
 ) -> None:
     """Check that a machine, or a deployment, gives right answers."""
     from chiasm.cli.verify import Remote, verify
