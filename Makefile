@@ -37,7 +37,7 @@ test-quick: lint
 	$(BIN)/pytest -m "not (slow or large or cluster or engine or kubernetes or browser)" $(ARGS)
 
 test-slow: tools
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest -m "slow and not large" $(ARGS)
 
 test-large: tools
 	$(BIN)/pytest -m large $(ARGS)

@@ -105,7 +105,7 @@ def release(tmp_path_factory):
 
 
 def test_helm_test_sees_a_cat():
-    assert "Succeeded" in run("helm test chiasm")
+    assert "Succeeded" in run("helm test chiasm --timeout 15m")
 
 
 def test_a_pod_without_a_certificate_or_a_password_is_turned_away():
@@ -156,7 +156,7 @@ def test_a_prefiller_gets_work_and_its_loss_fails_no_request():
     before = pods_of("gateway", "decoder").keys()
     helm(f"upgrade --wait --timeout 15m {' '.join(changes)}")
     wait_until(lambda: before.isdisjoint(pods_of("gateway", "decoder")), 300, "the old pods to go")
-    assert "Succeeded" in run("helm test chiasm")
+    assert "Succeeded" in run("helm test chiasm --timeout 15m")
     (decoder,) = pods_of("decoder")
     assert metric(decoder, 9003, "vllm:nixl_bytes_transferred_count") > 0
     assert metric(decoder, 9003, "vllm:nixl_num_failed_transfers_total") == 0

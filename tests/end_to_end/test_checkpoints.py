@@ -125,7 +125,7 @@ def test_speculation_from_ngrams_changes_no_answer(tiny, reference):
     assert_matches(reply, reference("qwen3-vl"), parts)
 
 
-@pytest.mark.slow
+@pytest.mark.large
 def test_speculation_with_qwens_own_draft_head(tiny, reference):
     with speculating(tiny("qwen3.5"), "bfloat16", method="mtp") as stack:
         (choice,) = ask(stack.wait_ready(), PARTS).choices
@@ -136,7 +136,7 @@ def test_speculation_with_qwens_own_draft_head(tiny, reference):
     assert (expected.max(-1).values - chosen).max() < 0.2
 
 
-@pytest.mark.slow
+@pytest.mark.large
 def test_speculation_with_eagle3_changes_no_answer(tmp_path):
     layers = {"text_config": {"num_hidden_layers": 8}}  # EAGLE3 reads three of them
     folder = write_checkpoint("qwen3-vl", tmp_path / "model", config=layers)
@@ -161,7 +161,7 @@ def memo(heading):
     return draw
 
 
-@pytest.mark.slow
+@pytest.mark.large
 def test_granite_docling_reads_a_page_and_a_pdf_and_its_revision():
     page = Image.new("RGB", (512, 512), "white")
     ImageDraw.Draw(page).text((40, 60), "Quarterly report", "black", ImageFont.load_default(36))

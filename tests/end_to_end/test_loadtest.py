@@ -43,6 +43,7 @@ def test_each_scenario_meets_the_cache_as_it_should(
     assert figures["memory_bytes"].keys() - {"preprocessor's workers"} == services
     first = figures["requests"][0]["server_timing"]
     assert all(first[f"{stage}-work"] > 0 for stage in ("preprocess", "encode", "prefill"))
+    assert first["prefill-work"] <= first["prefill"]  # the wait for the encoder is not work
     assert (figures["url"], figures["server_version"]) == (f"{stack.url}/v1", chiasm.__version__)
     assert ("text_only" in figures) == (scenario == "mixed")
 

@@ -225,5 +225,6 @@ def test_real_smolvlm(smolvlm, smolvlm_reference):
     assert_serves_split(smolvlm, smolvlm_reference, parts, do_image_splitting=False)
 
 
+@pytest.mark.large
 def test_the_states_of_linear_attention(tiny, reference):
     assert_serves_split(tiny("qwen3.5-moe"), reference("qwen3.5-moe"), long_prompt())

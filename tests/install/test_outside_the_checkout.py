@@ -50,7 +50,11 @@ def install(tmp_path, monkeypatch):
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("with_redis", [True, False], ids=["wheel with Redis", "git without"])
+@pytest.mark.parametrize(
+    "with_redis",
+    [True, pytest.param(False, marks=pytest.mark.large)],
+    ids=["wheel with Redis", "git without"],
+)
 def test_serve_describes_a_photo(install, wheel, smolvlm, tmp_path, with_redis):
     program = install(wheel.as_uri() if with_redis else f"git+{ROOT.as_uri()}")
     # PATH keeps the system's programs, which vLLM uses, except for any redis-server.

@@ -44,7 +44,7 @@ def test_every_family_passes(tiny, failures, family, dtype):
     "model",
     [
         "HuggingFaceTB/SmolVLM2-256M-Video-Instruct",
-        pytest.param("ibm-granite/granite-docling-258M", marks=pytest.mark.slow),
+        pytest.param("ibm-granite/granite-docling-258M", marks=pytest.mark.large),
     ],
 )
 def test_the_command_passes_on_real_weights(model, tmp_path):
@@ -113,7 +113,7 @@ def test_a_fault_fails_in_half_precision(tiny, failures, monkeypatch, fault):
     assert failures(tiny("qwen3-vl"), "bfloat16") == expected
 
 
-@pytest.mark.slow
+@pytest.mark.large
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_fails_on_real_weights(smolvlm, failures, monkeypatch, fault):
     expected = fault(monkeypatch)

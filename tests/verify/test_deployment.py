@@ -42,7 +42,11 @@ def verify(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "model", ["HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "ibm-granite/granite-docling-258M"]
+    "model",
+    [
+        "HuggingFaceTB/SmolVLM2-256M-Video-Instruct",
+        pytest.param("ibm-granite/granite-docling-258M", marks=pytest.mark.large),
+    ],
 )
 def test_real_weights_pass(verify, model):
     with Serve(model, max_model_len=2048) as stack:

@@ -174,6 +174,10 @@ class Generation:
         self.media.note_prefilled(self._began, self._transferred_at)
         if tokens.prefill_seconds:
             self.visit.work_seconds["prefill"] = tokens.prefill_seconds
+        # An engine's time also holds its wait for embeddings, which is the encoders' stage.
+        work, stages = self.visit.work_seconds, self.visit.stage_seconds
+        for stage in work.keys() & stages.keys() & {"remote-prefill", "prefill"}:
+            work[stage] = min(work[stage], stages[stage])
         kind = "media" if self.tokens.spans else "text"
         metrics.FIRST_TOKEN_SECONDS.labels(kind).observe(time.perf_counter() - self.visit.arrived)
 
