@@ -46,6 +46,7 @@ def answer(stack, spans, chunks, on_demand, **options):
             for chunk in chunks if reply.HasField("missing") else ():
                 send(tensor=chunk)
             if reply.HasField("tokens"):
+                reply.tokens.ClearField("prefill_seconds")  # it is no part of the answer
                 return reply.tokens
     pytest.fail("The call ended without a token.")
 

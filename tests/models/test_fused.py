@@ -137,6 +137,8 @@ def test_the_quickest_right_kernel_is_taken(monkeypatch):
 def test_vllms_flash_attention_is_called_as_vllm_defines_it(monkeypatch, request):
     """Its Python side is real. The compiled operator is missing here, so torch stands in."""
     monkeypatch.setitem(sys.modules, "vllm.vllm_flash_attn._vllm_fa3_C", sys)
+    # An earlier try at importing it has left this module believing that the operator is missing.
+    sys.modules.pop("vllm.vllm_flash_attn.flash_attn_interface", None)
     from vllm import vllm_flash_attn
 
     for name in (vllm_flash_attn.__name__, vllm_flash_attn.flash_attn_interface.__name__):
