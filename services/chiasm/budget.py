@@ -1,8 +1,8 @@
 """A bound on something that requests hold: bytes, tokens or slots.
 
-A tenant that is alone may fill it. Once it is full, a tenant with less than its share may use some
-headroom beyond it, so nobody's work has to be taken away to let a small request in. If that is not
-enough, what is freed goes to that tenant until it has its share.
+A tenant that is alone may use the whole capacity. Once that is full, a tenant below its fair share
+may use some headroom beyond it, so a small request gets in without preempting anyone. If the
+headroom is not enough, freed capacity is reserved for that tenant until it has its share.
 """
 
 import asyncio
@@ -22,9 +22,11 @@ USED = Gauge("chiasm_budget_used", "How much of each bound is held now.", ["budg
 CAPACITY = Gauge("chiasm_budget_capacity", "The size of each bound.", ["budget"])
 REFUSALS = Counter("chiasm_budget_refusals", "Work refused because a bound was met.", ["budget"])
 
+# How far tenants below their fair share may exceed the capacity, as a fraction of it.
 HEADROOM = 1 / 4
-CLAIM_S = 3  # how long room is kept for a tenant that was refused; it retries after one second
-PASSING_S = 1  # how long small amounts may pass a large one that waits
+# How long capacity stays reserved for a refused tenant, whose client retries after one second.
+CLAIM_S = 3
+PASSING_S = 1  # how long small amounts may overtake a larger one that is waiting
 
 
 @dataclass(eq=False)
@@ -37,7 +39,7 @@ class _Waiter:
 
 @dataclass(eq=False)
 class _Account:
-    """One tenant's part, for as long as it holds, waits or has a claim."""
+    """One tenant's usage. It exists while the tenant holds, waits, or has a reservation."""
 
     weight: float
     held: int = 0
@@ -47,7 +49,7 @@ class _Account:
 
 
 class Budget:
-    """Not thread-safe: use it from one event loop."""
+    """Shares a capacity among tenants by weight. Not thread-safe: use it from one event loop."""
 
     def __init__(self, capacity: int, flag: str | None = None) -> None:
         """`flag` is the option that sets the capacity. It names the metrics and the refusals."""
@@ -62,7 +64,7 @@ class Budget:
             REFUSALS.labels(flag)
 
     def check(self, amount: int) -> None:
-        """Refuses an amount that could never be held, so that its client does not try again."""
+        """Raises TooLarge for an amount over the whole capacity, since no retry could succeed."""
         if amount > self.capacity:
             raise TooLarge(
                 f"This request needs {amount:,} of the {self.capacity:,} "
@@ -70,13 +72,13 @@ class Budget:
             )
 
     def take(self, amount: int = 0) -> "Hold":
-        """Holds `amount` now, or refuses."""
+        """Holds `amount` now, or raises Overloaded."""
         hold = Hold(self)
         hold.grow(amount)
         return hold
 
     async def wait_for(self, amount: int) -> "Hold":
-        """Holds `amount` once it fits. The tenant that has least goes first."""
+        """Holds `amount` once it fits. The tenant that holds least for its weight goes first."""
         self.check(amount)
         hold = Hold(self)
         account = self._account(hold.owner)
@@ -117,6 +119,11 @@ class Budget:
         hold.amount += amount
 
     def _fits(self, account: _Account, amount: int, waiter: _Waiter | None = None) -> bool:
+        """Whether the account may have `amount` more.
+
+        Within its fair share it may use the headroom. Otherwise it must leave room for a waiter
+        that is overdue and, unless it is a waiter itself, for tenants that were just refused.
+        """
         now, held, used = time.monotonic(), account.held + amount, self.used + amount
         others = [other for other in self._accounts.values() if other is not account]
         others = [o for o in others if o.held or o.waiters or o.claims_until > now]
@@ -125,7 +132,7 @@ class Budget:
         overdue = oldest and oldest is not waiter and now - oldest.since > PASSING_S
         kept = oldest.amount if oldest and overdue else 0.0
         if others and held <= math.ceil(share_per_weight * account.weight):
-            # A tenant leaves as much headroom as it holds, so there is some for the next.
+            # A tenant must leave as much headroom as it holds, so that the next one finds some.
             if held <= self.capacity + math.ceil(self.capacity * HEADROOM) - used + 1:
                 return True
         elif not waiter:
@@ -150,9 +157,10 @@ class Budget:
                 del self._accounts[name]
 
     def _wake_one(self) -> bool:
+        """Grants the first waiter that fits, in fair order. Returns whether there was one."""
         waiting = [account for account in self._accounts.values() if account.waiters]
         for account in sorted(waiting, key=lambda a: (a.held / a.weight, a.last_turn)):
-            smallest = math.inf  # of the amounts that did not fit
+            smallest = math.inf  # the smallest amount that did not fit
             for waiter in account.waiters:
                 if waiter.amount < smallest and self._fits(account, waiter.amount, waiter):
                     del account.waiters[waiter]
@@ -165,7 +173,7 @@ class Budget:
 
 
 class Hold:
-    """A share of a budget, given back at the end of a `with` block."""
+    """A lease on part of a budget, released at the end of a `with` block."""
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
@@ -176,7 +184,7 @@ class Hold:
         self._budget._add(self, amount)
 
     def grow_if_spare(self, amount: int) -> bool:
-        """Grows only while half of the budget stays free for work that cannot do without."""
+        """For optional uses: grows only if half of the budget stays free, and says if it did."""
         budget = self._budget
         spare = budget.used + amount <= budget.capacity // 2
         if spare:

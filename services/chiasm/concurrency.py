@@ -13,9 +13,10 @@ from chiasm.budget import Budget
 T = TypeVar("T")
 P = ParamSpec("P")
 
-# Below this, hashing or copying costs less than the hop to a thread.
+# Hashing or copying fewer bytes than this takes less time than switching to a thread.
 INLINE_WORK_BYTES = 256 * 1024
-# Fewer than asyncio has, so that work waits in tenants' turns and not in asyncio's one queue.
+# Fewer threads than asyncio's executor has, so that work queues fairly by tenant in a Budget, and
+# not first come, first served in the executor.
 NUM_THREADS = max(4, min(24, os.cpu_count() or 1))
 
 _threads: WeakKeyDictionary[asyncio.AbstractEventLoop, Budget] = WeakKeyDictionary()
@@ -41,7 +42,7 @@ async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
 
 
 async def gather(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Results in order. The first failure cancels the other jobs."""
+    """Runs the jobs concurrently and returns their results in order. A failure cancels the rest."""
     jobs = list(jobs)
     if len(jobs) == 1:
         return [await jobs[0]]
@@ -62,8 +63,11 @@ async def in_background(job: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
 
 
 class Tasks:
-    """Background tasks that end with a block. Unlike a TaskGroup's, their failures do not cancel
-    the block, so it may be inside an async generator."""
+    """Background tasks that are cancelled when an `async with` block ends.
+
+    A failure goes to `on_failure`. A TaskGroup would cancel the block, which is unsafe inside an
+    async generator.
+    """
 
     def __init__(self, on_failure: Callable[[BaseException], None]) -> None:
         self._on_failure = on_failure

@@ -8,12 +8,12 @@ class StartupError(Exception):
 
 
 class RequestError(Exception):
-    """A request failed. Subclasses say whose fault it is; this class itself means ours."""
+    """A request failed. This base class is an internal error; subclasses name other causes."""
 
     http_status: ClassVar[int] = 500
     default_code: ClassVar[str] = "internal_error"
-    # The role of the peer that is to blame, on an error as it arrives from that peer. Copies
-    # do not keep it, so no other peer is blamed when the error is passed on.
+    # The role of the peer that returned this error. Copies drop it, so that a service which passes
+    # the error on is not taken for its source.
     peer_role: str | None = None
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
@@ -80,4 +80,4 @@ class Unavailable(RequestError):
 
 
 class UpstreamUnavailable(Unavailable):
-    """A service waited in vain for another one. Its other replicas would wait for the same."""
+    """A service timed out waiting for another one, so trying its other replicas would not help."""

@@ -1,4 +1,4 @@
-"""Whether a service takes new work, and the wait for the work that it has."""
+"""Graceful shutdown: counts a service's active requests, and drains them."""
 
 import asyncio
 import logging
@@ -20,6 +20,7 @@ class Lifecycle:
 
     @contextmanager
     def working(self) -> Iterator[None]:
+        """Counts the block as an active request. Raises Unavailable once draining has begun."""
         if self.draining:
             raise Unavailable(f"The {self.role} is shutting down.")
         self._num_active += 1

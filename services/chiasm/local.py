@@ -16,12 +16,14 @@ STOP_TIMEOUT_S = 20
 
 
 class Server:
-    """Runs until it is closed, or until this process ends. `url` is as in http://HOST:PORT."""
+    """A running `chiasm serve` at `url` (http://HOST:PORT). It stops when it is closed, or when
+    this process ends."""
 
     def __init__(self, arguments: list[str]) -> None:
         self.url = self._complaint = ""
         self._settled = threading.Event()
-        # In a session of its own, so that interrupting a notebook's cell does not stop it.
+        # The server gets its own process session, so that interrupting a notebook's cell does not
+        # stop it.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "chiasm.cli.tethered", "serve", *arguments],
             stdin=subprocess.PIPE,
@@ -65,7 +67,8 @@ class Server:
                 elif line.startswith(("chiasm: ", "Error: ")):
                     self._complaint = line.partition(": ")[2].strip()
                 elif line.strip() and not line.startswith(("  curl ", "Stopping when")):
-                    with suppress(OSError, ValueError):  # the server must not wait on our stderr
+                    # Keep reading if our stderr is closed, or the server would block on its pipe.
+                    with suppress(OSError, ValueError):
                         sys.stderr.write(line)
         self._settled.set()
 

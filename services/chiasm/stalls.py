@@ -1,4 +1,4 @@
-"""Tells work that hangs from work that is only long."""
+"""A watchdog that tells hung work from slow work by its processes' CPU use."""
 
 import asyncio
 from collections.abc import Awaitable, Sequence
@@ -11,17 +11,20 @@ from chiasm.errors import StartupError
 
 T = TypeVar("T")
 TICK_S = 1
+# Processes that together use fewer cores than this count as idle.
 BUSY_CORES = 0.03
-# A hung GPU or collective spins, so being busy excuses work only for this many timeouts. On a GPU
-# that is time to compile a kernel; on a CPU one step may be a whole long prompt.
+# A hung GPU or collective spins the CPU, so even busy work fails after this many timeouts. A GPU
+# needs time to compile a kernel; on a CPU, one step may be a whole long prompt.
 GPU_PATIENCE, CPU_PATIENCE = 6, 120
 
 
 async def unless_stalled(
     work: Awaitable[T], what: str, processes: Sequence[psutil.Process], timeout_s: float, gpu: bool
 ) -> T:
-    """Raises StartupError if the work is not done and the processes sit idle for `timeout_s`.
-    Time is counted in ticks, so that a pause of this process is not held against it."""
+    """Awaits `work`. Raises StartupError if the processes are idle for `timeout_s` meanwhile.
+
+    Time is counted in ticks, so a pause of this process does not count against the work.
+    """
     task = asyncio.ensure_future(work)
     waited_s = idle_s = 0
     cpu_s = None

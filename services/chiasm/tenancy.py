@@ -1,4 +1,4 @@
-"""Whose request is being served. The gateway sets it, and each call carries it on."""
+"""The tenant of the current request. The gateway sets it, and gRPC metadata passes it on."""
 
 from collections.abc import Mapping
 from contextvars import ContextVar
@@ -10,7 +10,7 @@ NAME_KEY, WEIGHT_KEY = "chiasm-tenant", "chiasm-tenant-weight"
 @dataclass(frozen=True)
 class Owner:
     name: str = "default"
-    weight: float = 1  # its share under contention, against the others' weights
+    weight: float = 1  # its share under contention, relative to other tenants' weights
 
     def headers(self) -> dict[str, str]:
         return {NAME_KEY: self.name, WEIGHT_KEY: str(self.weight)}
@@ -25,19 +25,22 @@ owner: ContextVar[Owner] = ContextVar("owner", default=DEFAULT_OWNER)
 
 
 class FairOrder:
-    """Places in a queue, by start-time fair queueing: a tenant's work stays in its own order, and
-    a newcomer's goes before the backlog of any other."""
+    """Assigns queue positions by start-time fair queueing. Each tenant's work stays in order, and a
+    tenant with nothing queued goes ahead of the others' backlogs."""
 
     def __init__(self) -> None:
+        # Times here are virtual: work of a given cost lasts cost / weight.
         self._now = 0.0
-        self._ends: dict[str, float] = {}  # of each tenant's last work
+        self._ends: dict[str, float] = {}  # when each tenant's last queued work finishes
 
     def place(self, cost: float) -> float:
+        """The position of the current tenant's next work. Lower positions run first."""
         tenant = owner.get()
         start = max(self._now, self._ends.get(tenant.name, 0))
         self._ends[tenant.name] = start + cost / tenant.weight
         return start
 
     def note_begun(self, place: float) -> None:
+        """Advances the virtual time to the position of the work that has just started."""
         self._now = max(self._now, place)
         self._ends = {name: end for name, end in self._ends.items() if end > self._now}

@@ -23,8 +23,11 @@ RECHECK_INTERVAL_S = 1
 
 
 class Watched(Generic[T]):
-    """A fault in the files stops a start. Later, as while they are half written, it changes
-    nothing."""
+    """A value parsed from files, and reloaded when they change.
+
+    Unusable files raise StartupError at first. Later, as while they are half written, the last good
+    value stays in use.
+    """
 
     def __init__(self, flag: str, paths: Sequence[Path], parse: Callable[..., T]) -> None:
         """`parse` takes each file's bytes, and raises ValueError or OSError."""

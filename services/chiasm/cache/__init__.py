@@ -1,1 +1,1 @@
-"""Keys, and the bounded Redis cache that they name. No answer depends on the cache."""
+"""The Redis cache of embeddings, and its keys. No answer depends on the cache."""

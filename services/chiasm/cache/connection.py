@@ -1,4 +1,4 @@
-"""A Redis connection that turns every fault into a miss, and mends itself."""
+"""A Redis connection that reports every fault as CacheDown, and reconnects by itself."""
 
 import asyncio
 import logging
@@ -39,9 +39,10 @@ Command: TypeAlias = tuple[str | bytes | memoryview | int, ...]
 MAX_CONCURRENT_CALLS = 8
 RECONNECT_INTERVAL_S = 0.5
 RECHECK_INTERVAL_S = 30
-SLOW_S = 0.25  # an image takes several calls, so beyond this the cache costs more than it saves
+# An image takes several calls, so a Redis slower than this per call costs more than it saves.
+SLOW_S = 0.25
 PROBE, PROBE_TRIES = "chiasm:probe", 3
-HIDDEN_MAXMEMORY = 2**62  # stands for that of a managed server which does not show it
+HIDDEN_MAXMEMORY = 2**62  # assumed when a managed server does not report maxmemory
 FAULT_TYPES = (RedisError, RedisClusterException, OSError, TimeoutError)
 
 
@@ -57,12 +58,12 @@ class RedisConnection:
         self._failed = False
         self._check_now = asyncio.Event()
         self._slow_s = max(SLOW_S, settings.redis_timeout / 8)
-        self.maxmemory = 0  # of the smallest node; 0 until connected
+        self.maxmemory = 0  # the smallest node's limit in bytes; 0 until connected
 
     @classmethod
     @asynccontextmanager
     async def open(cls, settings: CacheSettings) -> AsyncIterator["RedisConnection"]:
-        """Refuses a Redis that is set up wrongly. One that is only down is waited for."""
+        """Raises StartupError for a misconfigured Redis. One that is down is retried later."""
         connection = cls(settings)
         if settings.redis_url is None:
             yield connection
@@ -96,7 +97,7 @@ class RedisConnection:
                     self._check_now.set()
 
     async def read(self, names: Sequence[str], ttl_s: int) -> list[Any]:
-        """The values, with their expiry renewed. Some managed servers lack GETEX."""
+        """Gets the values and renews their expiry, without GETEX, which some servers lack."""
         pairs = [command for n in names for command in (("GET", n), ("EXPIRE", n, ttl_s))]
         return (await self.run(pairs))[::2]
 
@@ -107,7 +108,8 @@ class RedisConnection:
                 pipeline.execute_command(*command)
             replies = list(await pipeline.execute(raise_on_error=False))
         for reply in replies:
-            # Any other refusal is the server's, as from a primary that has become a replica.
+            # A full cache or a key of the wrong type affects one entry. Any other error means that
+            # the server is unusable, as when a primary has become a replica.
             is_the_entrys = isinstance(reply, OutOfMemoryError) or (
                 isinstance(reply, ResponseError) and "WRONGTYPE" in str(reply)
             )
@@ -167,8 +169,8 @@ class RedisConnection:
         UP.set(1)
 
     async def _check(self, client: Client) -> None:
-        """That it takes writes, and quickly. The best of several tries counts, since this
-        process may be the slow one."""
+        """Checks that Redis has a memory limit and accepts writes quickly. One quick try of several
+        is enough, since a slow one may be due to this process."""
         await self._check_bound(client)
         probe: list[Command] = [("SET", PROBE, 1, "EX", 1), ("GET", PROBE), ("EXPIRE", PROBE, 0)]
         for _ in range(PROBE_TRIES):
@@ -186,7 +188,7 @@ class RedisConnection:
                 await asyncio.wait_for(client.aclose(), self._settings.redis_timeout)
 
     async def _check_bound(self, client: Client) -> None:
-        # INFO, not CONFIG GET, which managed services disable.
+        # The limit is read with INFO, since managed services disable CONFIG GET.
         async with asyncio.timeout(self._settings.redis_timeout):
             if isinstance(client, RedisCluster):
                 nodes = [

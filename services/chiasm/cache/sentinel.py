@@ -1,4 +1,4 @@
-"""Finds the primary that Sentinel names."""
+"""Asks Redis Sentinel for the address of the current primary."""
 
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
@@ -14,7 +14,10 @@ USUAL_PORT = 26379
 
 
 async def primary_url(url: str, timeout_s: float) -> str:
-    """From SCHEME://[USER:PASSWORD@]HOST:PORT,HOST:PORT/NAME[/DB][?sentinel_password=WORD]."""
+    """Resolves a Sentinel URL to the primary's plain Redis URL.
+
+    `url` is SCHEME://[USER:PASSWORD@]HOST:PORT,HOST:PORT/NAME[/DB][?sentinel_password=WORD].
+    """
     scheme, _, rest = url.partition("+sentinel://")
     place, _, query = rest.partition("?")
     authority, _, path = place.partition("/")

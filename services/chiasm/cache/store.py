@@ -30,7 +30,7 @@ for _direction in ("read", "write"):
 PREFIX = f"chiasm:{FORMAT_VERSION}"
 CHECKSUM_BYTES = 32
 PART_BYTES = MIB  # small enough that no command blocks Redis
-CALL_BYTES = 4 * MIB  # what one pipeline moves
+CALL_BYTES = 4 * MIB  # the most that one Redis pipeline moves
 PARTS_PER_CALL = CALL_BYTES // PART_BYTES
 
 
@@ -41,7 +41,7 @@ class SourceEntry:
 
 
 class CacheStore:
-    """No method raises for a fault of Redis: what cannot be read or trusted is a miss."""
+    """Stores embeddings and files' layouts. A Redis fault or a damaged entry is a miss."""
 
     def __init__(self, redis: RedisConnection, settings: CacheSettings) -> None:
         self._redis = redis
@@ -80,14 +80,14 @@ class CacheStore:
         return found
 
     async def read_unit(self, key: bytes, spec: TensorSpec, write: Callable[[bytes], None]) -> bool:
-        """Gives `write` the embedding's parts in order. Returns whether they were all there and
-        sound; if not, what was written is of no use."""
+        """Passes the embedding's parts to `write` in order. Returns whether all were present and
+        matched the checksum; if not, the caller must discard what was written."""
         hasher = _start_checksum(key, spec)
         try:
             if (checksum := (await self._checksums([key])).get(key)) is None:
                 return False
             parts = _parts(checksum, spec.num_bytes)
-            # One call at a time, so that a large unit leaves connections for the others.
+            # The calls run one at a time, so that a large unit leaves connections for other units.
             for first in range(0, len(parts), PARTS_PER_CALL):
                 call = parts[first : first + PARTS_PER_CALL]
                 replies = await self._redis.read([name for name, _ in call], self._ttl_s)

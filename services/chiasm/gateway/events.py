@@ -8,7 +8,7 @@ from chiasm.gateway.job import Output, Result
 
 @dataclass(frozen=True)
 class Started:
-    """The prompt has been read. Nothing comes before this, so an earlier error keeps its status."""
+    """The prefill is done. This is the first event, so earlier errors keep their HTTP status."""
 
     prompt_token_ids: list[int]
     num_cached_tokens: int
@@ -16,7 +16,7 @@ class Started:
 
 @dataclass(frozen=True)
 class Delta:
-    """More of one choice. Its last has a finish reason."""
+    """New output of one choice. The choice's last Delta has a finish reason."""
 
     output: Output
     so_far: Result  # all choices, with this output in them

@@ -23,10 +23,11 @@ from chiasm.rpc.streams import open_stream
 from chiasm.v1 import decoder_pb2 as pb
 from chiasm.v1.decoder_pb2_grpc import DecoderServiceStub
 
-# Takes the result so far, and what has just been added to it.
+# A callback that takes the result so far, and the output that has just been added to it.
 Listener: TypeAlias = Callable[[Result, Output], Awaitable[None]]
 
-# A quarter of the memory that each takes while the reply is built, as with a body's bytes.
+# What a token and a log-probability count against --max-held-bytes. As with a request's body, that
+# is about a quarter of the memory that each takes while the reply is built.
 TOKEN_BYTES, SCORE_BYTES = 16, 256
 CHARGE_STEP_BYTES = 64 * 1024
 
@@ -39,7 +40,7 @@ class StreamInterrupted(RequestError):
 
 
 class NoRoomForReply(Overloaded):
-    """Unlike other refusals, this may come after part of the answer."""
+    """The reply outgrew --max-held-bytes. Unlike other refusals, this may come mid-answer."""
 
 
 @dataclass
@@ -50,9 +51,9 @@ class Generation:
     media: RequestMedia
     fingerprint: str
     visit: Visit
-    # Whether Deltas are yielded. Without them, another decoder can start over unseen.
+    # Whether Deltas are yielded. If not, the client sees nothing of a retry on another decoder.
     streamed: bool
-    prefillers: Prefillers | None = None  # for a prompt that is long enough
+    prefillers: Prefillers | None = None  # set if the prompt is long enough for a prefiller
     _began: float = field(default_factory=time.perf_counter)
     _started: bool = False
     _transferred_at: float | None = None
@@ -60,7 +61,7 @@ class Generation:
     _id: object = field(default_factory=object)
 
     async def events(self, decoders: Pool, peers: Sequence[Peer]) -> AsyncGenerator[Event, None]:
-        """From the first of the peers that is neither overloaded nor lost."""
+        """Yields the events of the first peer that is neither overloaded nor lost."""
         for attempt in decoders.attempts(peers):
             with attempt as peer:
                 try:
@@ -77,7 +78,7 @@ class Generation:
         indices = range(self.job.num_choices)
         result = Result(self.tokens.token_ids, [Output(index) for index in indices])
         readers = {index: ChoiceReader(self.model.tokenizer, self.job, index) for index in indices}
-        heard_at: dict[int, float] = {}  # by choice
+        heard_at: dict[int, float] = {}  # when each choice's last tokens arrived
         method = peer.stub(DecoderServiceStub).Generate
         start = self._start()
         if self.prefillers and self.prefillers.matching(peer):
@@ -89,7 +90,7 @@ class Generation:
             "decoder", method, caller_closes=writes_later, among=peer.streams
         ) as stream:
             async with Tasks(stream.fail) as tasks:
-                # Every write is a task, so that a refusal is read even while one is held up.
+                # Writes run as tasks, so that a refusal is read even while a write is blocked.
                 tasks.start(stream.write(pb.GenerateRequest(start=start)))
                 supplier = Supplier(stream, self.media, tasks)
                 while readers:
@@ -110,7 +111,8 @@ class Generation:
                     if not self._started:
                         self._note_first_token(tokens)
                         yield Started(result.prompt_token_ids, result.num_cached_tokens)
-                    if (index := tokens.choice) not in readers:  # sent before it was stopped
+                    # Tokens in flight when we stopped it.
+                    if (index := tokens.choice) not in readers:
                         continue
                     if index in heard_at:
                         metrics.INTER_TOKEN_SECONDS.observe(now - heard_at[index])
@@ -125,7 +127,8 @@ class Generation:
                     if self.streamed:
                         yield Delta(output, result)
         num_steps = max(len(choice.token_ids) for choice in result.choices) - 1
-        if num_steps > 0 and waited_s > (now - first_at) / 2:  # or the client set the pace
+        # Record the decoder's speed only if we mostly waited for it, and not for a slow client.
+        if num_steps > 0 and waited_s > (now - first_at) / 2:
             peer.pace.record(num_steps, waited_s)
         metrics.TOKENS.labels("prompt").inc(len(result.prompt_token_ids))
         metrics.TOKENS.labels("cached").inc(result.num_cached_tokens)
@@ -161,6 +164,7 @@ class Generation:
         return start
 
     async def _send_transfer(self, stream: Stream, decoder: Peer) -> None:
+        """Has a prefiller compute the prompt, and tells the decoder where its KV blocks are."""
         assert self.prefillers
         prefilled = await self.prefillers.prefill(self._start(), self.media, decoder)
         metrics.REMOTE_PREFILLS.labels("done" if prefilled.HasField("transfer") else "failed").inc()
@@ -174,7 +178,8 @@ class Generation:
         self.media.note_prefilled(self._began, self._transferred_at)
         if tokens.prefill_seconds:
             self.visit.work_seconds["prefill"] = tokens.prefill_seconds
-        # An engine's time also holds its wait for embeddings, which is the encoders' stage.
+        # An engine's prefill time includes its wait for embeddings, which belongs to the encode
+        # stage, so it is capped at the prefill stage's own time.
         work, stages = self.visit.work_seconds, self.visit.stage_seconds
         for stage in work.keys() & stages.keys() & {"remote-prefill", "prefill"}:
             work[stage] = min(work[stage], stages[stage])
@@ -182,7 +187,7 @@ class Generation:
         metrics.FIRST_TOKEN_SECONDS.labels(kind).observe(time.perf_counter() - self.visit.arrived)
 
     def _charge(self, num_bytes: int) -> None:
-        """What is gathered for the reply counts against the gateway's budget, in steps."""
+        """Counts the reply so far against --max-held-bytes, in steps of CHARGE_STEP_BYTES."""
         if num_bytes - self._num_charged_bytes > CHARGE_STEP_BYTES:
             try:
                 self.visit.held_bytes.grow(num_bytes - self._num_charged_bytes)
@@ -191,7 +196,8 @@ class Generation:
             self._num_charged_bytes = num_bytes
 
     def _to_keep(self, output: Output) -> Output:
-        """Log-probabilities that a stream has passed on are too large to keep as well."""
+        """The output to keep for the result. A stream's log-probabilities are large and already
+        sent, so they are dropped."""
         return replace(output, logprobs=[]) if self.streamed and output.logprobs else output
 
 

@@ -1,4 +1,4 @@
-"""How tokens are chosen when a request does not say."""
+"""Default sampling parameters, from generation_config.json and the flags that override it."""
 
 from typing import Any
 
@@ -29,7 +29,8 @@ def load_generation_defaults(checkpoint: Checkpoint, options: GatewayOptions) ->
         )
     saved: dict[str, Any] = {}
     if options.generation_config == "auto":
-        # A checkpoint's own limit is that of its authors' examples, and would cut answers short.
+        # Ignore the checkpoint's max_new_tokens: it suits its authors' examples, and would cut
+        # answers short.
         saved = checkpoint.json(FILE, optional=True) | {"max_new_tokens": None}
     elif options.generation_config != "vllm":
         saved = ModelFiles(options.generation_config).json(FILE)

@@ -15,15 +15,18 @@ class _Tensor:
 
 
 class InlineEmbeddings:
-    """Keeps them until the decoder asks, while there is room to spare. One that was not kept is
-    made again and passed straight on, so no request fails for want of room."""
+    """Buffers one request's embeddings until the decoder asks for them, if memory is to spare.
+
+    One that was not kept is encoded again and streamed through, so no request fails for lack of
+    room.
+    """
 
     def __init__(self, held_bytes: Hold) -> None:
         self._held_bytes = held_bytes
         self._tensors: dict[bytes, _Tensor] = {}
 
     def add(self, chunk: TensorChunk) -> bool:
-        """Returns whether this was its embedding's last chunk."""
+        """Takes in a chunk, and returns whether it was its embedding's last."""
         if chunk.first:
             self._drop(chunk.unit_key)
             num_bytes = wire.tensor_spec(chunk).num_bytes
@@ -41,7 +44,7 @@ class InlineEmbeddings:
         return tensor.chunks if tensor and tensor.num_arrived == tensor.num_bytes else None
 
     def __contains__(self, key: bytes) -> bool:
-        """Whether the embedding came inline and has not been let go, whether or not it was kept."""
+        """Whether the embedding arrived inline and is still tracked, even if it was not kept."""
         return key in self._tensors
 
     def let_go(self, key: bytes) -> None:

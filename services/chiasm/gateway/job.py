@@ -17,8 +17,8 @@ class Media:
     kind: Literal["image", "video", "document"]
     url: str
     low_detail: bool
-    param: str  # where it stands in the client's request
-    answered: bool = False  # a turn of the model's follows it
+    param: str  # its field in the client's request, for error messages
+    answered: bool = False  # an assistant turn follows it
     pages: str = ""  # as in "1-3,7"; empty for all
 
 
@@ -28,7 +28,8 @@ class Prompt:
     media: Sequence[Media] = ()
     media_options: Mapping[str, Any] = field(default_factory=dict)
     cache_salt: str = ""
-    # What later turns of the conversation will also start with: text, then perhaps the first item.
+    # The prefix that later turns of the conversation share, by which they are routed to one
+    # decoder: this text, and the first media item if `opens_with_media`.
     opening: str = ""
     opens_with_media: bool = False
     add_special_tokens: bool = False
@@ -38,12 +39,14 @@ class Prompt:
 
 @dataclass(frozen=True)
 class OutputRules:
+    """How generated text is ended, and split into reasoning, content and tool calls."""
+
     stop: Sequence[str] = ()
     include_stop: bool = False
     skip_special_tokens: bool = True
     end_texts: Sequence[str] = ()  # the model's own end markers
     thought: ThoughtFormat | None = None
-    starts_thinking: bool = False  # the prompt has opened the thought
+    starts_thinking: bool = False  # the prompt ends with the marker that opens reasoning
     tools: ToolFormat | None = None
     parallel_calls: bool = True
     tool_schemas: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by tool
@@ -58,7 +61,7 @@ class Job:
     output: OutputRules
     num_choices: int = 1
     model: str = ""  # the name that was asked for, which may be an adapter's
-    # Whether the token limit may reach past the context, which then ends the answer.
+    # If true, a token limit beyond the context is no error: the answer ends with the context.
     limit_may_overreach: bool = False
     ignored: Sequence[str] = ()  # the request's hints that this model cannot use
 
@@ -68,20 +71,21 @@ class Job:
 
 @dataclass
 class Visit:
-    """What one HTTP request holds and has spent."""
+    """The context of one HTTP request: its tenant, the memory it holds, its timings and usage."""
 
     held_bytes: Hold
     arrived: float = field(default_factory=time.perf_counter)
     stage_seconds: dict[str, float] = field(default_factory=dict)
-    work_seconds: dict[str, float] = field(default_factory=dict)  # a stage's, without its queues
+    # Each stage's time without queueing.
+    work_seconds: dict[str, float] = field(default_factory=dict)
     num_cached_units: int = 0
     num_encoded_units: int = 0
-    num_inline_units: int = 0  # that went to the decoder through the gateway
-    wants_inline: bool = False  # all of them are to, whatever Redis holds
-    ignored: Sequence[str] = ()  # as in Job
-    unenforced: Sequence[str] = ()  # schemas' keywords
+    num_inline_units: int = 0  # units sent to the decoder through the gateway
+    wants_inline: bool = False  # the client asked for every unit to go inline, bypassing Redis
+    ignored: Sequence[str] = ()  # the request's hints that this model cannot use
+    unenforced: Sequence[str] = ()  # schema keywords that the grammar does not enforce
     tenant: Tenant = field(default_factory=Tenant)
-    results: dict[object, "Result"] = field(default_factory=dict)  # so far, for each prompt
+    results: dict[object, "Result"] = field(default_factory=dict)  # each prompt's result so far
 
     def spent(self, stage: str, seconds: float) -> None:
         self.stage_seconds[stage] = self.stage_seconds.get(stage, 0) + seconds
@@ -90,6 +94,8 @@ class Visit:
 
 @dataclass(frozen=True)
 class ScoredToken:
+    """A token with its log-probability, and the likeliest alternatives."""
+
     data: bytes
     logprob: float
     alternatives: Sequence["ScoredToken"] = ()
@@ -111,7 +117,7 @@ class ToolCall:
 
 @dataclass
 class Output:
-    """What a choice has said: since the last time, or in all."""
+    """One choice's output: either a delta of a stream, or the whole."""
 
     index: int
     reasoning: str = ""
@@ -121,7 +127,7 @@ class Output:
     logprobs: list[ScoredToken] = field(default_factory=list)
     num_reasoning_tokens: int = 0
     finish_reason: str | None = None
-    stop_string: str = ""  # the one that ended it
+    stop_string: str = ""  # the stop string that ended the choice, if any
 
     def add_call(self, piece: ToolCall) -> None:
         if self.tool_calls and (last := self.tool_calls[-1]).index == piece.index:
@@ -152,7 +158,7 @@ class Result:
 
     @property
     def num_values(self) -> int:
-        """Roughly how many values a reply will hold."""
+        """An estimate of the reply's size in JSON values, to decide if a thread builds it."""
         scores = (len(token.alternatives) + 1 for c in self.choices for token in c.logprobs)
         return self.num_completion_tokens + 10 * sum(scores)
 

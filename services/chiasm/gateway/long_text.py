@@ -1,5 +1,5 @@
-"""Builds long strings in steps. Python lets no other thread run during one copy, and copying a
-file's 60 MB of base64 would pause every stream."""
+"""Builds long strings in steps. A copy holds the GIL, so copying a file's 60 MB of base64 at once
+would pause every stream."""
 
 import re
 import secrets
@@ -13,7 +13,7 @@ BASE64 = (string.ascii_letters + string.digits + "+/-_=").encode()
 
 
 def joined(pieces: Iterable[str | memoryview]) -> str:
-    """A memoryview holds ASCII."""
+    """Like "".join, but copies STEP_CHARS at a time. A memoryview must hold ASCII."""
     text = ""
     for piece in pieces:
         for start in range(0, len(piece), STEP_CHARS):
@@ -25,8 +25,8 @@ def joined(pieces: Iterable[str | memoryview]) -> str:
 
 
 class Skeleton:
-    """JSON with a short mark in place of each long run of base64. A run that is not inside a
-    string makes it invalid."""
+    """A JSON body with a short placeholder for each long run of base64, so that it parses quickly.
+    A run outside a string makes the skeleton invalid JSON."""
 
     def __init__(self, body: bytes | bytearray) -> None:
         self._view, self._runs = memoryview(body), list[slice]()
@@ -34,6 +34,7 @@ class Skeleton:
         kept, in_run = [], False
         for start in range(0, len(body), BLOCK_BYTES):
             block, end = body[start : start + BLOCK_BYTES], start + BLOCK_BYTES
+            # A run must not begin inside an escape such as \u00e9.
             may_begin = in_run or b"\\" not in body[max(0, start - LONGEST_ESCAPE) : start]
             was_in_run, in_run = in_run, may_begin and not block.translate(None, BASE64)
             if not in_run:
@@ -46,7 +47,7 @@ class Skeleton:
         self.json = b"".join(kept) if self._runs else body
 
     def restore(self, text: str) -> str:
-        """One of its strings, as the body has it."""
+        """Puts the base64 back into a string that was parsed from the skeleton."""
         if not self._runs or self._mark not in text:
             return text
         pieces = enumerate(re.split(rf"{self._mark}(\d+)>", text))

@@ -1,3 +1,5 @@
+"""Starts the gateway: its pools of peers, the pipeline and the HTTP server."""
+
 import gc
 import logging
 from collections.abc import Iterator
@@ -19,15 +21,15 @@ from chiasm.v1.peer_pb2 import DescribeResponse
 
 log = logging.getLogger(__name__)
 
-# Longer than load balancers keep an idle connection, so that they are the ones to close it.
+# Idle connections are kept longer than load balancers keep them, so the balancer closes first.
 KEEP_ALIVE_S = 75
-FLUSH_S = 5  # after the drain, for answers that are still in socket buffers
+FLUSH_S = 5  # the wait after draining, for answers that are still in socket buffers
 
 
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # uvicorn would close the port at once; we first drain, answering probes meanwhile
+        yield  # uvicorn's handlers would close the port at once, but probes need it while we drain
 
 
 async def run(settings: GatewaySettings) -> None:
@@ -66,7 +68,8 @@ async def run(settings: GatewaySettings) -> None:
         timeout_graceful_shutdown=FLUSH_S,
     )
     server = _Server(config)
-    gc.freeze()  # or each full collection would stall every stream while it walks the libraries
+    # Without this, each full collection would walk the libraries' objects and stall every stream.
+    gc.freeze()
     async with (
         preprocessors.running(),
         decoders.running(),

@@ -1,4 +1,5 @@
-"""One request's media: planned, cut into units, and encoded when they are new or wanted."""
+"""One request's calls to the preprocessors, which measure its files, cut them into units, and have
+the units encoded."""
 
 import asyncio
 import json
@@ -24,14 +25,15 @@ from chiasm.v1.peer_pb2 import DescribeResponse
 
 log = logging.getLogger(__name__)
 
-# A file's units are wanted at nearly the same time, and one call decodes it once for them all.
+# How long to batch the units that a decoder asks for. It asks for a file's units at nearly the same
+# time, and one call decodes the file once for all of them.
 GATHER_WANTED_S = 0.01
 RETRY_INTERVAL_S = 0.2
-GONE_PATIENCE_S = 5  # for a preprocessor to come back
+GONE_PATIENCE_S = 5  # how long an admitted request waits for a preprocessor to come back
 
 
 class RequestMedia:
-    """Use it in an `async with` block, whose end cancels whatever is still being encoded."""
+    """Call `plan`, then `cut`, inside `async with`. Leaving the block cancels any encoding."""
 
     def __init__(self, pool: Pool, prompt: Prompt, decoder: DescribeResponse, visit: Visit) -> None:
         self._pool = pool
@@ -42,9 +44,10 @@ class RequestMedia:
         self._first_call: Replies = prepare(pool, self._start(), [(m, b"") for m in prompt.media])
         self._tasks = Tasks(lambda error: log.error("encoding failed", exc_info=error))
         self._cleanup = AsyncExitStack()
-        # The units that this request has had encoded, or is waiting for. None means success.
+        # The outcome of each unit that this request has had encoded, or is waiting for: an error,
+        # or None for success.
         self._outcomes: dict[bytes, asyncio.Future[RequestError | None]] = {}
-        self._lost = Backlog[bytes]()  # wanted, and not yet sent for
+        self._lost = Backlog[bytes]()  # units that the decoder wants, not yet requested
         self._encoded: set[bytes] = set()
         self._stage_seconds: dict[str, float] = {}
         self._last_ready_at = 0.0
@@ -91,7 +94,7 @@ class RequestMedia:
         return key in self._outcomes and not self._outcomes[key].done()
 
     async def make_ready(self, key: bytes) -> None:
-        """Returns once the unit has been encoded, and has that done if it is not under way."""
+        """Returns once the unit has been encoded. Starts the encoding unless it is under way."""
         if key in self._outcomes and await asyncio.shield(self._outcomes[key]) is None:
             return
         if not self.is_encoding(key):
@@ -120,9 +123,12 @@ class RequestMedia:
                     self._note(reply)
 
     def note_prefilled(self, began: float, transferred: float | None = None) -> None:
-        """Records the stages of a prefill that began then. Since it overlaps the encoding,
-        "prefill" is the part that came after the last embedding. If a prefiller had finished at
-        `transferred`, the time until then is its stage."""
+        """Records the request's stage timings when its first token arrives.
+
+        The prefill started at `began` and overlaps the encoding, so "prefill" counts only the time
+        after the last embedding. If a prefiller finished at `transferred`, the time until then is
+        "remote-prefill".
+        """
         self.inline.let_go_of_all()
         overlap_s = max(0, self._last_ready_at - began)
         if self._stage_seconds:
@@ -141,7 +147,8 @@ class RequestMedia:
         self._visit.num_encoded_units += len(self._encoded)
 
     async def _follow_first_call(self, keys: Collection[bytes]) -> None:
-        """What this call fails to encode is no loss unless it is wanted, and is then sent for."""
+        """Reads the rest of the first Prepare call. Its failure does not fail the request: a unit
+        that the decoder turns out to need is requested again."""
         try:
             with suppress(RequestError):
                 async with aclosing(self._first_call) as replies:
@@ -151,6 +158,7 @@ class RequestMedia:
             self._settle(keys, RequestError("The unit was not encoded."))
 
     async def _encode_lost(self) -> None:
+        """Has the units that `make_ready` queues encoded again, in batches."""
         while keys := await self._lost.take(GATHER_WANTED_S):
             failure = RequestError("An evicted embedding could not be made again.")
             outcomes = [self._outcomes[key] for key in keys]
@@ -166,8 +174,8 @@ class RequestMedia:
                         outcome.set_result(failure)
 
     async def _call_again(self, keys: Collection[bytes], **fields: Any) -> Replies:
-        """Prepares only the files that hold these units. The request has been admitted, so a
-        refusal is waited out. The decoder's --embedding-timeout bounds that."""
+        """Prepares again only the files that hold these units. The request is already admitted, so
+        an overload is retried until the decoder's --embedding-timeout ends the request."""
         needed, items = set(keys), []
         for media, item in zip(self._prompt.media, self.items, strict=True):
             if not needed.isdisjoint(item.unit_keys):
@@ -236,6 +244,6 @@ def _read_plan(reply: pb.PrepareResponse) -> list[Layout]:
 
 
 def _check_keys(cut: pb.PrepareKeys, expected: Collection[bytes]) -> None:
-    """Preprocessors of two releases may give one file different pixels."""
+    """Checks that a file gave the same units again. Another release may give other pixels."""
     if not {key for item in cut.items for key in item.unit_keys}.issuperset(expected):
         raise MediaChanged("A file gave other pixels when it was decoded again.")

@@ -1,3 +1,5 @@
+"""The gateway's Prometheus metrics."""
+
 from prometheus_client import Counter, Histogram
 
 from chiasm.telemetry.metrics import SECONDS_BUCKETS

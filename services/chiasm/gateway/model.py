@@ -30,7 +30,7 @@ class ServedModel:
     tokenizer_id: str
     options: GatewayOptions
     max_new_tokens: int | None = None
-    adapters: tuple[str, ...] = ()  # as the decoders name them
+    adapters: tuple[str, ...] = ()  # the LoRA adapters that the decoders report
 
     @classmethod
     def load(cls, options: GatewayOptions) -> "ServedModel":
@@ -64,7 +64,7 @@ class ServedModel:
         return model
 
     def _check_request_defaults(self) -> None:
-        """Now, or every request would be blamed for them."""
+        """Checks the flags' defaults at start-up. A bad one would give every request a 400."""
         try:
             self.family.media.with_options(self.options.mm_processor_kwargs)
         except InvalidRequest as error:

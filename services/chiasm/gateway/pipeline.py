@@ -40,7 +40,7 @@ class Pipeline:
 
     @property
     def model(self) -> ServedModel:
-        """With the adapters that the decoders have, or had when any was last ready."""
+        """The served model, with the adapters of the decoders that are, or last were, ready."""
         if ready := self._decoders.ready():
             names = {name for peer in ready for name in peer.description.adapters}
             if (adapters := tuple(sorted(names - {*self._model.names}))) != self._model.adapters:
@@ -50,7 +50,7 @@ class Pipeline:
     async def generate(
         self, job: Job, visit: Visit, *, streamed: bool = True
     ) -> AsyncGenerator[Event, None]:
-        """Closing the generator cancels the job in every service."""
+        """Runs a job and yields its events. Closing the generator cancels it in every service."""
         job = replace(job, prompt=_salted(job.prompt, visit))
         prompt, decoder = job.prompt, self._longest_context()
         limit = 0 if job.limit_may_overreach else job.sampling.max_tokens or 0
@@ -73,7 +73,7 @@ class Pipeline:
                     yield event
 
     async def run(self, job: Job, visit: Visit, listener: Listener | None = None) -> Result:
-        """The job's result. A listener also hears each Delta."""
+        """Runs a job to its result, and passes each Delta to the listener, if there is one."""
         async with aclosing(self.generate(job, visit, streamed=listener is not None)) as events:
             async for event in events:
                 match event:
@@ -91,17 +91,18 @@ class Pipeline:
         return (await self._tokenize(prompt, layouts, decoder.max_model_len)).token_ids
 
     def check_ready(self) -> None:
-        """Once started, text can be served without preprocessors, so only decoders count."""
+        """Raises Unavailable unless a decoder is ready and a preprocessor has been. Losing the
+        preprocessors later does not count, since text can be served without them."""
         self.decoder_description()
         if not self._preprocessors.has_been_ready:
             raise self._preprocessors.unavailable()
 
     def decoder_description(self) -> DescribeResponse:
-        """That of the decoder with the shortest context, so that it holds for all of them."""
+        """Describes the decoder with the shortest context, whose limits hold for them all."""
         return self._by_context()[0]
 
     async def encoder_device(self) -> str | None:
-        """Asked anew, since encoders may have joined the preprocessor after it joined us."""
+        """Asks a preprocessor for its encoders' device. Its stored description may predate them."""
         for peer in self._preprocessors.ready()[:1]:
             with suppress(AioRpcError):
                 return (await peer.describe()).encoder_device or None
@@ -111,7 +112,8 @@ class Pipeline:
         return self._by_context()[-1]
 
     def _by_context(self) -> list[DescribeResponse]:
-        """The pool's decoders differ only in their context length, as during an upgrade."""
+        """The ready decoders' descriptions, shortest context first. Context lengths can differ, as
+        during an upgrade."""
         if not (ready := self._decoders.ready()):
             raise self._decoders.unavailable()
         return sorted((peer.description for peer in ready), key=lambda d: d.max_model_len)
@@ -148,5 +150,5 @@ class Pipeline:
 
 
 def _salted(prompt: Prompt, visit: Visit) -> Prompt:
-    """Every cache's keys hold the salt, so this is what keeps tenants' entries apart."""
+    """Mixes the tenant into the cache salt, which keeps tenants apart in every cache."""
     return replace(prompt, cache_salt=visit.tenant.salt(prompt.cache_salt))

@@ -1,4 +1,4 @@
-"""Takes a prompt to a prefiller. No answer depends on that: a decoder can compute it too."""
+"""Sends a prompt to a prefiller. If that fails, the decoder computes the prompt itself."""
 
 import logging
 from collections.abc import Sequence
@@ -18,13 +18,13 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Prefillers:
-    """Those that could take one prompt, the best first."""
+    """The prefillers that could take one prompt, the best first."""
 
     pool: Pool
     peers: Sequence[Peer]
 
     def matching(self, decoder: Peer) -> list[Peer]:
-        """Blocks from other weights would give a wrong answer."""
+        """The prefillers with this decoder's weights. Others' KV blocks would corrupt answers."""
         own = decoder.description
         return [
             peer
@@ -36,12 +36,12 @@ class Prefillers:
     async def prefill(
         self, start: pb.GenerateStart, media: RequestMedia, decoder: Peer
     ) -> pb.Tokens:
-        """Its transfer is empty if no prefiller did it. `start` is changed."""
+        """Returns a prefiller's reply, with no transfer if all failed. Modifies `start`."""
         start.prefill_only, start.num_choices = True, 1
         start.sampling.CopyFrom(pb.Sampling(max_tokens=1, temperature=0))
         try:
             return await self.pool.call(self.matching(decoder), lambda p: _ask(p, start, media))
-        except RequestError as error:  # if the request is at fault, the decoder will find that too
+        except RequestError as error:  # if the request is bad, the decoder will report it
             log.warning("the decoder computes this prompt: %s", error.message)
             return pb.Tokens()
 

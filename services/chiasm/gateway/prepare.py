@@ -24,12 +24,13 @@ KINDS = {
 async def prepare(
     pool: Pool, start: pb.PrepareStart, items: Sequence[tuple[Media, bytes]]
 ) -> Replies:
-    """Yields the replies that come before the result. Asking for the one after the plan lets the
-    preprocessor proceed. If it is lost, the replies begin again with another's plan.
+    """Yields the call's replies up to its result. The first is the plan, and the preprocessor
+    proceeds only when the next is asked for. If it is lost, the replies restart with another's
+    plan.
 
     `items` are added to `start`, each with the source key that it must still have, if any.
     """
-    # ASCII is as long in bytes, so it is encoded piece by piece as it is sent.
+    # An ASCII URL's length in bytes is known without a copy, so it is encoded as it is sent.
     urls = [media.url if media.url.isascii() else media.url.encode() for media, _ in items]
     for (media, source_key), url in zip(items, urls, strict=True):
         start.items.add(
@@ -53,7 +54,7 @@ async def prepare(
                 among=peer.streams,
             ) as stream,
         ):
-            # Reading meanwhile, so that a refusal ends the upload.
+            # Read during the upload, so that a refusal ends it.
             plan, _ = await gather([stream.read(), _upload(stream, start, urls)])
             assert plan is not None
             yield plan
@@ -64,7 +65,7 @@ async def prepare(
 
 
 async def _upload(stream: Stream, start: pb.PrepareStart, urls: Sequence[str | bytes]) -> None:
-    """Small URLs share a message, since each message costs a turn of both event loops."""
+    """Sends the start and the URLs. Small URLs share a message, which saves event loop turns."""
     await stream.write(pb.PrepareRequest(start=start))
     pending = b""
     for url in urls:

@@ -8,7 +8,7 @@ from chiasm.v1.decoder_pb2 import Sampling
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """The decoder's Sampling message, which explains the fields, in a form that cannot change."""
+    """An immutable form of the Sampling message. decoder.proto explains the fields."""
 
     max_tokens: int | None = None
     min_tokens: int = 0

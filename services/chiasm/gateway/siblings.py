@@ -1,5 +1,8 @@
-"""A request of several prompts. Together they may need more than a budget has, so a prompt that is
-refused waits for another to end. Otherwise the request would always refuse itself."""
+"""Runs the prompts of one request concurrently.
+
+Together they may need more than a budget has, and the request would then always be refused. So a
+prompt that is refused waits for another to end, and tries again.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable

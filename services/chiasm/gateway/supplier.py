@@ -1,4 +1,4 @@
-"""Answers an engine's questions about units in the background, so that its tokens flow on."""
+"""Answers an engine's requests for units in background tasks, so that its tokens keep flowing."""
 
 from contextlib import aclosing
 from typing import TypeAlias
@@ -19,6 +19,7 @@ class Supplier:
         self._missing: Backlog[bytes] | None = None
 
     def answer(self, question: pb.GenerateResponse) -> None:
+        """Has `wanted` units encoded and reported ready, and sends `missing` ones inline."""
         for key in question.wanted.unit_keys:
             self._tasks.start(self._send_ready(key))
         for key in question.missing.unit_keys:

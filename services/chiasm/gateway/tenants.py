@@ -17,7 +17,7 @@ Name = Annotated[
     str, StringConstraints(strip_whitespace=True, pattern=r"^[!-~]([ -~]{0,61}[!-~])?$")
 ]
 Key = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[!-~][ -~]*$")]
-# pydantic's own words would not say what to do.
+# Replacements for pydantic's messages, which do not say how to fix the file.
 ADVICE = {
     "string_type": "it must be text; put it in quotes",
     "string_pattern_mismatch": "it must be printable ASCII, and a name at most 63 characters",
@@ -32,7 +32,7 @@ class Tenant:
     cache_group: str = ""  # empty where there are no tenants to keep apart
 
     def salt(self, clients_salt: str) -> str:
-        """No salt that a client sends gives that of another group."""
+        """The cache salt for a request. No client's salt can produce another group's."""
         return digest(self.cache_group, clients_salt).hex() if self.cache_group else clients_salt
 
 
@@ -53,7 +53,7 @@ class _File(BaseModel):
 
 
 class _Loader(yaml.CSafeLoader):
-    """libyaml's, which also takes JSON that is indented with tabs."""
+    """Refuses duplicate fields. It builds on libyaml, which also reads JSON indented with tabs."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         if len({str(key.value) for key, _ in node.value}) < len(node.value):
@@ -62,7 +62,7 @@ class _Loader(yaml.CSafeLoader):
 
 
 class Keys:
-    """Looked up by a digest, so the time taken says nothing of the keys themselves."""
+    """Maps API keys to tenants. Look-ups go by digest, so their timing reveals nothing of a key."""
 
     def __init__(self, keys: Iterable[tuple[str, Tenant]]) -> None:
         self._tenants = {digest(key): tenant for key, tenant in keys}
@@ -83,7 +83,7 @@ class Tenants:
 
 
 def parse_tenants(file: bytes, plain_keys: Sequence[str] = ()) -> Keys:
-    """Raises ValueError, whose message quotes no key."""
+    """Parses the --tenants file. Raises ValueError, whose message quotes no key."""
     entries = _read_entries(file)
     if plain_keys:
         entries.append(_Entry.model_construct(name=DEFAULT_OWNER.name, keys=list(plain_keys)))
@@ -116,7 +116,11 @@ def _read_entries(file: bytes) -> list[_Entry]:
 
 
 def _cache_groups(entries: Sequence[_Entry]) -> dict[str, set[str]]:
-    """Either tenant may name the other. A group has one cache, so each pair in it must be named."""
+    """Maps each tenant to those that share its cache, itself included.
+
+    Either tenant of a pair may name the other. Every pair in a group must be named, so that nobody
+    shares a cache through a third tenant unawares.
+    """
     groups = {entry.name: {entry.name} for entry in entries}
     for entry in entries:
         for other in entry.shares_cache_with or ():

@@ -19,7 +19,7 @@ from chiasm.grammars.xml_arguments import XmlArguments
 
 Format: TypeAlias = dict[str, Any]
 
-# The model spells fixed text with tokens of its own choice, as it did in training.
+# With no_forcing, the model chooses how fixed text is split into tokens, as it did in training.
 OPTIONS = '%llguidance {"no_forcing": true}'
 REPEATS = {"optional": "?", "star": "*", "plus": "+"}
 PLAIN = ("const_string", "regex")
@@ -33,11 +33,14 @@ class OtherFormat(Exception):
 @dataclass(frozen=True)
 class Grammar:
     lark: str
-    unenforced: tuple[str, ...] = ()  # each is a request's field, then a JSON pointer
+    unenforced: tuple[str, ...] = ()  # keywords not enforced: a request field, then a JSON pointer
 
 
 def translate(tag: str) -> Grammar:
-    """Raises InvalidRequest or OtherFormat. An outsize schema can crash or stall the caller."""
+    """Translates a structural tag to Lark. Raises InvalidRequest or OtherFormat.
+
+    A huge schema can crash or stall the process, so services call this through Translator.
+    """
     writer = _Writer()
     try:
         start = writer.rule(json.loads(tag)["format"])
@@ -56,6 +59,8 @@ def refusal(problem: str, param: str | None = None) -> InvalidRequest:
 
 
 class _Writer:
+    """Writes a format as a Lark rule, and collects the definitions that the rule refers to."""
+
     def __init__(self) -> None:
         self.definitions: list[str] = []
         self.unenforced: list[str] = []
@@ -100,7 +105,8 @@ class _Writer:
         return " ".join(steps)
 
     def _schema(self, node: Format) -> str:
-        """Only a gateway that names the request's field can report what is not enforced."""
+        """Defines a rule for a JSON schema. Unenforced keywords are reported only if the node has a
+        `param`, which names the schema's field in the request."""
         key = json.dumps(node)
         if key in self._names:
             return self._names[key]
@@ -138,7 +144,7 @@ def _plain(node: Format) -> str:
 
 
 def _after(marker: str, node: Format) -> Format:
-    """What is left of a format that always begins with the marker."""
+    """The format without its leading marker. Every alternative must begin with that marker."""
     match node:
         case {"type": "const_string", "value": str(text)} if text.startswith(marker):
             return node | {"value": text.removeprefix(marker)}

@@ -1,4 +1,4 @@
-"""Rewrites what Pydantic, Zod and others say in keywords that llguidance lacks."""
+"""Rewrites keywords that Pydantic, Zod and others emit into ones that llguidance supports."""
 
 from decimal import Decimal
 from typing import Any
@@ -20,7 +20,7 @@ OBJECT_KEYWORDS = {"properties", "patternProperties", "additionalProperties", "r
 
 
 def rewrite(root: Schema, part: Schema) -> None:
-    """The part then takes the same values as before."""
+    """Rewrites one subschema in place, without changing which values it accepts."""
     if part.get("uniqueItems") is False:
         del part["uniqueItems"]
     if part.get("not") == {}:  # Zod's "undefined"
@@ -38,7 +38,7 @@ def rewrite(root: Schema, part: Schema) -> None:
 
 
 def _rewrite_names(part: Schema, names: Any) -> None:
-    """A mapping whose keys are any strings, those of an enum, or those of a pattern."""
+    """Replaces `propertyNames`, if it allows any string, an enum or a pattern."""
     if not isinstance(names, dict) or names.get("type", "string") != "string":
         return
     values = part.get("additionalProperties", {})
@@ -54,10 +54,10 @@ def _rewrite_names(part: Schema, names: Any) -> None:
 
 
 def allow_negative_multiples(part: Schema, *, strict: bool) -> bool:
-    """llguidance takes no minus sign under multipleOf, so the negative multiples are listed.
+    """Lists the negative multiples, since llguidance allows no minus sign under multipleOf.
 
-    Returns whether that is exact. If there are too many, a strict schema gets those nearest to
-    zero, and any other gets every negative number.
+    Returns whether the result is exact. If there are too many to list, a strict schema gets those
+    nearest to zero, and any other gets every negative number.
     """
     step, bounds = part.get("multipleOf"), {key: part[key] for key in BOUNDS if key in part}
     if not all(type(number) in (int, float) for number in (step, *bounds.values())) or not step:
@@ -77,8 +77,8 @@ def allow_negative_multiples(part: Schema, *, strict: bool) -> bool:
 
 
 def close_objects(root: Schema) -> None:
-    """An object that lists its keys and says nothing of others gets no others, since a function
-    would not take them. Where schemas are merged, each knows only some keys, so they stay open."""
+    """Defaults additionalProperties to false in objects that list their properties, since a tool
+    would not accept other keys. Merged schemas stay open: each lists only some of the keys."""
     merged: set[int] = set()
     for part, _ in parts(root):
         sources = len(part.get("allOf", ())) + len(part.keys() & {"anyOf", "oneOf", "$ref"})

@@ -1,4 +1,4 @@
-"""The part of a JSON schema that llguidance enforces. The library itself is asked which that is."""
+"""Reduces a JSON schema to what llguidance can enforce, by asking llguidance what it compiles."""
 
 import json
 import re
@@ -12,10 +12,10 @@ from llguidance import LLMatcher
 from chiasm.grammars.rewrites import allow_negative_multiples, close_objects, rewrite
 from chiasm.grammars.walk import Schema, SchemaError, outline, parts
 
-# llguidance cannot bound free whitespace, and a model that is in doubt writes spaces for ever.
+# Whitespace is fixed: llguidance cannot bound it, and an unsure model writes spaces for ever.
 LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 LABELS = ("$id", "id", "$schema")  # these constrain nothing
-# Other keywords are tried beside these, since what they can do depends on them.
+# These keywords are tested first, since support for the others depends on them.
 STRUCTURE = ("type", "properties", "required", "additionalProperties", "prefixItems", "items")
 DISCRIMINATOR_DEPTH = 3  # from a oneOf to an option, to its property, to that one's options
 META_SCHEMAS = [kind(kind.META_SCHEMA) for kind in (Draft202012Validator, Draft7Validator)]
@@ -25,12 +25,15 @@ ERROR_PREFIX = re.compile(r"at \d+\(\d+\): (failed to compile JSON schema: )?")
 @dataclass
 class Enforceable:
     schema: Schema
-    left_out: list[str] = field(default_factory=list)  # keywords, as JSON pointers
-    narrowed: list[str] = field(default_factory=list)  # enforced, but not all values are allowed
+    left_out: list[str] = field(default_factory=list)  # unenforced keywords, as JSON pointers
+    narrowed: list[str] = field(default_factory=list)  # keywords that shut out some valid values
 
 
 def enforceable(given: Mapping[str, Any], *, strict: bool) -> Enforceable:
-    """Raises SchemaError for an invalid schema, and for a strict one with anything left out."""
+    """A copy of the schema that llguidance compiles, with a list of what was left out.
+
+    Raises SchemaError for an invalid schema, and for a strict one with anything left out.
+    """
     result = Enforceable(root := json.loads(json.dumps(given)))
     for part, place in parts(root):
         rewrite(root, part)
@@ -68,25 +71,26 @@ def json_rule(schema: Mapping[str, Any]) -> str:
 
 
 def problem_with(rule: str) -> str:
-    """Why llguidance does not take this body of a Lark rule, if it does not."""
+    """llguidance's error for this body of a Lark rule, or "" if it is valid."""
     return first_line(LLMatcher.validate_grammar(f"start: {rule}"))
 
 
 def first_line(error: str) -> str:
-    """The lines after it quote the grammar."""
+    """The reason in an llguidance error, without the lines that quote the grammar."""
     reasons = [line for line in error.splitlines() if line.startswith("error: ")]
     line = ERROR_PREFIX.sub("", (reasons or error.splitlines() or [""])[0])
     return line.removeprefix("error: ")[:200]
 
 
 def _drop_unsupported(root: Schema, part: Schema, place: str) -> Iterator[str]:
+    """Removes the keywords that llguidance rejects from a subschema, and yields their pointers."""
     alone = outline(root, part, 0)
-    if isinstance(alone.get("oneOf"), list):  # judged later, with its options
+    if isinstance(alone.get("oneOf"), list):  # _as_any_of checks it, with its options
         del alone["oneOf"]
     if _is_supported(alone):
         return
     kept: Schema = {}
-    # A pattern is tried before a format, so that it can stand for one.
+    # `format` is tried last: an unknown format is no loss if a pattern beside it is enforced.
     for keyword in sorted(alone, key=lambda key: (key not in STRUCTURE, key == "format")):
         if _is_supported(kept | {keyword: alone[keyword]}):
             kept[keyword] = alone[keyword]
@@ -96,15 +100,19 @@ def _drop_unsupported(root: Schema, part: Schema, place: str) -> Iterator[str]:
             continue
         if not any(meta.is_valid({keyword: value}) for meta in META_SCHEMAS):
             raise SchemaError(f"is not a valid JSON schema at {place[:200]}/{keyword[:40]}")
-        if keyword == "patternProperties":  # or the keys that it let in would be shut out
+        # Without the patterns, additionalProperties would reject the keys that they matched.
+        if keyword == "patternProperties":
             part.pop("additionalProperties", None)
         if not (keyword == "format" and "pattern" in kept):
             yield f"{place}/{keyword}"
 
 
 def _as_any_of(root: Schema, part: Schema, place: str) -> Iterator[str]:
-    """llguidance takes a oneOf only if it can show that no value fits two options, and does not
-    look behind references for that."""
+    """Turns oneOf into anyOf, and yields its pointer if a value might match two options.
+
+    llguidance accepts oneOf only if it can prove the options disjoint, and does not follow
+    references to do so.
+    """
     if not isinstance(part.get("oneOf"), list):
         return
     overlapping = not _is_supported(outline(root, part, DISCRIMINATOR_DEPTH))

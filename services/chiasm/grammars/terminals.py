@@ -13,7 +13,7 @@ def literal(text: str) -> str:
 
 
 def regex(pattern: str) -> str:
-    """As in JSON Schema, \\d and \\w are ASCII."""
+    """A terminal for the pattern. As in JSON Schema, \\d and \\w match only ASCII."""
     return f"/{regex_to_lark(pattern, 'dw')}/" if pattern else literal("")
 
 

@@ -1,4 +1,4 @@
-"""Has each distinct structural tag translated once, in a worker process."""
+"""Translates structural tags in worker processes, and caches the results."""
 
 import asyncio
 import json
@@ -21,14 +21,14 @@ Outcome: TypeAlias = Grammar | InvalidRequest | None
 
 NUM_WORKERS = 2  # so that one slow schema holds up no other
 CACHE_BYTES = 64 * 2**20
-ENTRY_BYTES = 1024  # besides its text
+ENTRY_BYTES = 1024  # a cache entry's overhead, added to the length of its text
 MAX_LINE_BYTES = 8 * 2**20
 TOO_SLOW = f"The schema takes over {worker.MAX_SECONDS} seconds to compile. Lower its limits"
 TOO_LARGE = "The schema is too large or too deeply nested to compile"
 
 
 class Translator:
-    """Workers start when they are first needed, and end when this process does."""
+    """A pool of workers, which start when first needed and end when this process does."""
 
     def __init__(self) -> None:
         self._known: LRUCache[bytes, Outcome] = LRUCache(CACHE_BYTES, _size)
@@ -37,10 +37,12 @@ class Translator:
         self._idle: list[Process] = []
 
     async def translate(self, tag: str) -> Grammar | None:
-        """None for a tag that only xgrammar can read. Raises InvalidRequest."""
-        key = digest(owner.get().name, tag)  # or a quick answer would show what others send
+        """The tag's grammar, or None if only xgrammar can read it. Raises InvalidRequest."""
+        # The key holds the tenant, since a fast cache hit would reveal another tenant's schemas.
+        key = digest(owner.get().name, tag)
         if key not in self._known and key not in self._running:
-            turn = await self._turns.wait_for(1)  # a caller that leaves before it leaves no work
+            # Wait for a worker before starting the task, so a cancelled caller leaves no work.
+            turn = await self._turns.wait_for(1)
             if key in self._known or key in self._running:
                 turn.release()
             else:
@@ -70,13 +72,13 @@ class Translator:
         assert process.stdin
         assert process.stdout
         line = b""
-        with suppress(ConnectionError, ValueError):  # the latter for a line over the limit
+        with suppress(ConnectionError, ValueError):  # ValueError: the line is over the limit
             process.stdin.write(f"{json.dumps(tag)}\n".encode())
             line = await process.stdout.readline()
         if not line.endswith(b"\n"):
             killed = process.stdout.at_eof() and await process.wait() == -signal.SIGKILL
             await _end(process)
-            if killed:  # from outside, so it says nothing of the schema
+            if killed:  # SIGKILL comes from outside, so the schema is not to blame
                 raise Unavailable("The process that compiles schemas was killed.")
             return refusal(TOO_SLOW if process.returncode == -signal.SIGPROF else TOO_LARGE)
         self._idle.append(process)

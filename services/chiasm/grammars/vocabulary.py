@@ -8,6 +8,8 @@ from llguidance import LLTokenizer, TokenizerWrapper
 
 @dataclass
 class _Tokens:
+    """The tokenizer interface that llguidance's TokenizerWrapper expects."""
+
     tokens: list[bytes]
     special_token_ids: Sequence[int]
     eos_token_id: int
@@ -19,8 +21,11 @@ class _Tokens:
 
 
 def grammar_tokenizer(tokenizer_json: str, size: int, end_token_ids: Sequence[int]) -> LLTokenizer:
-    """Markers such as </think> count as their text, as they do for the gateway's parsers.
-    Otherwise a model could spell one out, and the two would disagree on where an answer begins."""
+    """A tokenizer in which markers such as </think> are plain text, as in the gateway's parsers.
+
+    If they were special tokens, a model could spell one out in pieces, and the grammar and the
+    parsers would disagree on where the answer begins.
+    """
     original = LLTokenizer(tokenizer_json, slices=[])
     known = min(size, original.vocab_size)
     tokens = [original.decode_bytes([token]) for token in range(known)] + [b""] * (size - known)

@@ -1,4 +1,4 @@
-"""Finds the parts of a JSON schema, and their places in it."""
+"""Walks the subschemas ("parts") of a JSON schema."""
 
 from collections.abc import Iterator
 from typing import Any, TypeAlias
@@ -16,12 +16,12 @@ SCHEMAS = (
 
 
 class SchemaError(Exception):
-    """The message follows the schema's name in a sentence. It quotes none of its values."""
+    """A fault in a schema. The message completes "The schema ...", and quotes no values."""
 
 
 def parts(root: Schema, start: Schema | None = None) -> Iterator[tuple[Schema, str]]:
-    """Each schema that can be reached from `start`, once, with its JSON pointer. The caller may
-    change a part, and its children are then those that are left."""
+    """Yields each subschema that can be reached from `start` once, with its JSON pointer. The
+    caller may edit a subschema: its children are read afterwards."""
     seen: set[int] = set()
     waiting: list[tuple[Any, str, int]] = [(root if start is None else start, "#", 0)]
     while waiting:
@@ -43,7 +43,7 @@ def is_pointer(reference: object) -> bool:
 
 
 def resolved(root: Schema, part: Any) -> Any:
-    """The part, with what its reference points to in place of the reference."""
+    """The subschema, with its $ref replaced by the keywords that it points to."""
     for _ in range(MAX_REFERENCE_DEPTH):
         if not isinstance(part, dict) or not is_pointer(part.get("$ref")):
             break
@@ -54,7 +54,7 @@ def resolved(root: Schema, part: Any) -> Any:
 
 
 def outline(root: Schema, part: Any, depth: int) -> Any:
-    """A copy that stands alone, and takes any value in place of what lies deeper than `depth`."""
+    """A copy of the subschema without references, which accepts anything below `depth` levels."""
     if isinstance(part, list):
         return [outline(root, item, depth) for item in part]
     if not isinstance(part, dict):

@@ -1,6 +1,7 @@
-"""A process that translates structural tags, and dies of those that would harm an engine.
+"""A process that translates structural tags under limits on time, memory and stack.
 
-It reads a tag, and writes the outcome, as one line of JSON each.
+A schema that would crash or stall an engine kills this process instead. Each tag on stdin and each
+outcome on stdout is one line of JSON.
 """
 
 import json
@@ -14,9 +15,9 @@ from typing import Any
 from chiasm.errors import InvalidRequest
 from chiasm.grammars.lark import OtherFormat, translate
 
-MAX_SECONDS = 5  # of processor time, so that a busy machine refuses no more than an idle one
+MAX_SECONDS = 5  # CPU time, so that a busy machine refuses no more schemas than an idle one
 MAX_MEMORY_BYTES = 2**30
-STACK_BYTES = 2**20  # half of the least that an engine's thread has
+STACK_BYTES = 2**20  # half of the smallest stack of an engine's thread
 
 
 def outcome(tag: str) -> dict[str, Any]:

@@ -19,7 +19,7 @@ TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?([zZ]|[+-]([01]\d|2[0-3]):[0-5]\
 HOST = r"[A-Za-z0-9]([A-Za-z0-9-]*[A-Za-z0-9])?(\.[A-Za-z0-9]([A-Za-z0-9-]*[A-Za-z0-9])?)*"
 OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 CLOCK = r"T(\d+H(\d+M)?(\d+S)?|\d+M(\d+S)?|\d+S)"
-# llguidance has these only between quotes.
+# Patterns for unquoted strings. llguidance knows these formats only inside JSON strings.
 FORMATS = {
     "date": DATE,
     "time": TIME,
@@ -31,13 +31,14 @@ FORMATS = {
     "uri": r"[A-Za-z][A-Za-z0-9+.-]*:([\w.~:/?#@!$&'()*+,;=\[\]-]|%[0-9a-fA-F]{2})+",
     "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
 }
-# Of the arguments as a whole, only which keys there are can be enforced.
+# Keywords that cannot be enforced on the arguments object itself, where only the keys can be.
 BEYOND_KEYS = ("allOf", "anyOf", "enum", "const", "minProperties", "maxProperties")
 OTHER_TYPES = ["null", "boolean", "number", "array", "object"]
 
 
 class XmlArguments:
-    """`root` is enforceable as JSON. `left_out` gathers what is not so in this form."""
+    """Builds the rule for one tool's arguments. `root` must be enforceable as JSON, and `left_out`
+    collects the keywords that cannot be enforced in this form."""
 
     def __init__(self, root: Schema, terminal: Callable[[str], str]) -> None:
         self._root = root
@@ -65,7 +66,7 @@ class XmlArguments:
         return " ".join(steps) or literal("")
 
     def _value(self, schema: Any, place: str) -> str:
-        """From the line break after a name, to that after the end marker."""
+        """The rule for a value, from the line break after its name to the one after END."""
         if schema is False:
             return ""
         if schema is True or not schema:
@@ -74,12 +75,12 @@ class XmlArguments:
         if texts := list(self._bare_texts(schema, place)):
             choices.append(self._terminal(f"(({' | '.join(texts)}) & {VALUE_TEXT}) {VALUE_END}"))
         as_json = json_rule(self._alone(schema))
-        if not problem_with(as_json):  # or it can only be a string
+        if not problem_with(as_json):  # it fails to compile if the schema allows only strings
             choices.append(f"{as_json} {VALUE_END}")
         return f'"\\n" ({" | ".join(choices)})' if choices else ""
 
     def _bare_texts(self, schema: Any, place: str, depth: int = 8) -> Iterator[str]:
-        """Terminals for the strings that the schema takes, and for null, which reads like one."""
+        """Terminals for the strings that the schema accepts, and for null, also written bare."""
         schema = resolved(self._root, schema)
         if not isinstance(schema, dict) or not depth:
             yield from [ANY_TEXT] * (schema is True)
@@ -119,7 +120,7 @@ class XmlArguments:
         return f"({' & '.join(terms)})"
 
     def _alone(self, schema: Schema) -> Schema:
-        """The values other than strings, as a schema that holds whatever it refers to."""
+        """A self-contained schema for the values that `schema` accepts, except strings."""
         alone: Schema = {"allOf": [schema, {"type": OTHER_TYPES}]}
         if '"$ref"' not in json.dumps(schema):
             return alone
@@ -132,7 +133,10 @@ class XmlArguments:
 
 
 def _found_anywhere(pattern: str) -> str:
-    """An anchor compiles only at an end of the whole, so that shows which ends are free."""
+    """A terminal for any text that contains a match, as JSON Schema's `pattern` means.
+
+    ^ and $ compile only at the ends of a regex, so the first padding that compiles is right.
+    """
     for before, after in [("(?s:.*)", "(?s:.*)"), ("", "(?s:.*)"), ("(?s:.*)", "")]:
         if not problem_with(terminal := regex(f"{before}({pattern}){after}")):
             return terminal

@@ -1,4 +1,4 @@
-"""Where a pool's peers are. Each source yields the whole set of addresses as it changes."""
+"""Peer discovery. Each source yields the whole set of addresses whenever it may have changed."""
 
 import asyncio
 import logging
@@ -35,7 +35,7 @@ async def _fixed(address: str) -> AsyncIterator[set[str]]:
 
 
 async def _resolve(name: str, port: int) -> AsyncIterator[set[str]]:
-    """A failed look-up keeps the last answer: health checks drop the peers that are really gone."""
+    """Polls DNS. A failed look-up keeps the last answer, since health checks drop dead peers."""
     failing = False
     while True:
         try:
@@ -48,7 +48,7 @@ async def _resolve(name: str, port: int) -> AsyncIterator[set[str]]:
             failing = True
         else:
             failing = False
-            # One family only, or a dual-stack peer would count twice.
+            # Use one address family, since a dual-stack peer would otherwise count twice.
             family = min(record[0] for record in records)
             yield {join_address(str(r[4][0]), port) for r in records if r[0] == family}
         await asyncio.sleep(DNS_INTERVAL_S)

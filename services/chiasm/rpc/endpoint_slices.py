@@ -16,14 +16,15 @@ from chiasm.rpc.options import join_address
 log = logging.getLogger(__name__)
 
 OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
-# Each watch ends after this and the slices are listed anew, which also mends a silent connection.
+# Each watch ends after this long and the slices are listed again, which also replaces a connection
+# that has silently died.
 WATCH_S = 60
 REQUEST_TIMEOUT_S = 10
 RETRY_INTERVAL_S = 1
 
 
 class EndpointSlices:
-    """Needs `list` and `watch` on endpointslices in the Service's namespace."""
+    """Watches one Service. Needs `list` and `watch` rights on endpointslices in its namespace."""
 
     def __init__(self, target: str, port: int) -> None:
         self._service, _, namespace = target.partition(".")
@@ -60,7 +61,7 @@ class EndpointSlices:
             closed.set()
 
     def _follow(self, publish: Callable[[set[str]], None], closed: threading.Event) -> None:
-        """While the API server is away, the last known addresses stay in use."""
+        """Watches until closed. While the API server is down, the last addresses stay in use."""
         last_problem = None
         while not closed.is_set():
             try:
@@ -97,7 +98,8 @@ class EndpointSlices:
             publish(self._usable(slices.values()))
 
     def _usable(self, slices: Iterable[Any]) -> set[str]:
-        """Pods that are not ready yet count: our own health watch sees them start sooner."""
+        """The addresses of pods that are not terminating. Unready pods are included, since our own
+        health watch sees them start sooner than Kubernetes does."""
         slices = list(slices)
         family = min((item.address_type for item in slices), default=None)  # IPv4, if dual-stack
         return {

@@ -1,4 +1,4 @@
-"""Channel options. The client's and the server's must fit each other."""
+"""gRPC channel options. The server must permit the keepalive pings that the client sends."""
 
 from chiasm.settings import MIB
 
@@ -20,7 +20,7 @@ SERVER_OPTIONS = [
     *_BOTH_ENDS,
     ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
     ("grpc.http2.max_ping_strikes", 0),
-    # Otherwise a second server on the same port would silently take half the connections.
+    # With SO_REUSEPORT, a second server on the same port would silently take half the connections.
     ("grpc.so_reuseport", 0),
 ]
 

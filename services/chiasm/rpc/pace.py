@@ -1,9 +1,12 @@
-"""How quickly a peer has lately worked."""
+"""A moving average of a peer's speed."""
 
 import math
 import time
 
-MEMORY_S = 30  # what is older counts for a third, so a peer that is avoided gets tried again
+# A measurement's weight decays by a factor of e in this time, so that a peer which is avoided as
+# slow is tried again.
+MEMORY_S = 30
+# The average counts only while the calls' decayed weights add up to this.
 ENOUGH_CALLS = 2.5
 
 
@@ -13,7 +16,7 @@ class Pace:
         self._at = time.monotonic()
 
     def record(self, work: float, seconds: float) -> None:
-        kept = self._kept() * 0.9  # and each call outweighs those before it
+        kept = self._kept() * 0.9  # the share of the earlier calls' weight that remains
         self._calls = self._calls * kept + 1
         self._work = self._work * kept + work
         self._seconds = self._seconds * kept + seconds
@@ -21,7 +24,7 @@ class Pace:
 
     @property
     def seconds_per_work(self) -> float | None:
-        """None without enough recent calls to go by."""
+        """The average time for a unit of work, or None if there are too few recent calls."""
         return self._seconds / self._work if self._calls * self._kept() >= ENOUGH_CALLS else None
 
     @property

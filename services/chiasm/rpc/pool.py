@@ -32,11 +32,12 @@ T = TypeVar("T")
 RETRY_INTERVAL_S = 0.2
 DESCRIBE_TIMEOUT_S = 10
 HEARTBEAT_INTERVAL_S = 2
-MAX_MISSED_HEARTBEATS = 2  # one may be the fault of this process's own pause
+MAX_MISSED_HEARTBEATS = 2  # a single miss may be due to a pause of this process
 TLS_FAULT = re.compile("handshake|certificate|peer name", re.IGNORECASE)
 # A peer is slow if it takes this many times as long as the quickest, and long enough to matter.
 SLOW_FACTOR, SLOW_CALL_S = 4, 0.5
-# So that a request which crashes its peers does not take the whole pool down with it.
+# A request gives up after losing this many peers, so that one which crashes its peers cannot take
+# down the whole pool.
 MAX_LOST_PEERS = 3
 
 
@@ -46,7 +47,7 @@ class Peer:
         self._tls = tls
         self._open_channel()
         self.pace = Pace()
-        self.streams: set[ClientStream[Any, Any]] = set()  # those that are open
+        self.streams: set[ClientStream[Any, Any]] = set()  # the calls that are open now
         self.state: Literal["ready", "down", "mismatched"] = "down"
         self.description = peer_pb2.DescribeResponse()
         self.num_calls = 0
@@ -62,7 +63,7 @@ class Peer:
         self.channel = grpc.aio.secure_channel(self.address, self._credentials, options)
 
     async def renew_credentials(self) -> None:
-        """A channel keeps the certificate that it was made with."""
+        """Reopens the channel if the certificate has changed, since a channel cannot swap it."""
         if self._tls and self._credentials is not self._tls.client_credentials():
             old = self.channel
             self._open_channel()
@@ -92,7 +93,7 @@ class Peer:
                 self._idle.set()
 
     async def retire(self) -> None:
-        """A peer that has left the list may still be finishing calls."""
+        """Closes the channel of a peer that is no longer listed, once its calls have ended."""
         if self.num_calls:
             await self._idle.wait()
         await self.channel.close()
@@ -209,8 +210,8 @@ class Pool:
                 await peer.renew_credentials()
 
     async def _until_silent(self, peer: Peer) -> None:
-        """Returns, and fails the peer's calls, if its event loop hangs. gRPC's own pings would
-        still be answered."""
+        """Sends heartbeats until the peer's event loop hangs, then fails its calls. gRPC's own
+        pings cannot detect that, since they are answered outside Python."""
         misses = 0
         while misses < MAX_MISSED_HEARTBEATS:
             await asyncio.sleep(HEARTBEAT_INTERVAL_S)
@@ -235,6 +236,7 @@ class Pool:
             watch.cancel()
 
     def _admit(self, peer: Peer) -> None:
+        """Marks the peer ready if its description matches the pool's, and mismatched if not."""
         expected = dict(self._expected)
         if self._ready:
             expected |= {name: getattr(self._ready[0].description, name) for name in self._alike}
@@ -255,7 +257,7 @@ class Pool:
                 self.has_been_ready = True
             if before == "ready":
                 self._ready.remove(peer)
-                if not self._ready:  # nobody is left for the others to disagree with
+                if not self._ready:  # with no peer in use, a mismatched one may now qualify
                     for other in [p for p in self._peers.values() if p.state == "mismatched"]:
                         self._admit(other)
         self._publish()
@@ -267,15 +269,18 @@ class Pool:
 
 
 def by_affinity(peers: Sequence[Peer], key: bytes) -> list[Peer]:
-    """Rendezvous hashing: all callers rank the peers alike for a key, and a change of peers moves
-    only the keys that it must. Peers are named by their own id, whatever address reaches them."""
+    """Ranks the peers for a key by rendezvous hashing.
+
+    All callers get the same order, and a change of peers moves as few keys as possible. Peers are
+    hashed by instance id, since callers may reach them at different addresses.
+    """
     return sorted(
         peers, key=lambda peer: blake3(key + peer.description.instance_id.encode()).digest()
     )
 
 
 def slow_last(peers: Sequence[Peer]) -> list[Peer]:
-    """A slow peer keeps its place only if the quickest has so many calls that it is no better."""
+    """Moves slow peers to the end, unless the quickest is so busy that it would be no faster."""
     paces = {peer: pace for peer in peers if (pace := peer.pace.seconds_per_work)}
     if len(paces) < 2:
         return list(peers)

@@ -35,9 +35,10 @@ CALLS = Counter("chiasm_rpc_calls", "gRPC calls served, by outcome.", ["method",
 
 SERVING = health_pb2.HealthCheckResponse.SERVING
 NOT_SERVING = health_pb2.HealthCheckResponse.NOT_SERVING
-# The health service that stays up while a server loads or drains. "" means ready for work.
+# The name of the health check that passes even while a server loads or drains. The check named ""
+# passes only when it is ready for work.
 LIVENESS = "liveness"
-# How long a finished call waits for a caller that has said it will close it.
+# How long a finished call stays open for its caller to close it; see CALLER_CLOSES_KEY.
 CLOSE_TIMEOUT_S = 30
 
 
@@ -47,13 +48,14 @@ class Service:
 
     description: peer_pb2.DescribeResponse
     handle: Callable[[ServerStream[Any, Any]], Awaitable[None]]
-    # Runs for as long as the service does. If it raises, the service can never work again.
+    # A background job that runs as long as the service. If it raises, the server stops.
     keep_running: Callable[[], Awaitable[None]] = asyncio.Future
-    # Its work comes through another process, so after SIGTERM it runs on while that one drains.
+    # True if the service's work comes through another process. After SIGTERM it then keeps running
+    # while that process drains.
     drains_with_others: bool = False
-    # The part of its description that changes while it runs.
+    # Returns the part of the description that changes while the service runs.
     current: Callable[[], peer_pb2.DescribeResponse] = peer_pb2.DescribeResponse
-    # Once its own calls have ended, it stays until this returns, within the same time limit.
+    # Awaited at shutdown after the service's calls have ended, within the same time limit.
     linger: Callable[[], Coroutine[Any, Any, None]] | None = None
 
 
@@ -100,7 +102,8 @@ class RpcServer:
         async with load as self._service:
             self._service.description.role = self._role
             self._service.description.instance_id = uuid.uuid4().hex
-            gc.freeze()  # or each full collection would stall calls to walk the libraries
+            # Without this, each full collection would walk the libraries' objects and stall calls.
+            gc.freeze()
             await self._set_health(ready=True)
             log.info("%s ready on %s", self._role, self._address)
             running = asyncio.ensure_future(self._service.keep_running())
@@ -112,7 +115,7 @@ class RpcServer:
                 await asyncio.wait([running], timeout=self._settings.shutdown_timeout)
             else:
                 await self._drain(self._service, running)
-            # The grace lets the last replies leave. Calls that outlast it move to other peers.
+            # The grace period lets the last replies leave. Longer calls are retried on other peers.
             await server.stop(grace=1)
             if not running.cancel():
                 running.result()
@@ -151,7 +154,7 @@ class RpcServer:
         return server
 
     def _bind_probes(self) -> list[grpc.aio.Server]:
-        """Kubernetes cannot probe gRPC over TLS, so health alone may have a port of its own."""
+        """A plaintext health server for Kubernetes, which cannot probe gRPC over TLS."""
         if not self._settings.probe_port:
             return []
         server = grpc.aio.server(options=SERVER_OPTIONS)
@@ -223,7 +226,7 @@ class RpcServer:
         await status.abort(context, error)
 
     def _reported(self, failure: Exception) -> RequestError:
-        """The error as the caller gets it. One that is our own fault is also logged."""
+        """The error to send to the caller. An internal error is also logged."""
         if not isinstance(failure, RequestError):
             log.error("a call failed", exc_info=failure)
             return RequestError(f"The {self._role} failed; see its log.")

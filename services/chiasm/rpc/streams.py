@@ -1,4 +1,4 @@
-"""The two ends of a bidirectional call. Every message has one `step`."""
+"""The two ends of a bidirectional call. Each message sets one field of a oneof named `step`."""
 
 import asyncio
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ In = TypeVar("In", bound=Message)
 Out = TypeVar("Out", bound=Message)
 
 CHUNK_BYTES = MIB
-CALLER_SILENCE_S = 600  # a caller may be waiting for busy encoders
+CALLER_SILENCE_S = 600  # the read timeout; long, since a caller may be waiting for busy encoders
 REQUEST_ID_KEY = "x-request-id"
 CALLER_CLOSES_KEY = "chiasm-caller-closes"  # see Failure in common.proto
 EOF: object = grpc.aio.EOF
@@ -43,11 +43,12 @@ class ServerStream(Generic[In, Out]):
             self.can_write = True
 
     async def read_any(self) -> In | None:
-        """None once the caller has stopped writing."""
+        """The next message, or None once the caller has stopped writing."""
         message = await self._context.read()
         return None if message is EOF else message
 
     async def read(self, step: str) -> In:
+        """The next message, which must be of this step."""
         message = None
         with suppress(TimeoutError):
             async with asyncio.timeout(CALLER_SILENCE_S):
@@ -82,7 +83,7 @@ class ClientStream(Generic[Out, In]):
         self._own_error: BaseException | None = None
 
     async def write(self, message: Out) -> None:
-        """Does nothing once the call has ended. The next read says so."""
+        """Sends a message. If the call has ended it does nothing, and the next read raises."""
         async with self._writing:
             with suppress(asyncio.InvalidStateError, grpc.aio.AioRpcError):
                 await self._call.write(message)
@@ -104,7 +105,7 @@ class ClientStream(Generic[Out, In]):
         return message  # type: ignore[no-any-return]
 
     def fail(self, error: BaseException) -> None:
-        """Ends the call for a reason on our side, which its reader then raises."""
+        """Cancels the call, and makes its reader raise `error`."""
         self._own_error = self._own_error or error
         self._call.cancel()
 
@@ -117,10 +118,11 @@ def open_stream(
     caller_closes: bool = False,
     among: set[ClientStream[Any, Any]] | None = None,
 ) -> Iterator[ClientStream[Out, In]]:
-    """Leaving the block cancels whatever the peer is still doing.
+    """Opens a call. Leaving the block cancels whatever the peer is still doing.
 
-    `caller_closes` is for a call that may be writing when the peer fails it. Such a caller must
-    read while it writes. `among` is the peer's open streams, which fail if it falls silent.
+    Set `caller_closes` if the caller may be writing when the peer fails: the error then comes as a
+    message, so the caller must read while it writes. `among` is the peer's set of open streams,
+    which the pool fails if the peer stops answering.
     """
     headers = {REQUEST_ID_KEY: request_id.get()} | owner.get().headers() | traces.outgoing_headers()
     if caller_closes:

@@ -1,4 +1,4 @@
-"""Mutual TLS between the services. They are reached by address, so all go by one name."""
+"""Mutual TLS between the services. They are dialled by address, so all use one name."""
 
 import ssl
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ class _Credentials(NamedTuple):
 
 
 class PeerTls:
-    """New connections use the newest files. Those that are open are left alone."""
+    """Credentials that follow the files on disk. A change affects only new connections."""
 
     def __init__(self, settings: Settings) -> None:
         assert settings.peer_tls_dir
@@ -30,7 +30,7 @@ class PeerTls:
         return cls(settings) if settings.peer_tls_dir else None
 
     def client_credentials(self) -> grpc.ChannelCredentials:
-        """The same object, until the files change."""
+        """The current credentials, which are the same object until the files change."""
         return self._files.current().client
 
     def server_credentials(self) -> grpc.ServerCredentials:
@@ -40,11 +40,11 @@ class PeerTls:
         return grpc.dynamic_ssl_server_credentials(newest(), newest, True)
 
     def admits(self, context: grpc.aio.ServicerContext[Any, Any]) -> bool:
-        """A cluster's authority may also sign for programs that are not ours."""
+        """Whether the caller's certificate has our name. The CA may also sign for others."""
         return self.name.encode() in (context.peer_identities() or ())
 
     def _parse(self, certificate: bytes, key: bytes, authority: bytes) -> _Credentials:
-        # gRPC takes any bytes, and then fails each connection without saying why.
+        # Check the files with ssl: gRPC accepts any bytes, then fails each connection silently.
         check = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
             check.load_cert_chain(self._paths[0], self._paths[1], password="")

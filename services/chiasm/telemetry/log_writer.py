@@ -1,4 +1,4 @@
-"""Standard error, written by a thread, so that a stalled reader or a full disk stops nothing."""
+"""Writes logs to stderr from a thread, so that a stalled reader or a full disk blocks nothing."""
 
 import functools
 import logging
@@ -13,6 +13,7 @@ DROPPED = Counter("chiasm_log_lines_dropped", "Log lines that could not be writt
 
 STDERR = 2
 MAX_QUEUED_BYTES = 4 * 2**20
+# How long `drain` waits for queued lines.
 LAST_WORDS_S = 1
 
 
@@ -41,7 +42,8 @@ class LogWriter(TextIOBase):
         return os.isatty(STDERR)
 
     def drain(self) -> None:
-        """Waits a moment for what is queued, as before an exit. It waits for a stall only once."""
+        """Waits briefly for queued lines to be written, as before an exit. After one timeout, it
+        does not wait again until the queue has emptied."""
         with self._changed:
             if not self._is_stalled:
                 self._is_stalled = not self._changed.wait_for(lambda: not self._queue, LAST_WORDS_S)
@@ -69,14 +71,14 @@ def log_writer() -> LogWriter:
 
 class LogHandler(logging.Handler):
     def __init__(self, drains_errors: bool = False) -> None:
-        """`drains_errors` is for a process whose exit is not ours to arrange."""
+        """`drains_errors` flushes after each error, for a process that may exit unannounced."""
         super().__init__()
         self._drains_errors = drains_errors
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
             log_writer().write(self.format(record) + "\n")
-        except Exception:  # as the standard handlers do, for a message that cannot be formatted
+        except Exception:  # an unformattable message is reported as the standard handlers do
             self.handleError(record)
         if self._drains_errors and record.levelno >= logging.ERROR:
             log_writer().drain()

@@ -48,7 +48,8 @@ def configure_logs(role: str, settings: Settings) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("chiasm").setLevel(settings.log_level.upper())
     logging.captureWarnings(True)
-    # gRPC calls it an error when a caller hangs up between our last reply and the closing status.
+    # gRPC logs a harmless error when a caller hangs up between our last reply and the closing
+    # status.
     logging.getLogger("grpc._cython.cygrpc").addFilter(
         lambda record: not record.getMessage().startswith("ExecuteBatchError")
     )

@@ -12,7 +12,7 @@ SECONDS_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2
 
 
 def configure_metrics() -> None:
-    """Puts the process's own figures under the chiasm_ prefix, like all the others."""
+    """Replaces the default collectors with one whose process metrics have the chiasm_ prefix."""
     prometheus.disable_created_metrics()
     prometheus.REGISTRY.unregister(prometheus.GC_COLLECTOR)
     prometheus.REGISTRY.unregister(prometheus.PLATFORM_COLLECTOR)

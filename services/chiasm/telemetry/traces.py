@@ -36,7 +36,7 @@ def flush_traces() -> None:
 
 @contextmanager
 def serving(name: str, headers: Mapping[str, str]) -> Iterator[trace.Span]:
-    """A span for one request or call, under its caller's if the headers name one."""
+    """A span for one request or call, as a child of the caller's span if the headers name one."""
     with _tracer.start_as_current_span(
         name,
         propagate.extract(headers),
@@ -49,7 +49,7 @@ def serving(name: str, headers: Mapping[str, str]) -> Iterator[trace.Span]:
 
 
 def note_outcome(span: trace.Span, outcome: str) -> None:
-    """Only the error's code: its message may name a client's host or field."""
+    """Records "ok" or an error's code. Messages are left out: they may name a client's host."""
     span.set_attribute("chiasm.outcome", outcome)
     if outcome not in ("ok", "cancelled"):
         span.set_status(trace.StatusCode.ERROR, outcome)
@@ -58,5 +58,5 @@ def note_outcome(span: trace.Span, outcome: str) -> None:
 def outgoing_headers() -> dict[str, str]:
     headers: dict[str, str] = {}
     propagate.get_global_textmap().inject(headers)
-    headers.pop("baggage", None)  # a client's, of any size, and of no use to our services
+    headers.pop("baggage", None)  # baggage is the client's, unbounded, and unused by our services
     return headers

@@ -1,1 +1,1 @@
-"""The OpenAI routes: each translates a request into a job, and the result into a reply."""
+"""The API routes: each translates a request into a job, and the result into a reply."""

@@ -126,7 +126,7 @@ def _choice(request: ChatRequest, output: Output) -> dict[str, Any]:
 
 
 def _reasoning(request: ChatRequest, output: Output) -> dict[str, Any]:
-    """Under both names, since clients read one or the other."""
+    """The reasoning under both of its field names, since clients read one or the other."""
     if not (output.reasoning and request.include_reasoning):
         return {}
     return {"reasoning": output.reasoning, "reasoning_content": output.reasoning}

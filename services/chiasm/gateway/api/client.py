@@ -1,4 +1,4 @@
-"""What an API needs of whoever asked. The HTTP server's Exchange is one such."""
+"""The interface through which a route answers its client. web.exchange.Exchange implements it."""
 
 import json
 from collections.abc import Callable
@@ -29,7 +29,7 @@ class Client(Protocol):
         """Sends the next event of a streamed reply."""
 
     def keeping_alive(self) -> AbstractAsyncContextManager[None]:
-        """For the time in which a streamed reply is made, so that no proxy takes it for dead."""
+        """Sends keep-alives during the block, so that proxies do not close a quiet stream."""
 
 
 def error_body(error: RequestError) -> dict[str, Any]:

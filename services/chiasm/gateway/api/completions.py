@@ -20,7 +20,7 @@ from chiasm.gateway.prompt.dialogue import constrained
 from chiasm.gateway.sampling import SamplingParams
 from chiasm.gateway.siblings import Siblings
 
-OPENING_LENGTH = 1024  # prompts that agree this far go to one decoder
+OPENING_LENGTH = 1024  # prompts that share a prefix this long go to the same decoder
 
 
 class CompletionRequest(FormatFields):

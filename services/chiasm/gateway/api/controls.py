@@ -21,6 +21,7 @@ ToolName = Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
 
 
 def _details(value: dict[str, Any], key: str, param: str) -> tuple[Any, str]:
+    """The object nested under `key`, or else `value` itself, with its field's name."""
     return (value[key], f"{param}.{key}") if value.get(key) is not None else (value, param)
 
 
@@ -43,7 +44,7 @@ def read_format(value: dict[str, Any], param: str) -> grammar.Format | None:
 
 
 class StructuredOutputs(Fields):
-    """vLLM's field."""
+    """vLLM's `structured_outputs` field."""
 
     json_: dict[str, Any] | None = Field(None, alias="json")
     json_object: bool = False
@@ -68,6 +69,8 @@ class StructuredOutputs(Fields):
 
 
 class FormatFields(GenerationFields):
+    """The fields that constrain an answer's format."""
+
     response_format: dict[str, Any] = {}
     structured_outputs: StructuredOutputs = StructuredOutputs.model_validate({})
 
@@ -115,6 +118,8 @@ class Reasoning(Fields):
 
 
 class DialogueFields(FormatFields):
+    """The fields of the routes that take a conversation: tools, reasoning and template options."""
+
     tools: list[dict[str, Any]] = Field([], max_length=512)
     tool_choice: dict[str, Any] = {"type": "auto"}
     parallel_tool_calls: bool = True
@@ -185,6 +190,7 @@ class DialogueFields(FormatFields):
         )
 
     def _unusable_hints(self, model: ServedModel) -> list[str]:
+        """The names of the reasoning options that the request sets and this model ignores."""
         hints: dict[str, object] = {
             "thinking.budget_tokens": self.thinking and self.thinking.budget_tokens,
             "reasoning.max_tokens": self.reasoning.max_tokens,
@@ -193,7 +199,7 @@ class DialogueFields(FormatFields):
         return [name for name, value in hints.items() if value]
 
     def _switches(self) -> dict[str, object]:
-        """Every spelling is the same switch."""
+        """Each field by which clients turn reasoning on or off, with None for those not sent."""
         return {
             "thinking": self.thinking and self.thinking.type != "disabled",
             "enable_thinking": self.enable_thinking,
@@ -203,7 +209,7 @@ class DialogueFields(FormatFields):
         }
 
     def _thinking(self, model: ServedModel) -> bool | None:
-        """The server's default counts only if the request gives no switch."""
+        """Whether to reason: as the request says, or else the server's default, or else None."""
         asked = self._switches() if _thinks(model) else {}
         for name in THINKING_SWITCHES:
             asked[f"chat_template_kwargs.{name}"] = self.chat_template_kwargs.get(name)

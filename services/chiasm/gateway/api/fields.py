@@ -12,7 +12,7 @@ from chiasm.gateway.model import SAMPLING_DEFAULTS, ServedModel
 from chiasm.v1.decoder_pb2 import Sampling
 
 MAX_CHOICES = 128
-# Fields that ask for a manner and not for a result. A route that does not know one passes it over.
+# Fields that only tune an answer's style. A route that lacks one reports it as ignored.
 HINTS = ("reasoning_effort", "verbosity")
 
 Limit = Annotated[int, Field(ge=1, lt=2**31)]
@@ -34,7 +34,7 @@ class Fields(BaseModel):
 
     @classmethod
     def parse(cls, body: Any, param: str = "") -> Self:
-        """The error names the field, and never quotes its value."""
+        """Validates the body. Raises InvalidRequest, which names the field but not its value."""
         try:
             return cls.model_validate(body)
         except ValidationError as error:
@@ -54,6 +54,8 @@ class StreamOptions(Fields):
 
 
 class GenerationFields(Fields):
+    """The sampling and stopping fields of every route that generates."""
+
     model: str = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -122,6 +124,7 @@ class GenerationFields(Fields):
         )
 
     def completed(self, job: Job, **prompt_fields: Any) -> Job:
+        """The job with this request's model, `n`, cache salt and ignored hints filled in."""
         prompt = replace(job.prompt, cache_salt=self.cache_salt, **prompt_fields)
         hints = [name for name in HINTS if name in (self.model_extra or {})]
         ignored = (*job.ignored, *hints)

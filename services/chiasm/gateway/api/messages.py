@@ -43,7 +43,7 @@ class File(Fields):
 
 
 class Part(File):
-    """In the chat or the responses spelling. A client's `uuid` for an image is never trusted."""
+    """A content part of the chat or responses API. A client's `uuid` for an image is ignored."""
 
     type: str = ""
     text: str | None = None
@@ -124,7 +124,7 @@ class Message(Fields):
 
     def turn(self, param: str) -> Turn:
         extra = self.model_extra or {}
-        # Each of these is how some other API carries what would otherwise be lost here.
+        # Other APIs carry content in these fields. Ignoring them would silently drop it.
         for name in ("function_call", "audio", "images"):
             if extra.get(name):
                 raise InvalidRequest(

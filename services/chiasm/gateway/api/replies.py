@@ -9,6 +9,7 @@ from chiasm.gateway.api.client import Client, to_json
 from chiasm.gateway.api.fields import StreamOptions
 from chiasm.gateway.job import Result, ScoredToken
 
+# The placeholder for a token's text in a chunk that is serialised in advance.
 TEXT = "\0"
 
 
@@ -49,8 +50,10 @@ class Chunks:
         self._counting = options.include_usage and options.continuous_usage_stats
 
     def text_sender(self, choice: dict[str, Any]) -> Callable[[str], Awaitable[None]] | None:
-        """Nearly all events differ only in their text, so the rest is serialised once. `choice`
-        holds TEXT where that goes."""
+        """A fast sender for chunks that differ only in their text, which `choice` marks with TEXT.
+
+        The rest is serialised once. Returns None if each chunk must carry its own usage.
+        """
         if self._counting:
             return None
         event = to_json({**self._fields, "choices": [choice]})

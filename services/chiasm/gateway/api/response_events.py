@@ -26,7 +26,7 @@ class ResponseEvents:
         self._numbers = count()
         self._begun = False
         self._done: list[dict[str, Any]] = []
-        self._item: dict[str, Any] = {}  # the open one, if any
+        self._item: dict[str, Any] = {}  # the output item that is being streamed, if any
         self._text = ""
         self._logprobs: list[dict[str, Any]] = []
 
@@ -65,7 +65,7 @@ class ResponseEvents:
             yield self._event(status, response=response)
 
     def error(self, error: RequestError) -> Event:
-        """With the chat stream's `error` object too, which is what makes the client raise."""
+        """An error event. It also has the chat API's `error`, on which OpenAI's client raises."""
         details = {"message": error.message, "code": error.code, "param": error.param}
         return self._event("", **details, **error_body(error)) | {"type": "error"}
 

@@ -69,7 +69,7 @@ class ResponsesRequest(DialogueFields):
         return self.completed(job, param="input")
 
     def _turns(self) -> list[Turn]:
-        """Reasoning, a message and calls are separate items here, and one turn for the model."""
+        """The input as turns. An assistant's reasoning, message and calls merge into one turn."""
         turns = [Turn("system", [self.instructions])] if self.instructions else []
         for index, item in enumerate(self.input):
             turn = _turn(item, f"input[{index}]")

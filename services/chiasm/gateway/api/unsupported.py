@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from chiasm.errors import InvalidRequest
 
+# Each field, with the values that ask for nothing and so are accepted.
 UNSUPPORTED: dict[str, Sequence[object]] = {
     # OpenAI
     "audio": (),
@@ -24,7 +25,7 @@ UNSUPPORTED: dict[str, Sequence[object]] = {
     "context_management": (),
     "background": (False,),
     "truncation": ("disabled",),
-    # Those that only some of our routes take
+    # Fields that only some of our routes take
     "prompt": (),
     "messages": (),
     "tools": (),

@@ -1,4 +1,4 @@
-"""Reads one choice: tokens, to characters, to thought, tool calls and content."""
+"""Decodes one choice's tokens to text, and splits that into reasoning, tool calls and content."""
 
 import codecs
 import math
@@ -15,7 +15,7 @@ UNLIKELY = -9999.0  # OpenAI's stand-in for a log-probability that JSON cannot h
 
 
 class ChoiceReader:
-    """Goes token by token, so the result does not depend on how tokens were grouped."""
+    """Parses token by token, so the result does not depend on how the decoder grouped them."""
 
     def __init__(self, tokenizer: MarkingTokenizer, job: Job, index: int) -> None:
         rules = self._rules = job.output
@@ -39,7 +39,7 @@ class ChoiceReader:
 
     def read(self, tokens: pb.Tokens) -> Output:
         output = Output(self._index)
-        token_ids = tokens.token_ids[:]  # far quicker than list()
+        token_ids = tokens.token_ids[:]  # slicing a protobuf field is far quicker than list()
         reason = tokens.finish_reason
         ended = reason == pb.FINISH_REASON_STOP
         for position, token_id in enumerate(token_ids):
@@ -48,7 +48,7 @@ class ChoiceReader:
             if tokens.logprobs:
                 output.logprobs.append(self._scored(token_id, tokens.logprobs[position]))
             text = self._text(token_id, is_stop=ended and position == len(token_ids) - 1)
-            if self._calls and self._calls.in_string:  # where an end marker is only data
+            if self._calls and self._calls.in_string:  # an end marker in a string argument is data
                 text, end_marker = self._end_of_turn.flush() + text, ""
             else:
                 text, end_marker = self._until_marker(self._end_of_turn, text)
@@ -74,7 +74,8 @@ class ChoiceReader:
         self._take_answer(self._calls.split(text) if self._calls else [text], output)
 
     def _take_answer(self, pieces: Iterable[str | ToolCall], output: Output) -> None:
-        """Stop strings apply to content alone: in a thought they would leave no answer."""
+        """Adds content and calls to the output. Stop strings apply only to content: a match in the
+        reasoning would leave no answer."""
         for piece in pieces:
             if self._stopped:
                 return
@@ -96,7 +97,7 @@ class ChoiceReader:
         return free, marker or ""
 
     def _finish(self, output: Output, *, cut_off: bool) -> Output:
-        """Lets out what each stage has been holding back."""
+        """Flushes the text that each parser has held back, and sets the finish reason."""
         if not self._stopped:
             self._take_text(self._end_of_turn.flush() + self._characters.decode(b"", True), output)
             reasoning, text = self._thought.flush() if self._thought else ("", "")

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 class MarkerScanner:
-    """The result does not depend on where the text was cut: the marker that ends first wins."""
+    """Finds the marker that ends first, so the result does not depend on where the text was cut."""
 
     def __init__(self, markers: Iterable[str]) -> None:
         self._markers = [marker for marker in markers if marker]
@@ -32,7 +32,7 @@ class MarkerScanner:
 
 
 def _start_of_prefix(text: str, marker: str) -> int:
-    """Where the longest ending of `text` that begins `marker` starts."""
+    """The start of the longest suffix of `text` that is a prefix of `marker`, or len(text)."""
     at = text.find(marker[0], max(0, len(text) - len(marker) + 1))
     while at >= 0 and not marker.startswith(text[at:]):
         at = text.find(marker[0], at + 1)

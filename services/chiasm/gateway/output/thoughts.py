@@ -1,4 +1,4 @@
-"""Splits a thought from the answer. Markers are matched as text, since they can span tokens."""
+"""Splits reasoning (a "thought") from the answer. Markers can span tokens, so text is matched."""
 
 from typing import Literal
 
@@ -7,10 +7,11 @@ from chiasm.models.markup import ThoughtFormat
 
 
 class ThoughtSplitter:
-    """A thought counts only at the very start, so an answer may quote the markers."""
+    """Recognises reasoning only at the start of the output, so an answer may quote the markers."""
 
     def __init__(self, markup: ThoughtFormat, *, opened: bool, also_ends_at: str = "") -> None:
-        """`opened`: the prompt has begun the thought. `also_ends_at` stays part of the answer."""
+        """`opened` means that the prompt has begun the reasoning. `also_ends_at` is a second end
+        marker, such as a tool call's opener, which stays part of the answer."""
         self._markup = markup
         self._opened = opened
         self._ends = [markup.end, *[f"\n{markup.end}"] * markup.on_own_lines]
@@ -25,7 +26,7 @@ class ThoughtSplitter:
         return self._state == "answering" and not self._after_marker
 
     def split(self, text: str) -> tuple[str, str]:
-        """Returns what is now known to be thought, and to be answer."""
+        """Takes more text, and returns the reasoning and the answer that are now certain."""
         if self._state == "starting":
             self._start += text
             visible = self._start.lstrip()

@@ -16,10 +16,11 @@ class ToolCallSplitter:
     def __init__(
         self, markup: ToolFormat, *, sound_json: bool, schemas: Mapping[str, Any] | None = None
     ) -> None:
-        """`sound_json`: a grammar shapes the arguments, so their quotes pair up, and a marker
-        between two quotes is data. Otherwise one stray quote would swallow all later calls."""
+        """Set `sound_json` if a grammar constrains the arguments. Their quotes then pair up, so a
+        marker between two is data. Without a grammar, a stray quote would swallow later calls."""
         self._markup = markup
         self._sound_json = sound_json
+        # For each state, the markers that end it and the state that each leads to.
         self._after: dict[State, dict[str, State]] = {
             "content": {markup.section_begin: "between", markup.call_begin: "label"},
             "between": {markup.call_begin: "label", markup.section_end: "content"},
@@ -74,7 +75,7 @@ class ToolCallSplitter:
 
     def _leave(self, following: State) -> Iterator[ToolCall]:
         if self._state == "label":
-            # Not the model's own label: its numbers restart when a client trims the history.
+            # The id is random, since the model's own numbers repeat when a client trims history.
             call_id = f"call_{uuid.uuid4().hex[:24]}"
             name = self._markup.name_in(self._label)
             yield ToolCall(self.num_calls, id=call_id, name=name)

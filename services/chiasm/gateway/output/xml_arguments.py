@@ -11,11 +11,11 @@ from chiasm.gateway.output.markers import MarkerScanner
 
 BEGIN, END = "<parameter=", "</parameter>"
 MARKERS = {"between": [BEGIN], "name": [">"], "value": [END, f"\n{END}"]}
-# Qwen3.5's template shows the model its earlier calls with these.
+# Qwen3.5's template writes earlier calls with Python's literals, so the model may use them too.
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 TYPES = {dict: "object", list: "array", bool: "boolean", type(None): "null", str: "string"}
 ANY_TYPE = {*TYPES.values(), "number"}
-# Spaces around a string that has one of these are no part of it.
+# A string whose schema has one of these keywords is stripped of surrounding whitespace.
 FIXED_FORMS = {"enum", "const", "format"}
 MAX_ALTERNATIVES = 256
 
@@ -33,7 +33,8 @@ class XmlArguments:
         return self._state == "value"
 
     def convert(self, text: str) -> str:
-        """The JSON text that is certain so far. Free text, such as a file's, flows at once."""
+        """Takes more text, and returns the JSON that is now certain. Plain strings stream at once;
+        other values wait for their end."""
         pieces = []
         while text:
             free, marker, text = self._scanner.scan(text)
@@ -80,6 +81,7 @@ class XmlArguments:
         return f"{separator}{_quoted(text.strip())}: " + '"' * self._flowing
 
     def _look_up(self, name: str) -> None:
+        """Finds the types that the schema allows for this parameter."""
         objects = list(_alternatives(self._schema, self._schema))
         declared = [_member(schema.get("properties"), name) for schema in objects]
         if not any(declared):
@@ -89,7 +91,7 @@ class XmlArguments:
         self._padded = any(FIXED_FORMS & choice.keys() for choice in choices)
 
     def _typed(self, text: str) -> str:
-        """A value that fits none of its types stays a string, for the caller to refuse."""
+        """The value as JSON. One of a wrong type is passed on, for the client to refuse."""
         written = text.strip()
         if "string" not in self._types or self._types != ANY_TYPE:
             written = PYTHON_WORDS.get(written, written)

@@ -31,13 +31,14 @@ def render(
     *,
     continuing: bool = False,
 ) -> Prompt:
-    """`continuing` leaves the last turn open, for the model to go on with."""
+    """Renders the chat template. `continuing` leaves the last turn open for the model to extend."""
     if model.family.chat.one_system_turn:
         turns = _with_one_system_turn(turns)
     media = _media(turns)
     _check_media(model, media)
     messages = [_message(model, turn) for turn in turns]
     if continuing:
+        # Cut the text at a random sentinel, which drops whatever closes the last turn.
         end = secrets.token_hex(16)
         messages[-1]["content"].append(_part(model, end))
         text = model.template.render(messages, variables).partition(end)[0]
@@ -59,7 +60,7 @@ def render(
 
 
 def _with_one_system_turn(turns: Sequence[Turn]) -> Sequence[Turn]:
-    """Clients often send both a system and a developer message."""
+    """Merges the leading system turns, since clients often send a system and a developer one."""
     leading = list(takewhile(lambda turn: turn.role == "system", turns))
     rest = turns[len(leading) :]
     if any(turn.role == "system" for turn in rest):
@@ -71,7 +72,7 @@ def _with_one_system_turn(turns: Sequence[Turn]) -> Sequence[Turn]:
 
 
 def _media(turns: Sequence[Turn]) -> tuple[Media, ...]:
-    # A last turn of the model's is one to continue, not an answer that it has given.
+    # A final assistant turn is to be continued, so it does not count as an answer.
     answers = [index for index, turn in enumerate(turns[:-1]) if turn.role == "assistant"]
     last_answer = max(answers, default=0)
     return tuple(
@@ -99,7 +100,8 @@ def _check_media(model: ServedModel, media: Sequence[Media]) -> None:
 
 
 def _message(model: ServedModel, turn: Turn) -> dict[str, Any]:
-    """Content is always a list, so a string and one text part give the same prompt."""
+    """A turn as the template takes it. Content is always a list, so a string and one text part give
+    the same prompt."""
     calls = [_call(model, call) for call in turn.tool_calls]
     optional = {
         "name": turn.name,
@@ -110,7 +112,8 @@ def _message(model: ServedModel, turn: Turn) -> dict[str, Any]:
     }
     content = [_part(model, part) for part in turn.parts or [""]]
     if calls and not any(turn.parts) and _wants_objects(model):
-        content = []  # or such a template would part the calls from a text that is not there
+        # Given an empty text part, the template would write a separator before the calls.
+        content = []
     return {"role": turn.role, "content": content} | {k: v for k, v in optional.items() if v}
 
 
@@ -148,7 +151,8 @@ def _shown_as(item: Media) -> str:
 
 
 def _opening(turns: Sequence[Turn]) -> tuple[str, bool]:
-    """The text up to the first image or the end of the first user turn, and which it was."""
+    """The conversation's prefix for routing, and whether media follows it. It ends at the first
+    media item, or with the first user turn."""
     text = ""
     for turn in turns:
         for part in turn.parts:

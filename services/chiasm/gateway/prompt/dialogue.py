@@ -15,6 +15,7 @@ from chiasm.v1.decoder_pb2 import Sampling
 
 ANY_OBJECT = grammar.ANY_OBJECT
 NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+# The logit bias that rules a token out.
 BANNED = -100
 
 
@@ -24,7 +25,7 @@ class Tool:
     declaration: Mapping[str, Any]  # as in a chat request
     parameters: Mapping[str, Any] | None
     strict: bool
-    param: str  # where its parameters stand in the client's request
+    param: str  # the field of its parameters in the client's request
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class ToolChoice:
 
 @dataclass(frozen=True)
 class Dialogue:
+    """A conversation with its tools, answer format and reasoning switch, whichever API sent it."""
+
     turns: Sequence[Turn]
     tools: Sequence[Tool] = ()
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
@@ -44,7 +47,7 @@ class Dialogue:
     variables: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continuing: bool = False
-    ignored: Sequence[str] = ()  # as in Job
+    ignored: Sequence[str] = ()  # the request's hints that this model cannot use
 
     def prompt(self, model: ServedModel) -> Prompt:
         for name in self.variables.keys() & model.template.reserved_names:
@@ -88,6 +91,7 @@ class Dialogue:
         elif answer:
             thought = None
         if answer:
+            # The grammar does not end free text, so the model's end markers must still do that.
             may_be_text = self.tool_choice.mode == "auto" and markup and not self.answer_format
             end_texts = rules.end_texts if may_be_text else ()
             sampling, rules = constrained(sampling, rules, answer)
@@ -96,6 +100,7 @@ class Dialogue:
             tag = grammar.structural_tag(grammar.without_thought(model.thought))
             sampling = replace(sampling, structural_tag=tag)
         if self.tools and chat.tools and not callable_tools:
+            # The prompt shows tools that may not be called, so ban the token that opens a call.
             (opener,) = model.tokenizer.encode(model.tokenizer.mark(chat.tools.opener))
             biases = dict(sampling.logit_bias) | {opener: BANNED}
             sampling = replace(sampling, logit_bias=tuple(biases.items()))
@@ -123,7 +128,8 @@ class Dialogue:
         return [] if choice.mode == "none" else tools
 
     def _thought(self, model: ServedModel, prompt: Prompt) -> tuple[ThoughtFormat | None, bool]:
-        """The thought that may follow, and whether it is open. The prompt says, not the request."""
+        """The format of any reasoning that may follow, and whether the prompt has opened it. The
+        rendered prompt decides, since a template may ignore the request's switch."""
         thought = model.thought
         if thought is None or self.continuing or _ends_with(model, prompt, thought.end):
             return None, False
@@ -132,7 +138,7 @@ class Dialogue:
         return (None if self.thinking is False else thought), False
 
     def _must_stop_thought(self, model: ServedModel, prompt: Prompt) -> bool:
-        """Thinking is off, but the template has no switch for it."""
+        """Whether a grammar must forbid reasoning: it is off, but the template has no switch."""
         thought = model.thought
         if self.thinking is not False or thought is None or not thought.expected:
             return False
@@ -146,17 +152,20 @@ class Dialogue:
         *,
         native: bool,
     ) -> grammar.Format | None:
+        """The grammar of the answer after any reasoning, or None to leave it unconstrained."""
         if markup is None:
             return self.answer_format
         choice = self.tool_choice
         required = choice.mode == "required"
-        # A grammar holds even a free call to the tools' names, unless the request rules it out.
+        # Even optional calls get a grammar, which keeps them to the tools' names. It cannot be
+        # combined with ignore_eos or min_tokens, so it gives way unless the request needs it.
         insisted = choice.only is not None or any(tool.strict for tool in tools)
         if (sampling.ignore_eos or sampling.min_tokens) and not (
             required or insisted or self.answer_format
         ):
             return None
-        # A model that knows tools may order its arguments freely, which a schema would forbid.
+        # A schema fixes the order of arguments, which a model trained on tools may not follow. So
+        # its optional calls get their schemas only if they are strict.
         held = [tool for tool in tools if required or tool.strict or not native]
         arguments = {tool.name: grammar.json_value(ANY_OBJECT) for tool in tools}
         shown = self._parameters_as_shown(markup) if held else {}
@@ -178,17 +187,17 @@ class Dialogue:
 def constrained(
     sampling: SamplingParams, rules: OutputRules, answer: grammar.Format
 ) -> tuple[SamplingParams, OutputRules]:
-    """The sampling under this grammar, and the rules for reading what it lets through."""
+    """Returns the sampling with this grammar, and the output rules for what the grammar allows."""
     for name in ("ignore_eos", "min_tokens"):
         if getattr(sampling, name):
             raise InvalidRequest(f"{name} cannot be combined with a schema.", name)
-    # The grammar has counted special tokens as text, and it ends the answer itself.
+    # The grammar treats special tokens as text, and ends the answer itself.
     rules = replace(rules, skip_special_tokens=False, end_texts=())
     return replace(sampling, structural_tag=grammar.structural_tag(answer)), rules
 
 
 def constrain(sampling: Sampling, rules: OutputRules, answer: grammar.Format) -> OutputRules:
-    """As `constrained`, for a Sampling message, which it changes."""
+    """Like `constrained`, but sets the grammar on a Sampling message in place."""
     params, rules = constrained(SamplingParams.of(sampling), rules, answer)
     sampling.structural_tag = params.structural_tag
     return rules

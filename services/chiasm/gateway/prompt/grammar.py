@@ -15,7 +15,7 @@ ANY_OBJECT = {"type": "object"}
 
 
 def json_value(schema: Mapping[str, Any], param: str = "", *, strict: bool = False) -> Format:
-    """`param` is where the schema stands in the client's request."""
+    """JSON that fits the schema. `param` names the schema's field in the request, for errors."""
     origin = {"param": param, "strict": strict} if param else {}
     return {"type": "json_schema", "json_schema": schema, **origin}
 
@@ -71,7 +71,7 @@ def text_then_perhaps(calls: Format, markup: ToolFormat) -> Format:
 def after_thought(
     answer: Format, thought: ThoughtFormat, tools: ToolFormat | None, *, opened: bool
 ) -> Format:
-    """The thought is free. Unless the prompt has opened it, the model may also skip it."""
+    """Unconstrained reasoning, then the answer. The reasoning is optional unless `opened`."""
     begin = "" if opened else thought.begin
     free = {"type": "tag", "begin": begin, "content": _text_without(tools), "end": thought.end}
     thoughtful = _sequence(free, regex("[ \\n]{0,2}"), answer)
@@ -79,7 +79,7 @@ def after_thought(
 
 
 def without_thought(thought: ThoughtFormat) -> Format:
-    """Any text that does not begin as a thought does."""
+    """Any text whose first character is not that of the marker that opens reasoning."""
     return _sequence(regex(f"[^{re.escape(thought.begin[0])}]"), _text_without(None))
 
 

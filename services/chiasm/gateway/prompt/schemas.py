@@ -1,4 +1,4 @@
-"""Checks one schema in this process. Requests do not: the decoder checks theirs, within bounds."""
+"""Checks a schema in this process. Requests use the decoder's resource-limited check instead."""
 
 from collections.abc import Mapping
 from typing import Any

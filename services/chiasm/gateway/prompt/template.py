@@ -16,6 +16,7 @@ from chiasm.gateway.prompt.tokenizer import MarkingTokenizer
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.family import ChatFormat
 
+# A conversation that is rendered at start-up, to check the template.
 PROBE = [
     {"role": "system", "content": [{"type": "text", "text": "a"}]},
     {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "b"}]},
@@ -25,7 +26,7 @@ PROBE = [
 
 
 def read_template(checkpoint: Checkpoint, given: str | None = None) -> str:
-    """`given` is --chat-template: a template, or else the name of its file."""
+    """The template's source. `given` is --chat-template: a template, or the name of its file."""
     if given is None:
         if (source := checkpoint.chat_template()) is None:
             raise StartupError(f"{checkpoint.name} has no chat template; give --chat-template")
@@ -74,11 +75,12 @@ class ChatTemplate:
         self.page_break = self._between_images()
 
     def _between_images(self) -> str:
-        """With this between them, a file's pages read as if each had been sent as an image."""
+        """The text that the template writes between two images. It goes between a file's pages too,
+        so that they read as if each had been sent as an image."""
         pair = [{"role": "user", "content": [{"type": "image"}] * 2}]
         try:
             _, between, _ = self.render(pair, {}).split(self.placeholder)
-        except (InvalidRequest, ValueError):  # it takes one image to a message
+        except (InvalidRequest, ValueError):  # the template takes one image per message
             return ""
         return self._tokenizer.unmark(between)
 
@@ -96,7 +98,7 @@ class ChatTemplate:
 
 
 def _compile(source: str) -> Template:
-    """With the options and helpers that templates written for transformers expect."""
+    """Compiles a template with the options and helpers that transformers provides."""
 
     def raise_exception(message: str) -> NoReturn:
         raise TemplateError(message)

@@ -21,7 +21,7 @@ BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class MarkingTokenizer:
-    """Safe to share between threads: nothing changes after construction."""
+    """Tokenises marked text. It is immutable, so threads may share it."""
 
     def __init__(self, tokenizer_json: str, control_tokens: Iterable[str] = ()) -> None:
         spec = json.loads(tokenizer_json)
@@ -45,7 +45,7 @@ class MarkingTokenizer:
         self._tokenizer.no_padding()
 
     def mark(self, trusted: str) -> str:
-        """Makes the control tokens in this text count as such."""
+        """Replaces the control tokens in trusted text with their marks, so they encode as such."""
         return self._control_token.sub(lambda match: self._marks[match[0]], trusted)
 
     def unmark(self, text: str) -> str:
@@ -60,22 +60,24 @@ class MarkingTokenizer:
         return self.unmark(self._tokenizer.decode(token_ids, skip_special_tokens=False))
 
     def surely_exceeds(self, text: str, num_tokens: int) -> bool:
-        """Counts slice by slice and stops early, since a huge text takes gigabytes to tokenise."""
+        """Whether the text is far over `num_tokens`. It counts slice by slice and stops early,
+        since tokenising a huge text takes gigabytes."""
         if len(text) <= max(SLICE_CHARS, 4 * num_tokens):
             return False
         count = 0
         for start in range(0, len(text), SLICE_CHARS):
             count += len(self.encode(text[start : start + SLICE_CHARS]))
-            if count > 2 * num_tokens:  # far more than the cuts can have added
+            if count > 2 * num_tokens:  # the margin covers tokens that slicing has split
                 return True
         return False
 
     def token_bytes(self, token_id: int) -> bytes:
-        """Empty for the unused ids that pad a model's vocabulary."""
+        """A token's bytes, which are empty for the unused ids that pad a model's vocabulary."""
         return self._bytes.get(token_id, b"")
 
 
 def _token_bytes(spec: dict[str, Any]) -> dict[int, bytes]:
+    """Each token's raw bytes, for log-probabilities and for characters that span tokens."""
     byte_level = "ByteLevel" in json.dumps(spec["decoder"])
     convert = from_byte_level if byte_level else _from_sentencepiece
     added = {token["id"]: token["content"].encode() for token in spec["added_tokens"]}
@@ -90,7 +92,8 @@ def _from_sentencepiece(token: str) -> bytes:
 
 
 def _rename_tokens(spec: dict[str, Any], names: dict[str, str]) -> None:
-    """In the model's vocabulary too, so that ids stay put and no merge builds a control token."""
+    """Renames tokens in a tokenizer.json, keeping their ids. Merges that involve the old names are
+    dropped, so that no plain text merges into a control token."""
     model = spec["model"]
     for token in spec["added_tokens"]:
         token["content"] = names.get(token["content"], token["content"])

@@ -1,4 +1,4 @@
-"""Puts media layouts into a prompt and tokenises the whole, as the references do."""
+"""Puts media layouts into a prompt and tokenises it whole, as the models' own processors do."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -57,7 +57,7 @@ def tokenize(
 
 
 def check_fit(prompt: Prompt, tokens: PromptTokens, wanted: int, context: int) -> None:
-    """`wanted` is how many tokens must be free for the answer."""
+    """Raises InvalidRequest unless the prompt and `wanted` answer tokens fit in the context."""
     if not tokens.token_ids:
         raise InvalidRequest("The prompt is empty.", prompt.param)
     if len(tokens.token_ids) + wanted > context:

@@ -11,7 +11,7 @@ from chiasm.models.markup import PLAIN_TOOLS, ToolFormat, Tools
 
 
 def with_native_ids(turns: Sequence[Turn], markup: ToolFormat) -> Iterator[Turn]:
-    """The model learns its tools' names from these ids, so clients' own would derail it."""
+    """Replaces clients' call ids with the model's own, from which it reads the tools' names."""
     unanswered: dict[str, deque[str]] = {}  # some clients give several calls one id
     count = 0
     for turn in turns:
@@ -30,7 +30,7 @@ def with_native_ids(turns: Sequence[Turn], markup: ToolFormat) -> Iterator[Turn]
 
 
 def in_call_order(turns: Sequence[Turn]) -> Iterator[Turn]:
-    """For a template that shows no ids: only its place tells which call a result answers."""
+    """Sorts tool results into their calls' order, for a template that shows no call ids."""
     places: dict[str, int] = {}
     for are_results, run in groupby(turns, lambda turn: turn.role == "tool"):
         if are_results:
@@ -42,7 +42,7 @@ def in_call_order(turns: Sequence[Turn]) -> Iterator[Turn]:
 
 
 def as_plain_text(turns: Sequence[Turn], tools: Tools, *, optional: bool = False) -> Iterator[Turn]:
-    """For a template that knows no tools, and would drop calls and garble their results."""
+    """Writes tools, calls and results as plain text, for a template that does not support tools."""
     if tools:
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         text = f"You can call these tools:\n{listing}\nWrite a call as {_call('NAME', '{...}')}"

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def note_request(scope: Scope, route: str, status: int, outcome: str, visit: Visit) -> None:
-    """A request that ended early counts the tokens that it had been given."""
+    """Logs and counts a request. One that ended early counts the tokens generated until then."""
     seconds, tenant = time.perf_counter() - visit.arrived, visit.tenant.owner.name
     tokens = {
         "prompt": sum(len(result.prompt_token_ids) for result in visit.results.values()),
@@ -34,12 +34,12 @@ def note_request(scope: Scope, route: str, status: int, outcome: str, visit: Vis
 
 
 def note_refused_key(scope: Scope, cause: str) -> None:
-    """Without the path, which is the client's own text."""
+    """Logs and counts a refused key. The path is left out, since it can hold any text."""
     metrics.AUTH_FAILURES.labels(cause).inc()
     fields: dict[str, Any] = {"client": _address(scope), "status": 401, "outcome": cause}
     log.warning("refused a request's key", extra={"fields": fields})
 
 
 def _address(scope: Scope) -> str:
-    """uvicorn takes it from X-Forwarded-For where FORWARDED_ALLOW_IPS lists the proxy."""
+    """The client's address, from X-Forwarded-For if FORWARDED_ALLOW_IPS lists the proxy."""
     return str((scope.get("client") or [""])[0])[:64]

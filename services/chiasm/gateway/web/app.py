@@ -48,7 +48,8 @@ def build_app(pipeline: Pipeline, admission: Admission, other_metrics: Sequence[
         route: Endpoint(route, partial(handler, pipeline), admission)
         for route, handler in WORK_ROUTES.items()
     }
-    for route, endpoint in endpoints.items():  # for the router's 405s and redirects
+    # `dispatch` serves these. The router needs them only for its 405s and redirects.
+    for route, endpoint in endpoints.items():
         app.add_route(route, endpoint, methods=["POST"])  # type: ignore[arg-type]
 
     playground.add_playground(app, pipeline)
@@ -113,7 +114,7 @@ def build_app(pipeline: Pipeline, admission: Admission, other_metrics: Sequence[
         )
 
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
-        """Past the framework, whose layers would each handle every streamed token."""
+        """Calls POST endpoints directly, since FastAPI's middleware would run for every token."""
         target: ASGIApp = endpoints.get(scope["path"], app) if scope["method"] == "POST" else app
         await target(scope, receive, send)
 

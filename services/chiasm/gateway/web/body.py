@@ -1,4 +1,4 @@
-"""Request bodies as JSON, however a client spelled it and whatever content type it named."""
+"""Parses request bodies as JSON, leniently and whatever their content type."""
 
 import json
 import math
@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 from chiasm.errors import InvalidRequest, TooLarge
 from chiasm.gateway.long_text import Skeleton
 
-# A parsed value takes some fifty times its two or three bytes, so bytes alone are no bound.
+# Values are limited as well as bytes, since a tiny JSON value takes some fifty times its size once
+# parsed.
 MAX_VALUES = 1_000_000
 SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -18,7 +19,8 @@ def parse_body(body: bytes | bytearray, max_depth: int) -> dict[str, Any]:
     try:
         value = _load(skeleton.json, max_depth)
     except InvalidRequest:
-        value = _load(body, max_depth)  # so that an error gives its place in the body itself
+        # Parse the real body, so that the error's line and column are the client's.
+        value = _load(body, max_depth)
     cleaned: dict[str, Any] = _clean(value, max_depth, max_depth, skeleton)
     return cleaned
 
@@ -43,7 +45,10 @@ def _load(body: bytes | bytearray, max_depth: int) -> dict[str, Any]:
 
 
 def _clean(value: Any, depth_left: int, max_depth: int, skeleton: Skeleton) -> Any:
-    """Replaces half an emoji, as JavaScript's slicing leaves them: it has no UTF-8 form."""
+    """Checks the depth, restores the skeleton's base64, and replaces lone surrogates.
+
+    JavaScript leaves those when it slices an emoji, and they have no UTF-8 form.
+    """
     if isinstance(value, str):
         return skeleton.restore(value if value.isascii() else SURROGATE.sub("\ufffd", value))
     if not isinstance(value, dict | list):

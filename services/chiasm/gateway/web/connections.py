@@ -1,4 +1,4 @@
-"""Bounds on what a client can hold before it has shown a key. uvicorn has none."""
+"""Limits on connections, idle time and header size, which apply before any key is checked."""
 
 import asyncio
 from typing import Any, TypeAlias
@@ -26,7 +26,7 @@ class Connections:
         self.options = options
         self.https = https_context(options)
         self._open: set[Client] = set()
-        # Those with no request under way, the oldest first, each with the timer that ends it.
+        # Connections with no request under way, the oldest first, each with its closing timer.
         self._idle: dict[Client, asyncio.TimerHandle] = {}
         self._capacity = options.max_connections or 2 * options.max_requests + SPARE_CONNECTIONS
 
@@ -35,7 +35,8 @@ class Connections:
         return Handshake(self, connection) if self.https else connection
 
     def add(self, client: Client) -> None:
-        """Refusing the new one would let silent connections shut everyone out."""
+        """Tracks a connection. At capacity the longest idle one is dropped, since refusing the new
+        one would let silent connections shut everyone out."""
         self._open.add(client)
         self.note_idle(client, self.options.client_timeout)
         if len(self._open) > self._capacity:
@@ -62,8 +63,8 @@ class Connections:
 
 
 class Handshake(asyncio.Protocol):
-    """Begins TLS itself, so that a handshake counts as a connection and has the newest
-    certificate."""
+    """Performs the TLS handshake in place of uvicorn, so that a pending handshake counts as a
+    connection and uses the newest certificate."""
 
     def __init__(self, connections: Connections, following: "Connection") -> None:
         self._all, self._following = connections, following
@@ -73,7 +74,7 @@ class Handshake(asyncio.Protocol):
             transport.set_protocol(self._following)
             self._following.connection_made(transport)
             return
-        # uvloop would read the client's first bytes from this transport before TLS could.
+        # Take the socket from this transport, or uvloop would read the first bytes before TLS.
         self._socket = transport.get_extra_info("socket").dup()
         transport.abort()
         self._task = asyncio.create_task(self._shake_hands())
@@ -97,10 +98,12 @@ class Handshake(asyncio.Protocol):
 
 
 class Connection(HttpToolsProtocol):
+    """uvicorn's HTTP protocol, with idle tracking and a limit on the size of headers."""
+
     def __init__(self, connections: Connections, **uvicorns: Any) -> None:
         super().__init__(**uvicorns)
         self._all = connections
-        self._header_bytes = 0  # since the last headers or piece of a body
+        self._header_bytes = 0  # bytes received since the last whole headers or piece of a body
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)

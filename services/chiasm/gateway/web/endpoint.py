@@ -24,12 +24,14 @@ from chiasm.telemetry import traces
 
 log = logging.getLogger(__name__)
 
-CLIENT_CLOSED = 499  # as proxies count it
+CLIENT_CLOSED = 499  # nginx's status for a client that left; only logged and counted
 
 Handler: TypeAlias = Callable[[Exchange, dict[str, Any]], Awaitable[None]]
 
 
 class Admission:
+    """The gateway's limits on open requests and on the bytes that they hold."""
+
     def __init__(self, options: GatewayOptions) -> None:
         self.options = options
         self.lifecycle = Lifecycle("gateway")
@@ -53,7 +55,7 @@ class Admission:
 
 @dataclass(frozen=True)
 class Endpoint:
-    """An ASGI app, so that the handler decides when the response starts."""
+    """One POST route, as a raw ASGI app, so that the handler decides when the response starts."""
 
     route: str
     handler: Handler

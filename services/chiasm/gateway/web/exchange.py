@@ -28,7 +28,7 @@ STREAM_HEADERS = {
     "cache-control": "no-cache",
     "x-accel-buffering": "no",
 }
-# Some clients split a stream into lines wherever Unicode allows it.
+# These characters are escaped, since some clients split a stream at every Unicode line break.
 _LINE_BREAKS = {0x85: "\\u0085", 0x2028: "\\u2028", 0x2029: "\\u2029"}
 
 
@@ -43,7 +43,7 @@ def error_headers(error: RequestError) -> dict[str, str]:
 
 
 def is_anthropics(scope: Scope) -> bool:
-    """Both APIs have /v1/models, so there the header of Anthropic's clients decides."""
+    """Whether the request is for Anthropic's API. Both have /v1/models, where a header decides."""
     path: str = scope["path"]
     return path.startswith("/v1/messages") or (
         path.startswith("/v1/models") and "anthropic-version" in Headers(scope=scope)
@@ -100,8 +100,8 @@ class Exchange:
         return await off_loop(self.visit.held_bytes.amount * PARSING_COST, work, *args)
 
     async def watch_client(self) -> None:
-        """Raises when the client has left or stopped reading. A timer for each event would cost
-        a tenth of the gateway's time."""
+        """Raises ClientGone when the client has left or stopped reading. It polls, since a timeout
+        around every send would take a tenth of the gateway's CPU time."""
         patience_s = self._options.client_timeout
         while time.monotonic() - (self._sending_since or math.inf) < patience_s:
             with suppress(TimeoutError):
@@ -116,13 +116,14 @@ class Exchange:
         await self._send_whole(body, 200, {})
 
     async def send_event(self, value: object, name: str | None = None) -> None:
-        """The status line goes with the first event or keep-alive, so that an earlier failure
-        gets its real status."""
+        """Sends a server-sent event. The status line waits for the first event or keep-alive, so
+        that an earlier failure gets its real status."""
         data = value if isinstance(value, str) else to_json(value)
         if not data.isascii():
             data = data.translate(_LINE_BREAKS)
         event = f"event: {name}\ndata: {data}\n\n" if name else f"data: {data}\n\n"
-        if self._headers_were_early:  # so what they would have said goes into comments
+        # A keep-alive sent the headers before their values were known, so send those as comments.
+        if self._headers_were_early:
             self._headers_were_early = False
             late = visit_headers(self.visit)
             event = "".join(f": {key}: {text}\n" for key, text in late.items()) + event
@@ -136,7 +137,7 @@ class Exchange:
     async def _keep_alive(self, interval_s: float) -> None:
         while True:
             await asyncio.sleep(self._last_sent + interval_s - time.monotonic())
-            if self._sending_since:  # the client is not reading, and needs no more
+            if self._sending_since:  # a send is blocked, so a keep-alive would not help
                 await asyncio.sleep(interval_s)
             elif time.monotonic() - self._last_sent >= interval_s:
                 self._headers_were_early |= not self._streaming

@@ -1,4 +1,4 @@
-"""What a reply's headers say of how its request went."""
+"""The response headers that report a request's timings, and what in it was ignored."""
 
 from collections.abc import Sequence
 from urllib.parse import quote
@@ -6,7 +6,7 @@ from urllib.parse import quote
 from chiasm.gateway.job import Visit
 
 IGNORED, UNENFORCED = "x-chiasm-ignored", "x-chiasm-unenforced"
-INLINE = "x-chiasm-inline"  # of a request
+INLINE = "x-chiasm-inline"  # a request header: send embeddings through the gateway
 MAX_LIST_CHARS = 2048  # proxies take about 4 KiB of headers in all
 
 
@@ -27,7 +27,7 @@ def visit_headers(visit: Visit) -> dict[str, str]:
 
 
 def _listed(names: Sequence[str]) -> str:
-    """Escaped as in a URL, since a schema's keys are the client's own text."""
+    """Joins names for a header. They are percent-encoded, since a schema's keys can be any text."""
     text = ", ".join(quote(name, safe="[]#/$") for name in names)
     return (
         text if len(text) <= MAX_LIST_CHARS else f"{text[:MAX_LIST_CHARS].rpartition(',')[0]}, ..."

@@ -18,7 +18,8 @@ def https_context(options: GatewayOptions) -> Watched[ssl.SSLContext] | None:
 
     def load(*_: bytes) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(certificate, key, password="")  # or OpenSSL would ask for one
+        # The empty password stops OpenSSL from prompting for one.
+        context.load_cert_chain(certificate, key, password="")
         context.verify_mode = ssl.VerifyMode(options.ssl_cert_reqs)
         if authorities:
             context.load_verify_locations(authorities)

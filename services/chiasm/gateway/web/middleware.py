@@ -73,7 +73,7 @@ def _given_keys(headers: Headers) -> list[bytes]:
 
 @dataclass
 class ProbePort:
-    """That port has no TLS and the API's is public, so each serves only what belongs there."""
+    """Keeps the API off the probe port, which has no TLS, and /metrics off the public port."""
 
     app: ASGIApp
     port: int

@@ -12,7 +12,8 @@ FILES = {
     "/" if path.name == "index.html" else f"/playground/{path.name}": path
     for path in Path(__file__).with_name("static").iterdir()
 }
-TEMPERATURE = 0.2  # if the checkpoint names none: at the API's 1, a small model talks nonsense
+# The page's temperature if the checkpoint has none. At the API's 1, small models talk nonsense.
+TEMPERATURE = 0.2
 MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 HEADERS = {
     "cache-control": "no-cache",

@@ -15,7 +15,7 @@ TIMEOUT_S = 3
 
 
 async def scrape(others: Sequence[str]) -> bytes:
-    """`others` are SERVICE=HOST:PORT. One that does not answer is left out."""
+    """Merges our metrics with those of `others` (SERVICE=HOST:PORT), skipping any that are down."""
     own = generate_latest()
     if not others:
         return own
@@ -36,6 +36,8 @@ async def _fetch(session: aiohttp.ClientSession, address: str) -> str:
 
 @dataclass
 class _Merged:
+    """A collector over several services' pages, which labels each sample with its origin."""
+
     pages: list[tuple[str, str]]
 
     def collect(self) -> Iterable[Metric]:

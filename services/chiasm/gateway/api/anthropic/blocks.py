@@ -13,8 +13,8 @@ from chiasm.gateway.api.messages import Detail, Pages
 from chiasm.gateway.job import Media, ToolCall
 from chiasm.gateway.prompt.conversation import Turn
 
-# Claude Code opens its system prompt with this. It changes with each request, so with it in the
-# prompt no prefix would ever be cached.
+# Claude Code opens its system prompt with this line. It changes with each request and would defeat
+# prefix caching, so it is dropped.
 BILLING_LINE = "x-anthropic-billing-header:"
 
 BLOCKS = str | list[dict[str, Any]]  # as /openapi.json shows them
@@ -49,7 +49,7 @@ class Source(Container):
 
 
 class Block(Container):
-    """The fields of every type. `pages` and `detail` are ours."""
+    """A content block of any type. `pages` and `detail` are Chiasm's extensions."""
 
     type: str
     text: str | None = None
@@ -101,7 +101,8 @@ class Message(Container):
     content: list[Block]
 
     def turns(self, param: str) -> Iterator[Turn]:
-        """A system message in mid-conversation reads as the user's, as every template allows."""
+        """The message as turns. A system message here becomes a user turn, which every template
+        allows in mid-conversation."""
         own = ("thinking", "redacted_thinking", "tool_use")
         apart = own if self.role == "assistant" else ("tool_result",)
         parts = joined(self.content, f"{param}.content", apart)
@@ -123,7 +124,7 @@ class Message(Container):
 
 
 def joined(blocks: list[Block], param: str, apart: tuple[str, ...] = ()) -> list[str | Media]:
-    """The blocks' parts, but for the types in `apart`. Blocks of text are paragraphs."""
+    """The blocks' parts, skipping the types in `apart`. A blank line separates text blocks."""
     parts: list[str | Media] = []
     for index, block in enumerate(blocks):
         if block.type in apart:

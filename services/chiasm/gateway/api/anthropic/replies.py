@@ -19,7 +19,7 @@ ERROR_TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
-SIGNATURE = "unsigned"  # some clients drop a thought that has none
+SIGNATURE = "unsigned"  # some clients drop a thinking block that has no signature
 
 
 def error_body(error: RequestError) -> dict[str, Any]:
@@ -32,7 +32,7 @@ def error_body(error: RequestError) -> dict[str, Any]:
 
 
 def message(model: str, result: Result) -> dict[str, Any]:
-    """Whole, or for a result that has no choice yet, as it opens a stream."""
+    """The whole message or, for a result with no choice yet, the empty one that opens a stream."""
     head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model}
     output = result.choices[0] if result.choices else Output(0)
     content: list[dict[str, Any]] = []
@@ -48,8 +48,9 @@ def message(model: str, result: Result) -> dict[str, Any]:
 class MessageEvents:
     def __init__(self) -> None:
         self._index = -1
-        self._kind = ""  # of the open block
-        self._blank = ""  # a client cannot send a block of only whitespace back, so it waits
+        self._kind = ""  # the type of the open block
+        # Whitespace is held here until text follows: clients cannot send a blank block back.
+        self._blank = ""
 
     def of(self, result: Result, output: Output) -> Iterator[Event]:
         if output.reasoning:
@@ -97,7 +98,7 @@ def _tool_use(call_id: str, name: str) -> dict[str, Any]:
 
 
 def _input(arguments: str) -> Any:
-    """Empty for a call that the token limit has cut off, as the stop reason then says."""
+    """A call's parsed arguments, or {} if the token limit cut them off."""
     try:
         return json.loads(arguments, parse_float=_finite_or_text, parse_constant=str)
     except (ValueError, RecursionError):
@@ -114,7 +115,7 @@ def _ending(output: Output) -> dict[str, Any]:
 
 
 def _usage(result: Result) -> dict[str, int]:
-    """Here input_tokens leaves out those that were cached. Writing the cache costs nothing."""
+    """Anthropic's usage, whose input_tokens excludes cached tokens. Cache writes are free here."""
     return {
         "input_tokens": len(result.prompt_token_ids) - result.num_cached_tokens,
         "cache_read_input_tokens": result.num_cached_tokens,

@@ -41,7 +41,7 @@ class OutputConfig(Fields):
 
 
 class MessagesRequest(DialogueFields):
-    """The sampling fields that it shares with the chat route mean the same here."""
+    """A Messages request. Sampling fields that the chat route also has mean the same here."""
 
     messages: list[Message] = Field(min_length=1)
     system: list[Block] = []
@@ -61,7 +61,7 @@ class MessagesRequest(DialogueFields):
         turns = system_turns(self.system)
         for index, item in enumerate(self.messages):
             turns += item.turns(f"messages[{index}]")
-        # A last message of the assistant's is the beginning of its answer.
+        # A final assistant message is the beginning of the answer, which the model continues.
         prefilled = turns[-1].role == "assistant" and not turns[-1].tool_calls
         dialogue = self.dialogue(
             model,
@@ -84,7 +84,7 @@ class MessagesRequest(DialogueFields):
         sampling = self.sampling(model, self.max_tokens, None)
         rules = replace(self.output_rules(model), stop=(*self.stop, *self.stop_sequences))
         job = self.completed(self.conversation(model).job(model, sampling, rules))
-        # Agents send one large max_tokens to every model.
+        # Agents send the same large max_tokens to every model, so it may exceed the context.
         return replace(job, limit_may_overreach=True)
 
     def _formats(self) -> list[grammar.Format]:
