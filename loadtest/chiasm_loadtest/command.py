@@ -40,74 +40,149 @@ def _count(variable: str, help: str, least: int = 1) -> Any:
     return _option(variable, help, min=least, show_default=default)
 
 
-Html = Annotated[Path | None, _option("HTML", "Write a report with plots here.", dir_okay=False)]
+Html = Annotated[
+    Path | None, _option("HTML", "A report with plots is written to this file.", dir_okay=False)
+]
 
 
 @app.callback()
 def loadtest(
     context: typer.Context,
-    url: Annotated[str, _option("URL", "The server's URL.")] = "http://127.0.0.1:8000",
+    url: Annotated[
+        str, _option("URL", "Requests go to the server at this URL.")
+    ] = "http://127.0.0.1:8000",
     model: Annotated[
-        str | None, _option("MODEL", "The model to ask. By default, the first that is listed.")
+        str | None,
+        _option(
+            "MODEL", "Requests name this model. The default is the first that the server lists."
+        ),
     ] = None,
     api_key: Annotated[
-        str, _option("API_KEY", "The API key. Of several with commas, the first is used.")
+        str,
+        _option(
+            "API_KEY",
+            "Requests carry this API key. If it is a list with commas, the first is used.",
+        ),
     ] = "",
     scenario: Annotated[
-        Scenario, _option("SCENARIO", "The kind of requests; docs/loadtest.md describes each.")
+        Scenario,
+        _option(
+            "SCENARIO",
+            "This scenario decides what is sent: text, new-images, repeats, chat, screenshots, "
+            "mixed, documents, video, soak or folder. docs/loadtest.md describes each.",
+        ),
     ] = Scenario.NEW_IMAGES,
-    requests: Annotated[int | None, _count("REQUESTS", "How many requests to send.")] = None,
-    concurrency: Annotated[int | None, _count("CONCURRENCY", "Requests at once.")] = None,
+    requests: Annotated[
+        int | None, _count("REQUESTS", "The test sends this many requests.")
+    ] = None,
+    concurrency: Annotated[
+        int | None, _count("CONCURRENCY", "The test keeps this many requests open at once.")
+    ] = None,
     rate: Annotated[
         float | None,
-        _option("RATE", "Poisson arrivals a second, not --concurrency.", min=0.001, max=1e6),
+        _option(
+            "RATE",
+            "Requests arrive at this average rate a second (Poisson), in place of --concurrency.",
+            min=0.001,
+            max=1e6,
+        ),
     ] = None,
-    sweep: Annotated[bool, _option("SWEEP", "Find the highest rate within --goodput.")] = False,
-    sweep_steps: Annotated[int, _option("SWEEP_STEPS", "How many rates a sweep tries.", min=1)] = 8,
+    sweep: Annotated[
+        bool,
+        _option(
+            "SWEEP", "With this on, the test searches for the highest rate that meets --goodput."
+        ),
+    ] = False,
+    sweep_steps: Annotated[
+        int, _option("SWEEP_STEPS", "A sweep tries this many rates.", min=1)
+    ] = 8,
     goodput: Annotated[
-        list[str] | None, _option("GOODPUT", "A limit in ms: ttft:500. Also tpot, itl and e2el.")
+        list[str] | None,
+        _option(
+            "GOODPUT",
+            "Requests must meet these latency limits, in ms, such as ttft:500. The names are ttft "
+            "(time to first token), tpot (time per output token), itl (gap between tokens) and "
+            "e2el (end to end).",
+        ),
     ] = None,
     attainment: Annotated[
-        float, _option("ATTAINMENT", "The share that must meet the limits.", min=0, max=1)
+        float,
+        _option(
+            "ATTAINMENT",
+            "The run passes if this fraction of its requests meets --goodput.",
+            min=0,
+            max=1,
+        ),
     ] = Plan.attainment,
-    turns: Annotated[int | None, _count("TURNS", "Requests in a conversation.")] = None,
-    images: Annotated[int | None, _count("IMAGES", "Images or clips in a request.")] = None,
+    turns: Annotated[int | None, _count("TURNS", "A conversation has this many requests.")] = None,
+    images: Annotated[
+        int | None, _count("IMAGES", "A request has this many images or videos.")
+    ] = None,
     image_size: Annotated[
         str | None,
         _option(
             "IMAGE_SIZE",
-            "The images' size, as WIDTHxHEIGHT.",
+            "Images have this size, as WIDTHxHEIGHT.",
             show_default="1280x720, or the scenario's",
         ),
     ] = None,
-    detail: Annotated[str, _option("DETAIL", "The images' detail: low or auto.")] = Plan.detail,
+    detail: Annotated[
+        str, _option("DETAIL", "Images are sent at this detail: low or auto.")
+    ] = Plan.detail,
     repeat_share: Annotated[
         float,
         _option(
             "REPEAT_SHARE",
-            "In the repeats scenario, the share of images seen before.",
+            "In the repeats scenario, this fraction of the images has been sent before.",
             min=0,
             max=1,
         ),
     ] = Plan.repeat_share,
     folder: Annotated[
-        Path | None, _option("FOLDER", "Send these images.", exists=True, file_okay=False)
+        Path | None,
+        _option(
+            "FOLDER", "The test sends the images in this folder.", exists=True, file_okay=False
+        ),
     ] = None,
-    output_tokens: Annotated[int | None, _count("OUTPUT_TOKENS", "Tokens in every answer.")] = None,
+    output_tokens: Annotated[
+        int | None, _count("OUTPUT_TOKENS", "Every answer has this many tokens.")
+    ] = None,
     retries: Annotated[
         int | None,
-        _count("RETRIES", "How often to send a request again after a 429 or 503.", least=0),
+        _count("RETRIES", "A request is retried this many times after a 429 or a 503.", least=0),
     ] = None,
     extra_body: Annotated[
-        str, _option("EXTRA_BODY", "JSON fields for every request; null removes one.")
+        str,
+        _option(
+            "EXTRA_BODY", "These JSON fields are added to every request. A null removes a field."
+        ),
     ] = "{}",
-    seed: Annotated[int, _option("SEED", "Change it, or a second run finds the cache warm.")] = 0,
-    timeout: Annotated[float, _option("TIMEOUT", "Seconds for one request.", min=0.001)] = 600,
-    wait: Annotated[float, _option("WAIT", "Seconds to wait for the server.", min=0)] = 0,
+    seed: Annotated[
+        int,
+        _option(
+            "SEED",
+            "This seed decides the requests. Change it between runs, or the second finds its "
+            "images cached.",
+        ),
+    ] = 0,
+    timeout: Annotated[
+        float, _option("TIMEOUT", "A request fails after this many seconds.", min=0.001)
+    ] = 600,
+    wait: Annotated[
+        float, _option("WAIT", "The test waits this many seconds for the server to come up.", min=0)
+    ] = 0,
     metrics_url: Annotated[
-        list[str] | None, _option("METRICS_URL", "Where to read memory; by default URL/metrics.")
+        list[str] | None,
+        _option(
+            "METRICS_URL",
+            "The services' memory is read from these metrics pages. The default is /metrics under "
+            "--url.",
+        ),
     ] = None,
-    output: Annotated[Path | None, _option("OUTPUT", "Write JSON here.", dir_okay=False)] = None,
+    output: Annotated[
+        Path | None,
+        _option("OUTPUT", "The results are written to this file, as JSON.", dir_okay=False),
+    ] = None,
     html: Html = None,
 ) -> None:
     """Measure an OpenAI-compatible server under load.
@@ -165,7 +240,9 @@ def loadtest(
 
 @app.command()
 def compare(
-    files: Annotated[list[Path], typer.Argument(help="Files that --output wrote.")],
+    files: Annotated[
+        list[Path], typer.Argument(help="These result files, which --output wrote, are compared.")
+    ],
     html: Html = None,
 ) -> None:
     """Show results side by side, with ratios to the first."""

@@ -41,10 +41,10 @@ def _print_version(wanted: bool) -> None:
 @app.callback()
 def root(
     version: bool = typer.Option(
-        False, "--version", callback=_print_version, is_eager=True, help="Print the version."
+        False, "--version", callback=_print_version, is_eager=True, help="This prints the version."
     ),
 ) -> None:
-    """Serve vision-language models. Every flag is also a CHIASM_* variable."""
+    """Serve vision-language models. Every flag of a service is also a CHIASM_* variable."""
 
 
 @settings_command(app)
@@ -107,29 +107,45 @@ app.add_typer(loadtest.app, name="loadtest")
 
 @app.command()
 def ask(
-    question: Annotated[str, typer.Argument()] = "What is in this picture?",
+    question: Annotated[
+        str, typer.Argument(help="The model is asked this question.")
+    ] = "What is in this picture?",
     files: Annotated[
-        list[str] | None, typer.Argument(help="Pictures, PDFs, clips, folders or URLs.")
+        list[str] | None,
+        typer.Argument(help="The question is about these pictures, PDFs, videos, folders or URLs."),
     ] = None,
     image: Annotated[
         list[str] | None,
-        typer.Option(help="The same, as a flag or CHIASM_IMAGE. By default, a drawing."),
+        typer.Option(
+            help="This file is sent as if it were among FILES. With no files, CHIASM_IMAGE names "
+            "one, or else a drawing is sent."
+        ),
     ] = None,
     detail: Annotated[
-        str, typer.Option(envvar="CHIASM_DETAIL", help="The images' detail: low or auto.")
+        str,
+        typer.Option(envvar="CHIASM_DETAIL", help="Images are sent at this detail: low or auto."),
     ] = "auto",
-    url: Annotated[str, typer.Option(envvar="CHIASM_URL", help="The gateway's URL.")] = LOCAL_URL,
+    url: Annotated[
+        str, typer.Option(envvar="CHIASM_URL", help="The question goes to the gateway at this URL.")
+    ] = LOCAL_URL,
     api_key: Annotated[
         str,
         typer.Option(
-            envvar="CHIASM_API_KEY", help="The API key. Of several with commas, the first is used."
+            envvar="CHIASM_API_KEY",
+            help="Requests carry this API key. If it is a list with commas, the first is used.",
         ),
     ] = "",
     expect: Annotated[
-        str, typer.Option(envvar="CHIASM_EXPECT", help="Fail unless the answer holds this regex.")
+        str,
+        typer.Option(
+            envvar="CHIASM_EXPECT", help="The command fails unless the answer matches this regex."
+        ),
     ] = "",
     max_tokens: Annotated[
-        int, typer.Option(envvar="CHIASM_MAX_TOKENS", help="The longest answer.")
+        int,
+        typer.Option(
+            envvar="CHIASM_MAX_TOKENS", help="The answer may have at most this many tokens."
+        ),
     ] = 64,
 ) -> None:
     """Ask a running gateway about pictures, PDFs or clips."""
@@ -142,24 +158,45 @@ def ask(
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def run_batch(
     context: typer.Context,
-    source: Annotated[Path, typer.Option("-i", "--input-file", help="A request on each line.")],
+    source: Annotated[
+        Path, typer.Option("-i", "--input-file", help="This file holds one request on each line.")
+    ],
     target: Annotated[
-        Path, typer.Option("-o", "--output-file", help="The results. A run resumes from it.")
+        Path,
+        typer.Option(
+            "-o",
+            "--output-file",
+            help="Results go to this file. If it exists, the run resumes from it.",
+        ),
     ],
     url: Annotated[
-        str | None, typer.Option(help=f"A running gateway; by default CHIASM_URL or {LOCAL_URL}.")
+        str | None,
+        typer.Option(
+            help="Requests go to the gateway at this URL. The default is CHIASM_URL, or else "
+            f"{LOCAL_URL}."
+        ),
     ] = None,
     model: Annotated[
-        str | None, typer.Option(help="Serve this for the run. Other flags go to chiasm serve.")
+        str | None,
+        typer.Option(
+            help="The command serves this model for the run, in place of --url. Flags that it "
+            "does not know go to chiasm serve."
+        ),
     ] = None,
     api_key: Annotated[
         str,
         typer.Option(
-            envvar="CHIASM_API_KEY", help="The API key. Of several with commas, the first is used."
+            envvar="CHIASM_API_KEY",
+            help="Requests carry this API key. If it is a list with commas, the first is used.",
         ),
     ] = "",
     concurrency: Annotated[
-        int, typer.Option(envvar="CHIASM_CONCURRENCY", min=1, help="Requests under way at once.")
+        int,
+        typer.Option(
+            envvar="CHIASM_CONCURRENCY",
+            min=1,
+            help="The command keeps this many requests open at once.",
+        ),
     ] = 64,
 ) -> None:
     """Answer a file of requests in OpenAI's batch format. Media may be local paths."""
@@ -175,9 +212,14 @@ def run_batch(
 
 @app.command()
 def check(
-    model: Annotated[str, typer.Argument(help="A Hugging Face model id, or a folder.")],
+    model: Annotated[
+        str, typer.Argument(help="This is the model's Hugging Face id, or its folder.")
+    ],
     revision: Annotated[
-        str | None, typer.Option(envvar="CHIASM_REVISION", help="The hub branch, tag or commit.")
+        str | None,
+        typer.Option(
+            envvar="CHIASM_REVISION", help="The model is read at this hub branch, tag or commit."
+        ),
     ] = None,
 ) -> None:
     """Describe a checkpoint and check every tensor's name and shape, without its weights."""
@@ -188,37 +230,75 @@ def check(
 
 @app.command()
 def plan(
-    model: Annotated[str, typer.Argument(help="A Hugging Face model id, or a folder.")],
-    rate: Annotated[float, typer.Option(min=0.001, max=1e4, help="Requests a second.")] = 1,
-    images: Annotated[float, typer.Option(min=0, max=1e4, help="Images in a request.")] = 1,
+    model: Annotated[
+        str, typer.Argument(help="This is the model's Hugging Face id, or its folder.")
+    ],
+    rate: Annotated[
+        float, typer.Option(min=0.001, max=1e4, help="The load has this many requests a second.")
+    ] = 1,
+    images: Annotated[
+        float, typer.Option(min=0, max=1e4, help="A request has this many images.")
+    ] = 1,
     image_size: Annotated[
-        str, typer.Option(help="The images' size, as WIDTHxHEIGHT.")
+        str, typer.Option(help="Images have this size, as WIDTHxHEIGHT.")
     ] = "1280x720",
-    detail: Annotated[str, typer.Option(help="The images' detail: low or auto.")] = "auto",
+    detail: Annotated[
+        str, typer.Option(help="Images are sent at this detail: low or auto.")
+    ] = "auto",
     repeat_share: Annotated[
-        float, typer.Option(min=0, max=1, help="Of the images, those seen before.")
+        float, typer.Option(min=0, max=1, help="This fraction of the images has been seen before.")
     ] = 0,
-    prompt_tokens: Annotated[int, typer.Option(min=1, help="Tokens of text in a request.")] = 100,
-    output_tokens: Annotated[int, typer.Option(min=1, help="Tokens in an answer.")] = 200,
+    prompt_tokens: Annotated[
+        int, typer.Option(min=1, help="A request has this many tokens of text.")
+    ] = 100,
+    output_tokens: Annotated[
+        int, typer.Option(min=1, help="An answer has this many tokens.")
+    ] = 200,
     goodput: Annotated[
-        list[str] | None, typer.Option(help="A limit in ms: ttft:2000 or tpot:50.")
+        list[str] | None,
+        typer.Option(
+            help="The plan must meet these latency limits, in ms: ttft:2000 limits the time to "
+            "the first token, and tpot:50 the time per output token."
+        ),
     ] = None,
-    card: Annotated[str, typer.Option(help="The decoders' kind of GPU, or cpu.")] = "H100",
+    card: Annotated[
+        str,
+        typer.Option(
+            help="Decoders run on this kind of GPU: L4, A10G, L40S, A100, H20, H100, H200 or "
+            "B200. It may also be cpu."
+        ),
+    ] = "H100",
     encoder_card: Annotated[
-        str | None, typer.Option(help="An encoder pool's kind of GPU. By default, the same.")
+        str | None,
+        typer.Option(
+            help="A separate encoder pool runs on this kind of GPU. It takes the names of --card, "
+            "and defaults to that."
+        ),
     ] = None,
     cards: Annotated[
         int | None,
-        typer.Option(min=1, max=1000, help="How many GPUs you have. By default, enough."),
+        typer.Option(
+            min=1,
+            max=1000,
+            help="The plan uses this many GPUs. By default, as many as the load needs.",
+        ),
     ] = None,
     engine_cards: Annotated[
-        int | None, typer.Option(min=1, help="Cards in one engine. By default, the best number.")
+        int | None,
+        typer.Option(
+            min=1,
+            help="One engine spans this many GPUs. By default, the plan picks the best number.",
+        ),
     ] = None,
     load_test: Annotated[
-        Path | None, typer.Option(help="Take the costs from this result of chiasm loadtest.")
+        Path | None, typer.Option(help="Costs are taken from this result file of chiasm loadtest.")
     ] = None,
-    output: Annotated[Path | None, typer.Option(help="Write the chart's values here.")] = None,
-    revision: Annotated[str | None, typer.Option(help="The hub branch, tag or commit.")] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="The Helm chart's values are written to this file.")
+    ] = None,
+    revision: Annotated[
+        str | None, typer.Option(help="The model is read at this hub branch, tag or commit.")
+    ] = None,
 ) -> None:
     """Say what to deploy for a load, and write the chart's values for it."""
     from chiasm.cli.plan import plan, read_card, read_limits, read_size
@@ -240,40 +320,73 @@ def plan(
 @app.command()
 def verify(
     model: Annotated[
-        str | None, typer.Argument(help="Check this model's tower on this machine.")
+        str | None,
+        typer.Argument(help="The vision tower of this model is checked on this machine."),
     ] = None,
-    url: Annotated[str | None, typer.Option(help="Check this running gateway.")] = None,
+    url: Annotated[
+        str | None, typer.Option(help="The running gateway at this URL is checked.")
+    ] = None,
     against: Annotated[
-        str | None, typer.Option(help="Compare the gateway with this OpenAI-compatible server.")
+        str | None,
+        typer.Option(
+            help="The gateway's answers are compared with those of the OpenAI-compatible server "
+            "at this URL."
+        ),
     ] = None,
     sight: Annotated[
-        bool, typer.Option(envvar="CHIASM_SIGHT", help="Have the model read a drawn sign.")
+        bool,
+        typer.Option(
+            envvar="CHIASM_SIGHT",
+            help="With this on, the model must read two drawn signs. Turn it off for random "
+            "weights.",
+        ),
     ] = True,
     json_file: Annotated[
-        Path | None, typer.Option("--json", help="Save the results here, for a bug report.")
+        Path | None,
+        typer.Option("--json", help="The results are saved to this file, as for a bug report."),
     ] = None,
     tolerance: Annotated[
         float | None,
         typer.Option(
-            min=1e-9, help="The limit on log-probabilities' differences. By default, the dtype's."
+            min=1e-9,
+            help="Log-probabilities may differ on average by this much. The default depends on "
+            "the dtype.",
         ),
     ] = None,
     api_key: Annotated[
         str,
         typer.Option(
-            envvar="CHIASM_API_KEY", help="The API key. Of several with commas, the first is used."
+            envvar="CHIASM_API_KEY",
+            help="Requests carry this API key. If it is a list with commas, the first is used.",
         ),
     ] = "",
     against_api_key: Annotated[
-        str, typer.Option(envvar="CHIASM_AGAINST_API_KEY", help="The other server's key.")
+        str,
+        typer.Option(
+            envvar="CHIASM_AGAINST_API_KEY", help="Requests to --against carry this API key."
+        ),
     ] = "",
-    revision: Annotated[str | None, typer.Option(help="The hub branch, tag or commit.")] = None,
-    dtype: Annotated[str | None, typer.Option(help="The tower's dtype, as for an encoder.")] = None,
+    revision: Annotated[
+        str | None, typer.Option(help="The model is read at this hub branch, tag or commit.")
+    ] = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            help="The vision tower runs in this dtype: auto, float32, bfloat16 or float16."
+        ),
+    ] = None,
     encoder_device: Annotated[
-        str | None, typer.Option(help="The tower's device: cpu, cuda or cuda:1.")
+        str | None,
+        typer.Option(
+            help="The vision tower runs on this torch device, such as cpu, cuda or cuda:1."
+        ),
     ] = None,
     attention_kernel: Annotated[
-        str | None, typer.Option(help="The one attention kernel to try. By default, all.")
+        str | None,
+        typer.Option(
+            help="Only this attention kernel is tried: flash-attn-4, flash-attn-3, flash-attn-2, "
+            "flash-attn, torch-varlen, cudnn or sdpa. With auto, all are."
+        ),
     ] = None,
 ) -> None:
     """Check that a machine, or a deployment, gives right answers."""
@@ -293,11 +406,27 @@ def verify(
 def tiny_model(
     family: Annotated[
         str,
-        typer.Argument(help="kimi-vl, kimi-k2.5, aria, smolvlm, qwen3-vl[-moe] or qwen3.5[-moe]."),
+        typer.Argument(
+            help="The checkpoint is of this family: kimi-vl, kimi-k2.5, aria, smolvlm, qwen3-vl, "
+            "qwen3-vl-moe, qwen3.5 or qwen3.5-moe."
+        ),
     ],
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
-    seed: Annotated[int, typer.Option(envvar="CHIASM_SEED", help="Picks the weights.")] = 0,
-    int4: Annotated[bool, typer.Option(envvar="CHIASM_INT4", help="Pack experts as int4.")] = False,
+    folder: Annotated[
+        Path,
+        typer.Argument(
+            metavar="DIR", help="The checkpoint is written to this new or empty folder."
+        ),
+    ],
+    seed: Annotated[
+        int, typer.Option(envvar="CHIASM_SEED", help="This seed decides the random weights.")
+    ] = 0,
+    int4: Annotated[
+        bool,
+        typer.Option(
+            envvar="CHIASM_INT4",
+            help="With this on, experts are packed as int4. Only kimi-k2.5 has that form.",
+        ),
+    ] = False,
 ) -> None:
     """Write a small checkpoint of a real architecture, with random weights, for tests."""
     from chiasm.models.registry import FAMILIES

@@ -8,5 +8,9 @@ from chiasm.settings import Port
 class DecoderCommandSettings(EncoderOptions, DecoderSettings):
     """The encoder's options count only with --with-encoder."""
 
-    with_encoder: bool = Field(False, description="Also run an encoder, on the first GPU.")
-    encoder_port: Port = Field(8002, description="The gRPC port of that encoder.")
+    with_encoder: bool = Field(
+        False, description="With this on, the decoder also runs an encoder, on its first GPU."
+    )
+    encoder_port: Port = Field(
+        8002, description="The encoder of --with-encoder listens for gRPC on this port."
+    )

@@ -22,58 +22,73 @@ class DecoderOptions(CacheSettings, DeviceSettings, NamingSettings):
     max_model_len: Annotated[int | None, WITH_SUFFIX] = Field(
         None,
         gt=1,
-        description="The context length in tokens, such as 32768 or 32K. By default, the model's.",
+        description="A prompt and its answer may have this many tokens together, such as 32768 or "
+        "32K. The default is the model's context length, but 32768 for some models on a CPU.",
     )
-    tensor_parallel_size: int = Field(1, gt=0, description="GPUs that share each layer.")
+    tensor_parallel_size: int = Field(
+        1, gt=0, description="Each layer is split over this many GPUs."
+    )
     pipeline_parallel_size: int = Field(
-        1, gt=0, description="Groups of GPUs that share the layers."
+        1, gt=0, description="The layers are divided into this many pipeline stages."
     )
     data_parallel_size: int = Field(
         1,
         gt=0,
-        description="Engines in one decoder, over all its nodes. Each has its own requests and KV "
-        "cache, and they share the experts.",
+        description="A decoder runs this many engines, over all its nodes. Each has its own "
+        "requests and KV cache, and they share the experts.",
     )
-    enable_expert_parallel: bool = Field(False, description="Spread whole experts over the GPUs.")
+    enable_expert_parallel: bool = Field(
+        False,
+        description="With this on, each GPU holds some whole experts in place of a part of each.",
+    )
     gpu_memory_utilization: float | None = Field(
         None,
         gt=0,
         le=1,
-        description="The engine's share of each GPU. By default vLLM's, or what an encoder leaves.",
+        description="The engine takes this fraction of each GPU's memory. The default is vLLM's, "
+        "or what an encoder on the same GPU leaves.",
     )
     engine_args: str = Field(
         "",
-        description="vLLM's engine arguments, quoted as in a shell. "
-        "On a command line they may also stand among the other flags.",
+        description="These arguments go to vLLM's engine, quoted as in a shell. On a command line "
+        "they may also stand among the other flags.",
     )
     compile_cache_dir: Path | None = Field(
         None,
-        description="Where vLLM keeps what it compiles, unless VLLM_CACHE_ROOT is set. "
-        "By default ~/.cache/vllm.",
+        description="This folder keeps what vLLM compiles, unless VLLM_CACHE_ROOT is set. The "
+        "default is ~/.cache/vllm.",
     )
     lora_modules: CommaList = Field(
-        [], description="LoRA adapters that requests pick by name: NAME=FOLDER or NAME=HUB_ID."
+        [],
+        description="Requests can pick these LoRA adapters by name. Each is given as NAME=FOLDER "
+        "or NAME=HUB_ID.",
     )
     decoder_threads: int | None = Field(
         None,
         gt=0,
-        description="Threads for each worker without a GPU. By default they share the cores.",
+        description="Without a GPU, each of the engine's workers uses this many threads. By "
+        "default, they divide the cores.",
     )
     max_sequences: int = Field(
-        1024, gt=0, description="Sequences, running or waiting, before a decoder refuses more."
+        1024,
+        gt=0,
+        description="A decoder takes this many sequences, running or waiting, and refuses more.",
     )
     max_prefill_tokens: int = Field(
-        1_048_576, gt=0, description="Prompt tokens awaiting prefill before a decoder refuses more."
+        1_048_576,
+        gt=0,
+        description="A decoder lets this many prompt tokens wait for prefill, and refuses more.",
     )
     max_embedding_bytes: Bytes = Field(
         ByteSize(8 * GIB),
-        description="Host memory for the embeddings that are staged for the engine. "
+        description="A decoder holds this many bytes of embeddings in host memory for its engine. "
         "Further ones wait their turn.",
     )
     embedding_timeout: float = Field(
         600,
         gt=0,
-        description="Seconds that a request may wait in a decoder with no embedding arriving.",
+        description="A request fails after waiting this many seconds in a decoder with no "
+        "embedding arriving.",
     )
 
 
@@ -82,17 +97,20 @@ class SplitSettings(BaseModel):
 
     role: Literal["both", "prefill", "decode"] = Field(
         "both",
-        description="With prefill it only reads prompts. With decode it can take their KV blocks "
-        "from such a prefiller. Either needs the nixl extra.",
+        description="This role says what the decoder computes. With both, it does everything "
+        "itself. With prefill, it only reads prompts, and with decode it can take their KV blocks "
+        "from such a prefiller; those two need the nixl extra.",
     )
     transfer_port: Port = Field(
-        5600, description="With either role, NIXL's port. Further ranks take the next ones."
+        5600,
+        description="NIXL listens on this port if --role is prefill or decode. Further ranks take "
+        "the next ports.",
     )
     transfer_timeout: float = Field(
         60,
         ge=3,
-        description="Seconds that decoders get to read a prefiller's blocks and give a token. "
-        "They then compute the prompt themselves.",
+        description="A decoder gets this many seconds to read a prefiller's KV blocks and give a "
+        "token. After that, it computes the prompt itself.",
     )
 
     @property
@@ -105,5 +123,5 @@ def split_settings(options: DecoderOptions) -> SplitSettings:
 
 
 class DecoderSettings(DecoderOptions, SplitSettings):
-    port: Port = Field(8003, description="The gRPC port.")
-    metrics_port: Port = Field(9003, description="The port of /metrics.")
+    port: Port = Field(8003, description="The service listens for gRPC on this port.")
+    metrics_port: Port = Field(9003, description="The service serves /metrics on this port.")

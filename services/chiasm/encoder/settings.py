@@ -7,13 +7,21 @@ from chiasm.settings import MIB, Bytes, CacheSettings, DeviceSettings, Port
 
 class EncoderOptions(CacheSettings, DeviceSettings):
     encoder_device: str = Field(
-        "auto", description="The tower's torch device: cpu, cuda, cuda:1. auto prefers cuda."
+        "auto",
+        description="The vision tower runs on this torch device, such as cpu, cuda or cuda:1. "
+        "With auto, it takes a GPU if there is one.",
     )
     encoder_threads: int | None = Field(
-        None, gt=0, description="CPU threads for the tower. By default, one for each core."
+        None,
+        gt=0,
+        description="The vision tower uses this many CPU threads. The default is one for each "
+        "core.",
     )
     encoder_gpu_memory_fraction: float | None = Field(
-        None, gt=0, le=0.8, description="Cap the tower at this share of a GPU that it shares."
+        None,
+        gt=0,
+        le=0.8,
+        description="An encoder may use at most this fraction of its GPU's memory.",
     )
     attention_kernel: Literal[
         "auto",
@@ -26,25 +34,28 @@ class EncoderOptions(CacheSettings, DeviceSettings):
         "sdpa",
     ] = Field(
         "auto",
-        description="The tower's attention: flash-attn-4, -3 or -2 (vLLM's builds), flash-attn, "
-        "torch-varlen, cudnn or sdpa. auto times them at start, and takes the quickest. "
-        "One that fails its start-up check is skipped.",
+        description="The vision tower uses this attention kernel: flash-attn-4, flash-attn-3 or "
+        "flash-attn-2 (vLLM's builds), flash-attn, torch-varlen, cudnn or sdpa. With auto, a GPU "
+        "times them at start and takes the fastest, and a CPU takes sdpa. A kernel that fails its "
+        "start-up check is replaced by another.",
     )
     fused_steps: bool = Field(
-        True, description="On a GPU, fuse the tower's rotary, norms and activation."
+        True,
+        description="With this on, the vision tower uses fused GPU kernels for its rotary "
+        "embedding, norms and activation.",
     )
     max_batch_patches: int | None = Field(
         None,
         gt=0,
-        description="Patches in one batch; a larger unit runs alone. "
-        "By default 32768 on a GPU and 2048 on a CPU.",
+        description="A batch holds at most this many image patches, and a larger unit runs alone. "
+        "The default is 32768 on a GPU and 2048 on a CPU.",
     )
     max_queued_bytes: Bytes = Field(
         ByteSize(512 * MIB),
-        description="Pixels and embeddings that an encoder holds before it refuses units.",
+        description="An encoder holds this many bytes of pixels and embeddings, and refuses more.",
     )
 
 
 class EncoderSettings(EncoderOptions):
-    port: Port = Field(8002, description="The gRPC port.")
-    metrics_port: Port = Field(9002, description="The port of /metrics.")
+    port: Port = Field(8002, description="The service listens for gRPC on this port.")
+    metrics_port: Port = Field(9002, description="The service serves /metrics on this port.")

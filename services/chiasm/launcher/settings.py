@@ -12,16 +12,22 @@ from chiasm.settings import GIB, Bytes
 class ServeSettings(DecoderOptions, EncoderOptions, PreprocessorOptions, GatewayOptions):
     """Takes every service's options and hands each service its own."""
 
-    preprocessors: int = Field(1, gt=0, description="Preprocessors to run.")
-    encoders: int = Field(1, gt=0, description="Encoders to run.")
-    decoders: int = Field(1, gt=0, description="Decoders to run.")
+    preprocessors: int = Field(1, gt=0, description="The server runs this many preprocessors.")
+    encoders: int = Field(1, gt=0, description="The server runs this many encoders.")
+    decoders: int = Field(1, gt=0, description="The server runs this many decoders.")
     prefillers: int = Field(
-        0, ge=0, description="Engines that only read long prompts, each as large as a decoder."
+        0,
+        ge=0,
+        description="The server runs this many prefillers: engines that only read long prompts, "
+        "each as large as a decoder.",
     )
     redis_maxmemory: Bytes = Field(
-        ByteSize(GIB), description="The size of the private Redis, started without --redis-url."
+        ByteSize(GIB),
+        description="Without --redis-url, the server starts a private Redis of this size.",
     )
-    log_format: Literal["json", "text"] = Field("text", description="The form of log lines.")
+    log_format: Literal["json", "text"] = Field(
+        "text", description="Log lines are written in this format."
+    )
 
     @property
     def num_engines(self) -> int:

@@ -1,0 +1,90 @@
+"""The manual's links lead somewhere, and every flag's description can be read on its own."""
+
+import re
+from pathlib import Path
+from typing import get_args
+
+import pytest
+import typer.main
+
+from chiasm import settings
+from chiasm.cli import commands
+from chiasm.encoder.settings import EncoderOptions
+from chiasm.models.registry import FAMILIES, THOUGHT_FORMATS
+from chiasm.planning.cards import CARDS
+from chiasm_loadtest.plan import Scenario
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+DTYPES = ["auto", "float32", "bfloat16", "float16"]
+KERNELS = get_args(EncoderOptions.model_fields["attention_kernel"].annotation)
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    """The anchors that GitHub gives the page's headings."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def parameters(command):
+    yield from (parameter for parameter in command.params if not parameter.hidden)
+    for subcommand in getattr(command, "commands", {}).values():
+        yield from parameters(subcommand)
+
+
+def is_sentence(description):
+    """A test cannot parse English, so it holds descriptions to one form: the first sentence says
+    what happens, and calls the flag's value "this" or "these". A label such as
+    "The HTTP port." does not."""
+    first = description.split(". ")[0]
+    names_value = re.search(r"\b(this|these)\b", first, re.IGNORECASE)
+    return first[:1].isupper() and description.endswith(".") and bool(names_value)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+def test_every_flag_is_described_by_a_sentence():
+    descriptions = {p.help or p.name for p in parameters(typer.main.get_command(commands.app))}
+    # Shared settings are still described by labels.
+    for kind in (settings.NamingSettings, settings.CacheSettings, settings.DeviceSettings):
+        descriptions -= {field.description for field in kind.model_fields.values()}
+    assert sorted(text for text in descriptions if not is_sentence(text)) == []
+
+
+@pytest.mark.parametrize("label", ["What to send.", "Of a 429 or 503.", "The HTTP port. Set this."])
+def test_a_label_is_not_a_sentence(label):
+    assert not is_sentence(label)
+
+
+@pytest.mark.parametrize(
+    ("flag", "choices"),
+    [
+        ("--scenario", list(Scenario)),
+        ("--dtype", DTYPES),
+        ("--attention-kernel", KERNELS),
+        ("--reasoning-parser", ["auto", "none", *THOUGHT_FORMATS]),
+        ("--role", ["both", "prefill", "decode"]),
+        ("--log-level", ["debug", "info", "warning", "error"]),
+        ("--log-format", ["json", "text"]),
+        ("--detail", ["low", "auto"]),
+        ("--card", [card.name for card in CARDS.values()]),
+        ("FAMILY", list(FAMILIES)),
+    ],
+)
+def test_the_reference_shows_a_flags_choices(flag, choices):
+    reference = (ROOT / "docs/configuration.md").read_text()
+    descriptions = re.findall(rf"^\| `{flag}` \|.*\|(.*)\|$", reference, re.MULTILINE)
+    assert descriptions
+    for description in descriptions:
+        assert set(choices) <= set(re.findall(r"\w[\w.-]*\w", description))
