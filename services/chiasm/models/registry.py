@@ -2,40 +2,57 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 from chiasm.errors import StartupError
 from chiasm.models.aria.family import load_aria
-from chiasm.models.aria.tiny import tiny_aria
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.family import Family
 from chiasm.models.kimi.family import load_k25, load_vl
 from chiasm.models.kimi.markup import K25_THOUGHT, VL_THOUGHT
-from chiasm.models.kimi.tiny import tiny_k25, tiny_k25_int4, tiny_vl
-from chiasm.models.qwen import tiny as tiny_qwen
 from chiasm.models.qwen.family import load_qwen
 from chiasm.models.qwen.markup import QWEN_THOUGHT
 from chiasm.models.smolvlm.family import load_smolvlm
-from chiasm.models.smolvlm.tiny import tiny_smolvlm
-from chiasm.models.tiny import TinyModel
+
+if TYPE_CHECKING:
+    from chiasm.models.tiny import TinyModel
 
 
 @dataclass(frozen=True)
 class Registration:
     model_types: tuple[str, ...]  # as in config.json
     load: Callable[[Checkpoint], Family]
-    tiny: Callable[[], TinyModel]
-    tiny_int4: Callable[[], TinyModel] | None = None
+    tiny: Callable[[], "TinyModel"]
+    tiny_int4: Callable[[], "TinyModel"] | None = None
 
+
+def _tiny(folder: str, function: str) -> Callable[..., "TinyModel"]:
+    """A function of the folder's tiny.py, imported when called: services load no test fixtures."""
+
+    def call(**options: object) -> "TinyModel":
+        module = import_module(f"{__package__}.{folder}.tiny")
+        model: TinyModel = getattr(module, function)(**options)
+        return model
+
+    return call
+
+
+tiny_vl = _tiny("kimi", "tiny_vl")
+tiny_k25 = _tiny("kimi", "tiny_k25")
+tiny_k25_int4 = _tiny("kimi", "tiny_k25_int4")
+tiny_aria = _tiny("aria", "tiny_aria")
+tiny_smolvlm = _tiny("smolvlm", "tiny_smolvlm")
 
 FAMILIES = {
     "kimi-vl": Registration(("kimi_vl",), load_vl, tiny_vl),
     "kimi-k2.5": Registration(("kimi_k25",), load_k25, tiny_k25, tiny_k25_int4),
     "aria": Registration(("aria",), load_aria, tiny_aria),
     "smolvlm": Registration(("smolvlm", "idefics3"), load_smolvlm, tiny_smolvlm),
-    "qwen3-vl": Registration(("qwen3_vl",), load_qwen, tiny_qwen.tiny_vl),
-    "qwen3-vl-moe": Registration(("qwen3_vl_moe",), load_qwen, tiny_qwen.tiny_vl_moe),
-    "qwen3.5": Registration(("qwen3_5",), load_qwen, tiny_qwen.tiny_hybrid),
-    "qwen3.5-moe": Registration(("qwen3_5_moe",), load_qwen, tiny_qwen.tiny_hybrid_moe),
+    "qwen3-vl": Registration(("qwen3_vl",), load_qwen, _tiny("qwen", "tiny_vl")),
+    "qwen3-vl-moe": Registration(("qwen3_vl_moe",), load_qwen, _tiny("qwen", "tiny_vl_moe")),
+    "qwen3.5": Registration(("qwen3_5",), load_qwen, _tiny("qwen", "tiny_hybrid")),
+    "qwen3.5-moe": Registration(("qwen3_5_moe",), load_qwen, _tiny("qwen", "tiny_hybrid_moe")),
 }
 # By the names that --reasoning-parser takes, which are vLLM's.
 THOUGHT_FORMATS = {"kimi": VL_THOUGHT, "kimi_k2": K25_THOUGHT, "qwen3": QWEN_THOUGHT}
