@@ -1,4 +1,4 @@
-"""When conversations begin."""
+"""When conversations begin: at a fixed concurrency (closed loop) or a rate (open loop)."""
 
 import asyncio
 import random
@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeAlias
 
-# From a conversation's number to its first body.
+# Builds the first request body of the conversation with this number.
 Build: TypeAlias = Callable[[int], bytes]
-# Takes a conversation's number, its first body and its planned start.
+# Runs a conversation, given its number, its first body and its planned start.
 Converse: TypeAlias = Callable[[int, bytes, float], Coroutine[Any, Any, None]]
 
-BODIES_AHEAD = 32
-MAX_OPEN = 4096
+BODIES_AHEAD = 32  # built before they are due, so that drawing images delays no request
+MAX_OPEN = 4096  # conversations at once
 
 
 async def at_concurrency(
@@ -34,7 +34,7 @@ async def at_rate(
 ) -> None:
     """Poisson arrivals that wait for no reply. A request that leaves late is still timed from its
     planned start, so neither a slow server nor a slow client hides the wait."""
-    chance, room = random.Random(seed), asyncio.Semaphore(MAX_OPEN)
+    rng, slots = random.Random(seed), asyncio.Semaphore(MAX_OPEN)
     bodies = asyncio.Queue[tuple[int, bytes] | None](BODIES_AHEAD)
 
     async def build_all() -> None:
@@ -44,11 +44,12 @@ async def at_rate(
 
     async with asyncio.TaskGroup() as group:
         building = group.create_task(build_all())
-        while not (bodies.full() or building.done()):  # noqa: ASYNC110 - a head start
+        while not (bodies.full() or building.done()):  # noqa: ASYNC110 - fill the queue first
             await asyncio.sleep(0.01)
         planned = None
         while ready := await bodies.get():
-            planned = planned + chance.expovariate(rate) if planned else time.perf_counter()
+            planned = time.perf_counter() if planned is None else planned + rng.expovariate(rate)
             await asyncio.sleep(planned - time.perf_counter())
-            await room.acquire()
-            group.create_task(converse(*ready, planned)).add_done_callback(lambda _: room.release())
+            await slots.acquire()
+            conversation = group.create_task(converse(*ready, planned))
+            conversation.add_done_callback(lambda _: slots.release())

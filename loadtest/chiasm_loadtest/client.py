@@ -16,18 +16,18 @@ SERVER_TIMING = re.compile(r"([\w-]+);(?:dur|desc)=(\d+(?:\.\d+)?)")
 
 @dataclass
 class Sample:
-    planned: float  # by perf_counter; the other times are in seconds from it
+    planned: float  # the planned start, by perf_counter; other times are seconds after it
     sent: float = 0
-    token_times: list[float] = field(default_factory=list)  # of the events that held text
+    token_times: list[float] = field(default_factory=list)  # when each event with text arrived
     end: float = 0
     prompt_tokens: int = 0
     output_tokens: int = 0
     answer: str = ""
     has_media: bool = False
     server_timing: dict[str, float] = field(default_factory=dict)
-    refusals: int = 0  # that were retried
-    failure: str | None = None  # one of a few causes
-    complaint: str = ""  # the server's or the network's own words
+    refusals: int = 0  # 429 and 503 replies that were retried
+    failure: str | None = None  # the kind of failure, by which results count them
+    complaint: str = ""  # the error message from the server or the network
     cached_tokens: int = 0
 
 
@@ -58,15 +58,17 @@ async def _attempt(session: aiohttp.ClientSession, url: str, body: bytes, sample
             return 0
         sample.failure = f"HTTP {response.status}"
         sample.complaint = (await response.content.read(500)).decode(errors="replace")
+        if response.status not in REFUSALS:
+            return 0
         wait = response.headers.get("retry-after", "")
-        return max(1, int(wait) if wait.isdecimal() else 1) * (response.status in REFUSALS)
+        return max(1, int(wait)) if wait.isdecimal() else 1
 
 
 async def _read_events(response: aiohttp.ClientResponse, sample: Sample) -> None:
     sample.failure, sample.complaint = "unfinished stream", ""
     async for line in response.content:
         now = time.perf_counter() - sample.planned
-        if line.startswith(b": server-timing:"):  # after a keep-alive, it cannot be a header
+        if line.startswith(b": server-timing:"):  # a comment, if a keep-alive has sent the headers
             sample.server_timing = _timings(line.decode())
         data = line.removeprefix(b"data:").strip()
         if not line.startswith(b"data:") or data == b"[DONE]":

@@ -59,7 +59,7 @@ def summarise(plan: Plan, samples: Sequence[Sample]) -> dict[str, Any]:
 
 
 def _latencies(sample: Sample) -> dict[str, list[float]]:
-    """A finished request's, in milliseconds."""
+    """A finished request's latencies, in milliseconds."""
     first, end, gaps = 1000 * sample.token_times[0], 1000 * sample.end, sample.output_tokens - 1
     return {
         "ttft": [first],
@@ -80,7 +80,8 @@ def _statistics(good: Sequence[Sample]) -> dict[str, float | None]:
 
 
 def _server_figures(good: Sequence[Sample]) -> dict[str, Any]:
-    """From Chiasm's Server-Timing headers, which count our requests alone, on whichever pod."""
+    """Stage times and the cache's hit rate, from Chiasm's Server-Timing headers. Unlike its
+    metrics, these cover exactly this run's requests, whichever pod served them."""
 
     def given(name: str) -> list[float]:
         return [sample.server_timing[name] for sample in good if name in sample.server_timing]

@@ -31,7 +31,7 @@ async def record(urls: Sequence[str], readings: dict[str, list[tuple[float, floa
                     (round(time.perf_counter() - began, 1), size)
                 )
             if any(len(series) > MAX_READINGS for series in readings.values()):
-                interval *= 2
+                interval *= 2  # halve the resolution, so that a long run's result stays small
                 for series in readings.values():
                     del series[1::2]
             await asyncio.sleep(interval)

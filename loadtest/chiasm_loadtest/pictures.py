@@ -22,7 +22,7 @@ def photo(seed: str, size: Size) -> str:
 
 
 def noise(seed: str, size: Size) -> str:
-    """The worst case on the wire."""
+    """Random pixels, which compress worst and so make the largest requests."""
     pixels = random.Random(seed).randbytes(size[0] * size[1] * 3)
     return _url(Image.frombytes("RGB", size, pixels), "JPEG")
 
@@ -32,7 +32,7 @@ def page(seed: str, size: Size) -> str:
 
 
 def screenshot(seed: str, size: Size, step: int) -> str:
-    """Only its lower right corner changes from step to step."""
+    """A screen of text, of which only the lower right corner changes from step to step."""
     width, height = size
     image = _writing(seed, size)
     corner = _scene(f"{seed} {step}", (width // 10 + 1, height // 10 + 1))
@@ -44,7 +44,7 @@ def clip(seed: str, size: Size) -> str:
     """A pan across a scene."""
     import av
 
-    width, height = (side + side % 2 for side in size)  # as H.264 needs
+    width, height = (side + side % 2 for side in size)  # H.264 needs even sides
     scene, file = _scene(seed, (2 * width, height)), BytesIO()
     with av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("libx264", CLIP_FPS, {"preset": "ultrafast", "threads": "1"})
@@ -63,25 +63,23 @@ def from_file(path: Path) -> str:
 
 def _scene(seed: str, size: Size) -> Image.Image:
     """Soft colour with a few edges, so that it compresses as a photo does."""
-    chance = random.Random(seed)
-    image = Image.frombytes("RGB", (24, 18), chance.randbytes(24 * 18 * 3))
+    rng = random.Random(seed)
+    image = Image.frombytes("RGB", (24, 18), rng.randbytes(24 * 18 * 3))
     image = image.resize(size, Image.Resampling.BICUBIC)
     for _ in range(12):
-        left, top = (chance.randrange(side) for side in size)
-        width, height = (chance.randint(0, side // 4) for side in size)
+        left, top = (rng.randrange(side) for side in size)
+        width, height = (rng.randint(0, side // 4) for side in size)
         box = (left, top, left + width, top + height)
-        ImageDraw.Draw(image).ellipse(box, fill=tuple(chance.randbytes(3)))
+        ImageDraw.Draw(image).ellipse(box, fill=tuple(rng.randbytes(3)))
     return image
 
 
 def _writing(seed: str, size: Size) -> Image.Image:
     """Text from edge to edge, since blank tiles would all be one cache entry."""
-    chance, image = random.Random(seed), Image.new("RGB", size, "white")
+    rng, image = random.Random(seed), Image.new("RGB", size, "white")
     draw = ImageDraw.Draw(image)
     for top in range(0, size[1], 36):
-        draw.text(
-            (4, top), "".join(chance.choices(SYLLABLES, k=size[0] // 16)), "black", font_size=20
-        )
+        draw.text((4, top), "".join(rng.choices(SYLLABLES, k=size[0] // 16)), "black", font_size=20)
     return image
 
 

@@ -30,22 +30,22 @@ class Plan:
     seed: int = 0
     requests: int = 100
     concurrency: int = 8
-    rate: float | None = None  # if set, concurrency does not count
+    rate: float | None = None  # requests a second; if set, `concurrency` is ignored
     turns: int = 1  # requests in a conversation
-    images: int = 1  # in a request
+    images: int = 1  # images or clips in a request
     image_size: tuple[int, int] = (1280, 720)
     detail: str = "auto"
     repeat_share: float = 0.8
     files: tuple[Path, ...] = ()
     output_tokens: int = 64
-    retries: int = 0  # of a refusal
+    retries: int = 0  # how often a request is sent again after a 429 or 503
     extra_body: Mapping[str, Any] = field(default_factory=dict)
     limits_ms: Mapping[str, float] = field(default_factory=dict)
     attainment: float = 0.99  # the share of requests that must meet the limits
 
     @classmethod
     def of(cls, scenario: Scenario, **given: Any) -> "Plan":
-        """What is None takes the scenario's default."""
+        """A plan in which each setting given as None takes the scenario's default."""
         chosen = {name: value for name, value in given.items() if value is not None}
         return cls(scenario, **DEFAULTS.get(scenario, {}) | chosen)
 

@@ -15,7 +15,7 @@ from chiasm_loadtest.results import Result
 
 Points: TypeAlias = Sequence[tuple[float, float]]
 
-MAX_POINTS = 2000  # of one series
+MAX_POINTS = 2000  # a longer series is thinned to this many
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def write_html(path: Path, named: Mapping[str, Result]) -> None:
         remarks=list(_lines(named, results.remarks)),
         formulas=results.FORMULAS,
         stages=[
-            (_own(named, name) + s.name, s)
+            (_prefix(named, name) + s.name, s)
             for name, run in named.items()
             for s in verdict.stages(run)
         ],
@@ -67,14 +67,14 @@ def write_html(path: Path, named: Mapping[str, Result]) -> None:
     path.write_text(page, encoding="utf-8")
 
 
-def _own(named: Mapping[str, Result], name: str) -> str:
-    """What goes before a run's text, if there are several."""
-    return f"{name}: " * (len(named) > 1)
+def _prefix(named: Mapping[str, Result], name: str) -> str:
+    """The run's name as a prefix for its text, if several runs are shown."""
+    return f"{name}: " if len(named) > 1 else ""
 
 
 def _lines(named: Mapping[str, Result], of: Callable[[Result], Iterable[str]]) -> Iterator[str]:
     for name, result in named.items():
-        yield from (_own(named, name) + text for text in of(result))
+        yield from (_prefix(named, name) + text for text in of(result))
 
 
 def _plots(named: Mapping[str, Result]) -> Iterator[Plot]:
@@ -101,7 +101,7 @@ def _plots(named: Mapping[str, Result]) -> Iterator[Plot]:
     rates = {name: _hit_rates(own) for name, own in done.items()}
     yield plot("Units from the cache so far, %", "planned start, s", rates)
     memory = {
-        _own(named, name) + service: [(at, size / 2**20) for at, size in readings]
+        _prefix(named, name) + service: [(at, size / 2**20) for at, size in readings]
         for name, run in named.items()
         for service, readings in run["memory_bytes"].items()
     }

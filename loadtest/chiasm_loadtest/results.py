@@ -45,6 +45,7 @@ def read(path: Path) -> Result:
         result: Result = json.loads(path.read_bytes())
         if (version := result["format_version"]) != FORMAT_VERSION:
             raise LoadTestError(f"{path} has format version {version!r}, which this release lacks")
+        # Format everything once, so that a damaged file fails here and not in mid-report.
         for value in rows(result).values():
             number(value)
         list(remarks(result))

@@ -19,16 +19,17 @@ def has_media(plan: Plan, conversation: int) -> bool:
 
 
 def messages(plan: Plan, conversation: int, answers: Sequence[str]) -> list[Message]:
-    """The request that follows these answers."""
+    """The messages of a conversation's next request, given the answers so far."""
     # An agent shows its latest screen. Everyone else shows their pictures at the start.
     shown_in = len(answers) if plan.scenario == Scenario.SCREENSHOTS else 0
     history: list[Message] = []
     for turn in range(len(answers) + 1):
-        chance = random.Random(f"{plan.seed} question {conversation} {turn}")
-        text = f"Question {chance.randrange(10**6)}: describe the {chance.choice(SUBJECTS)}."
+        rng = random.Random(f"{plan.seed} question {conversation} {turn}")
+        text = f"Question {rng.randrange(10**6)}: describe the {rng.choice(SUBJECTS)}."
         media = _media(plan, conversation, turn) if turn == shown_in else []
         history.append({"role": "user", "content": [*media, {"type": "text", "text": text}]})
-        history += [{"role": "assistant", "content": answer} for answer in answers[turn : turn + 1]]
+        if turn < len(answers):
+            history.append({"role": "assistant", "content": answers[turn]})
     return history
 
 
@@ -65,7 +66,9 @@ def _repeated(plan: Plan, slot: int) -> int:
     """Which picture a slot shows. New ones come evenly spaced, so that the share is exact."""
 
     def num_pictures(num_slots: int) -> int:
-        return num_slots and 1 + int((num_slots - 1) * (1 - plan.repeat_share) + 1e-9)
+        if num_slots == 0:
+            return 0
+        return 1 + int((num_slots - 1) * (1 - plan.repeat_share) + 1e-9)  # 1e-9 absorbs rounding
 
     known = num_pictures(slot)
     if num_pictures(slot + 1) > known:

@@ -16,12 +16,15 @@ async def sweep(server: Server, plan: Plan, num_steps: int) -> dict[str, Any]:
     rate, passed, missed = plan.rate or 1, None, None
     steps: list[dict[str, Any]] = []
     for index in range(num_steps):
-        # Another seed, or each step would find the last one's images cached.
+        # Each step has its own seed, so that it does not find the last step's images cached.
         step = await server.measure(replace(plan, rate=rate, seed=plan.seed * num_steps + index))
         if steps and server.stop.is_set():
             break
         steps.append({name: step[name] for name in STEP_FIGURES})
-        passed, missed = (step, missed) if step["passed"] else (passed, step)
+        if step["passed"]:
+            passed = step
+        else:
+            missed = step
         if passed and missed:
             rate = math.sqrt(passed["request_rate"] * missed["request_rate"])
         else:
@@ -30,4 +33,4 @@ async def sweep(server: Server, plan: Plan, num_steps: int) -> dict[str, Any]:
             break
     shown = passed or missed
     assert shown is not None
-    return shown | {"highest_rate": passed and passed["request_rate"], "sweep": steps}
+    return shown | {"highest_rate": passed["request_rate"] if passed else None, "sweep": steps}

@@ -20,16 +20,16 @@ LIMITS = {
     "itl": "between tokens",
     "e2el": "end to end",
 }
-NOTABLE_WAIT = 0.1  # of the time to the first token
+NOTABLE_WAIT = 0.1  # a wait over this share of the time to first token is a bottleneck
 
 
 @dataclass(frozen=True)
 class Stage:
-    """Means over all completed requests, also those that had nothing to do in it."""
+    """A stage's mean times over all completed requests, including those that skipped it."""
 
     name: str
     total_ms: float
-    wait_ms: float | None  # None if the server did not tell its work apart
+    wait_ms: float | None  # None if the server reported no work time to subtract
 
     @property
     def work_ms(self) -> float:
@@ -41,7 +41,7 @@ def stages(result: Result) -> list[Stage]:
     found = []
     for name in REMEDIES:
         if own := [timing for timing in timings if name in timing]:
-            # Workers that share a request may together spend longer on it than it takes.
+            # Parallel workers' summed work may exceed the stage's duration, hence the max.
             waits = [max(0, t[name] - t[f"{name}-work"]) for t in own if f"{name}-work" in t]
             total = sum(timing[name] for timing in own) / len(timings)
             found.append(Stage(name, total, sum(waits) / len(timings) if waits else None))

@@ -31,8 +31,8 @@ def ask(
     expect: str,
     limit: int,
 ) -> None:
-    places = _places(image or data_url(_red_circle(), "image/png"))
-    parts = [_part(place, detail) for place in places]
+    locations = _expand_folders(image or data_url(_red_circle(), "image/png"))
+    parts = [_part(location, detail) for location in locations]
     message = {"role": "user", "content": [*parts, {"type": "text", "text": question}]}
     body = {
         "messages": [message],
@@ -58,32 +58,33 @@ def ask(
         raise StartupError(f"the answer does not hold {expect or 'any text'}")
 
 
-def _places(given: str | Sequence[str]) -> Iterator[str]:
-    """A folder stands for the files in it, with "page 2" before "page 10"."""
+def _expand_folders(given: str | Sequence[str]) -> Iterator[str]:
+    """The given paths and URLs, with each folder replaced by its media files in natural order:
+    "page 2" before "page 10"."""
 
     def order(path: Path) -> str:
         return re.sub(r"\d+", lambda number: number[0].zfill(20), path.name.lower())
 
-    for place in [given] if isinstance(given, str) else given:
-        if URL.match(place) or not os.path.isdir(place):
-            yield place
+    for location in [given] if isinstance(given, str) else given:
+        if URL.match(location) or not os.path.isdir(location):
+            yield location
             continue
-        files = [p for p in Path(place).iterdir() if p.is_file() and not p.name.startswith(".")]
+        files = [p for p in Path(location).iterdir() if p.is_file() and not p.name.startswith(".")]
         media = [path for path in files if path.suffix.lower() in (*STILLS, *CLIPS)]
         if not media:
-            raise StartupError(f"{place} holds no picture, PDF or clip")
+            raise StartupError(f"{location} holds no picture, PDF or clip")
         if others := sorted(path.name for path in {*files} - {*media}):
-            print(f"Left out of {place}: {', '.join(others)}", file=sys.stderr)
+            print(f"Left out of {location}: {', '.join(others)}", file=sys.stderr)
         yield from map(str, sorted(media, key=order))
 
 
-def _part(place: str, detail: str) -> dict[str, object]:
-    name = urlsplit(place).path if URL.match(place) else place
-    if name.lower().endswith(CLIPS) or place.startswith("data:video"):
-        return {"type": "video_url", "video_url": {"url": as_url(place), "detail": detail}}
-    if name.lower().endswith(IMAGES) or place.startswith("data:image"):
-        return {"type": "image_url", "image_url": {"url": as_url(place), "detail": detail}}
-    return {"type": "file", "file": {"file_url": as_url(place), "detail": detail}}
+def _part(location: str, detail: str) -> dict[str, object]:
+    name = urlsplit(location).path if URL.match(location) else location
+    if name.lower().endswith(CLIPS) or location.startswith("data:video"):
+        return {"type": "video_url", "video_url": {"url": as_url(location), "detail": detail}}
+    if name.lower().endswith(IMAGES) or location.startswith("data:image"):
+        return {"type": "image_url", "image_url": {"url": as_url(location), "detail": detail}}
+    return {"type": "file", "file": {"file_url": as_url(location), "detail": detail}}
 
 
 def _red_circle() -> bytes:

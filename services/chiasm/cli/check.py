@@ -22,7 +22,7 @@ console = Console(markup=False, highlight=False, soft_wrap=True)
 
 
 def check(model: str, revision: str | None) -> None:
-    # As a gateway loads it, so the tokenizer and the template are checked too.
+    # Load the model as a gateway does, which also checks the tokenizer and the chat template.
     family = ServedModel.load(GatewayOptions(model=model, revision=revision)).family
     checkpoint = Checkpoint(model, revision)
     published = checkpoint.headers(checkpoint.shards)

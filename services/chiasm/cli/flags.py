@@ -15,7 +15,8 @@ from chiasm.cli.pasted import translate
 from chiasm.errors import StartupError
 from chiasm.settings import Settings
 
-# The headings of --help, by the class that declares a setting. Other classes come under the first.
+# The headings of --help, by the class that declares a setting. A class that is not listed here
+# comes under "General".
 HEADINGS = {
     "Settings": "General",
     "GatewayOptions": "API",
@@ -25,6 +26,7 @@ HEADINGS = {
     "SplitSettings": "Prefill and decode apart",
     "CacheSettings": "Embedding cache",
 }
+# Security settings, for which an empty value is an error rather than "off".
 GUARDS = ("api_key", "tenants", "ssl_certfile", "peer_tls_dir")
 ENGINE_NOTE = (
     "Any flag of vLLM's engine may be given as it is, such as --max-num-seqs 64. "
@@ -42,13 +44,11 @@ def variable(name: str) -> str:
 
 def default_text(field: FieldInfo) -> str:
     default = field.default
-    if default == {}:
+    if default is None or default == {}:
         return ""
     if isinstance(default, ByteSize):
         return default.human_readable().replace(".0", "")
-    return (
-        ",".join(default) if isinstance(default, list) else "" if default is None else str(default)
-    )
+    return ",".join(default) if isinstance(default, list) else str(default)
 
 
 def settings_command(app: typer.Typer) -> Callable[[Callable[[Any], None]], None]:
@@ -63,6 +63,7 @@ def settings_command(app: typer.Typer) -> Callable[[Callable[[Any], None]], None
 
         parameters = [_parameter(name, field) for name, field in kind.model_fields.items()]
         parameters.append(_keyword("model_flag", str, typer.Option(None, "--model", hidden=True)))
+        # Typer reads a command's flags from its signature, so one is built from the fields.
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         app.command(function.__name__, help=function.__doc__, cls=_command_class(kind))(command)
@@ -97,7 +98,7 @@ def _heading(kind: type[Settings], name: str) -> str:
 
 
 def _build(kind: type[Settings], flags: dict[str, Any]) -> Settings:
-    """A flag wins over its variable, and the variable over the default."""
+    """Builds the settings. A flag wins over its variable, and the variable over the default."""
     # An unset shell variable or an empty Secret must not open the server to everyone.
     for name in kind.model_fields.keys() & GUARDS:
         value = flags.get(name, os.environ.get(variable(name)))
@@ -132,6 +133,7 @@ def _metavar(field: FieldInfo) -> str:
         return "JSON"
     kinds = [field.annotation, *get_args(field.annotation)]
     if choices := [c for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)]:
-        return "|".join(choices) if len(choices) < 6 else "NAME"  # its description lists them
+        # A long list goes in the description.
+        return "|".join(choices) if len(choices) < 6 else "NAME"
     names = {ByteSize: "SIZE", int: "N", float: "NUMBER", Path: "PATH"}
     return next((names[kind] for kind in names if kind in kinds), "TEXT")

@@ -1,4 +1,4 @@
-"""Files of this machine, as data URLs. The server itself reads no path."""
+"""Turns local files into data URLs on the client, since the server reads no paths."""
 
 import base64
 import re
@@ -10,13 +10,13 @@ from urllib.request import url2pathname
 from chiasm.errors import StartupError
 
 URL = re.compile(r"\s*(data:|https?://)", re.IGNORECASE)
-# Where content parts stand in a request of any API, and where a part has its media.
+# The keys under which any API's request nests content parts, and those that hold a part's media.
 NESTED = ("messages", "input", "content", "output", "file")
 MEDIA = ("image_url", "video_url", "file_url")
 
 
 def as_url(place: str, folder: Path = Path()) -> str:
-    """`place` is a URL already, or a path from `folder`."""
+    """A URL as it is, or the file at a path (relative to `folder`) as a data URL."""
     if URL.match(place):
         return place
     name = url2pathname(urlsplit(place).path) if place.startswith("file:") else place

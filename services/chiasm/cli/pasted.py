@@ -18,7 +18,7 @@ MEDIA_LIMITS = {"image": "--max-images", "video": "--max-videos"}
 
 def translate(words: Sequence[str], kind: type[Settings]) -> list[str]:
     own = {name.replace("_", "-"): field.annotation for name, field in kind.model_fields.items()}
-    # Where MODEL may still follow, a list flag cannot take several words.
+    # A list flag takes several words only once MODEL is given, or it would swallow MODEL.
     model_first = any(not word.startswith("-") for word in words[:1]) or "--model" in words
     counts = {"help": 0, "config": 1, "language-model-only": 0}
     for name, annotation in own.items():
@@ -39,8 +39,9 @@ def translate(words: Sequence[str], kind: type[Settings]) -> list[str]:
         else:
             rest.append(flag)
     result += [f"--{name}={json.dumps(value)}" for name, value in objects.items()]
-    if "engine-args" not in own:  # the command itself says what it does not know
-        rest = [flag for flag in rest if flag.name != "enable-ssl-refresh"]  # it is always so
+    if "engine-args" not in own:  # no engine here, so Typer reports the unknown flags
+        # Certificates always reload.
+        rest = [flag for flag in rest if flag.name != "enable-ssl-refresh"]
         return result + [word for flag in rest for word in flag.words]
     if for_engine := [word for flag in without_unneeded(rest) for word in flag.words]:
         given = [flag.values[0] for flag in flags if flag.name == "engine-args" and flag.values]
@@ -50,7 +51,7 @@ def translate(words: Sequence[str], kind: type[Settings]) -> list[str]:
 
 
 def _as_ours(flag: Flag, own: Mapping[str, Any]) -> list[str] | None:
-    """None for a flag that is not ours."""
+    """The flag in Chiasm's spelling, or None if it is not one of Chiasm's."""
     name = flag.name
     if name == "help" or own.get(name.removeprefix("no-")) is bool:
         return [f"--{name}={value}" for value in flag.values] or [f"--{name}"]
@@ -73,10 +74,11 @@ def _as_ours(flag: Flag, own: Mapping[str, Any]) -> list[str] | None:
 
 
 def _media_limits(limits: Any) -> list[str] | None:
-    """None for limits that have no meaning here, which are then refused with the other flags."""
+    """--limit-mm-per-prompt as Chiasm's flags. None if it has no such form, in which case the
+    engine's parser refuses it."""
     if not isinstance(limits, dict):
         return None
-    # Beside a count, vLLM takes the size of the media with which it measures its memory.
+    # vLLM also takes {"count": N, "width": ...}, whose sizes only steer its memory profiling.
     counts = {k: v.get("count") if isinstance(v, dict) else v for k, v in limits.items()}
     if any(count and kind not in MEDIA_LIMITS for kind, count in counts.items()):
         return None
@@ -101,7 +103,7 @@ def _merged(old: Any, new: Any) -> Any:
 
 
 def _with_config(flags: list[Flag], counts: dict[str, int]) -> list[Flag]:
-    """The command line wins over the YAML file that --config names."""
+    """Adds the flags of the YAML file that --config names. The command line wins over them."""
     typed = [flag for flag in flags if flag.name != "config"]
     overridden = {flag.name.removeprefix("no-") for flag in typed if not flag.key}
     saved = [
@@ -125,7 +127,7 @@ def _config_words(path: str) -> Iterator[list[str]]:
         if value is True:
             yield [f"--{name}"]
         elif value is False:
-            if not name.startswith("disable-"):  # those are off anyway, and some have no opposite
+            if not name.startswith("disable-"):  # --disable-* is off by default, and may lack --no-
                 yield [f"--no-{name}"]
         elif value not in (None, []):
             items = value if isinstance(value, list) else [value]

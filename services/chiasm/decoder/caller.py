@@ -24,11 +24,13 @@ Stream: TypeAlias = ServerStream[pb.GenerateRequest, pb.GenerateResponse]
 @dataclass(eq=False)
 class _Incoming:
     tensor: SharedTensor
-    num_bytes: int | None  # so far; None until its first chunk
+    num_bytes: int | None  # received so far; None until the first chunk
     whole: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Caller:
+    """The client of one Generate call, which the decoder asks for the embeddings it lacks."""
+
     def __init__(
         self, stream: Stream, area: StagingArea, num_choices: int, timeout_s: float
     ) -> None:
@@ -44,24 +46,24 @@ class Caller:
         self.stopped_choices: set[int] = set()
 
     async def converse(self) -> None:
-        """Sends the questions and takes the answers, until it is cancelled."""
+        """Sends `wanted` and `missing` and reads the caller's replies, until it is cancelled."""
         await gather([self._send_wanted(), self._send_missing(), self._listen()])
 
     async def get_transfer(self) -> pb.Transfer:
-        """Has the caller take the prompt to a prefiller. Meanwhile no KV blocks are held here."""
+        """Asks the caller to run the prompt on a prefiller. No KV blocks are held meanwhile."""
         self._transfer = asyncio.get_running_loop().create_future()
         await self._stream.write(pb.GenerateResponse(prefill_wanted=pb.PrefillWanted()))
         return await self._transfer
 
     async def wait_until_ready(self, unit: PromptUnit) -> None:
-        """Has the caller see to it that the unit is encoded."""
+        """Asks the caller to have the unit encoded, and waits for its `ready`."""
         if unit.key not in self._ready:
             self._ready[unit.key] = asyncio.Event()
             self._wanted.add(unit.key)
         await self._wait(self._ready[unit.key])
 
     async def receive(self, unit: PromptUnit, slot: Slot) -> None:
-        """Has the caller send the embedding, and fills the slot with it."""
+        """Asks the caller for the embedding itself, and fills the slot with it."""
         with self._area.draft(unit, slot) as tensor:
             incoming = self._incoming[unit.key] = _Incoming(tensor, None)
             self._missing.add(unit.key)
@@ -72,7 +74,8 @@ class Caller:
             await self._area.publish(tensor, slot)
 
     async def receive_all(self, slots: Mapping[PromptUnit, Slot]) -> None:
-        """For a caller without `on_demand`, which answers one `missing` and then only reads."""
+        """Fills all slots in one exchange. A caller without `on_demand` answers only one `missing`,
+        and sends nothing after that."""
         missing = pb.Missing(unit_keys=[unit.key for unit in slots])
         await self._stream.write(pb.GenerateResponse(missing=missing))
         with ExitStack() as drafts:
@@ -99,7 +102,7 @@ class Caller:
             await self._stream.write(pb.GenerateResponse(missing=pb.Missing(unit_keys=keys)))
 
     async def _listen(self) -> None:
-        """An answer may come after the engine has lost interest. It is then dropped."""
+        """Reads the caller's messages, and drops those about units that are no longer awaited."""
         while message := await self._stream.read_any():
             self._last_heard = time.monotonic()
             match message.WhichOneof("step"):
@@ -120,7 +123,7 @@ class Caller:
     async def _add(self, incoming: _Incoming, chunk: TensorChunk) -> None:
         tensor, data = incoming.tensor, chunk.data
         filled = 0 if chunk.first else incoming.num_bytes
-        if filled is None or incoming.whole.is_set():  # the rest of an earlier answer
+        if filled is None or incoming.whole.is_set():  # a leftover chunk of an earlier reply
             return
         if wire.tensor_spec(chunk) != tensor.spec:
             raise RequestError(
@@ -134,8 +137,9 @@ class Caller:
             incoming.whole.set()
 
     async def _wait(self, answered: asyncio.Event) -> None:
-        """A waiting sequence holds KV blocks, so the caller's silence has a limit. An answer about
-        another unit counts as progress, since a large request's units queue behind each other."""
+        """Waits for the event, with a timeout because a waiting sequence holds KV blocks. Any
+        message from the caller restarts the timeout, since a large request's units queue behind
+        each other."""
         asked = time.monotonic()
         while not answered.is_set():
             left_s = max(asked, self._last_heard) + self._timeout_s - time.monotonic()

@@ -17,14 +17,14 @@ class Claims:
         self._numbers = count()
         self._tickets: dict[Claim, int] = {}
         self._paths: dict[int, str | None] = {}  # by ticket; None until it is staged
-        self._loading: Counter[Claim] = Counter()  # by the steps under way
+        self._loading: Counter[Claim] = Counter()  # claims that running steps are loading
 
     def path(self, claim: Claim) -> str | None:
         """Where the unit is, if it is staged. It stays there at least until the next `update`."""
         return self._paths[self._tickets[claim]] if claim in self._tickets else None
 
     def receive(self, timeout_s: float) -> None:
-        """Learns what has been staged. If anything is awaited, waits that long for news."""
+        """Reads which units have been staged, waiting up to `timeout_s` if any is pending."""
         if None in self._paths.values():
             for ticket, path in self._link.receive(timeout_s):
                 if ticket in self._paths:
@@ -38,11 +38,12 @@ class Claims:
         self._loading -= Counter(claims)
 
     def update(self, demands: Sequence[Demand], in_engine: Container[str]) -> None:
+        """Chooses the claims to hold now, and tells the service which to release or stage."""
         chosen = window.choose(
             demands, self._capacity, held=self._tickets, loading=self._loading, in_engine=in_engine
         )
         messages: list[Sequence[object]] = []
-        for claim in self._tickets.keys() - chosen:  # first, to make room
+        for claim in self._tickets.keys() - chosen:  # releases go first, to make room
             ticket = self._tickets.pop(claim)
             del self._paths[ticket]
             messages.append(["release", ticket])

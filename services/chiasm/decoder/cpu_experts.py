@@ -21,7 +21,8 @@ def install() -> None:
 
 
 def _all_gather(group: Any, rows: Tensor | list[Tensor], dim: int, sizes: list[int]) -> Any:
-    """Every rank's rows, in rank order. Gloo gathers only equal sizes, so this sums."""
+    """Every rank's rows, in rank order. Gloo gathers only equal sizes, so this all-reduces a
+    zero-padded tensor instead."""
     if isinstance(rows, list):
         return [_all_gather(group, tensor, dim, sizes) for tensor in rows]
     assert dim == 0
@@ -40,9 +41,9 @@ def _reduce_scatter(group: Any, rows: Tensor, dim: int, sizes: list[int]) -> Ten
 
 
 def _apply_own_experts(experts: Any, **arguments: Any) -> None:
-    """Another worker's expert becomes this one's first, with a weight of zero."""
+    """Runs only this worker's experts: any other is replaced by expert 0, with weight zero."""
     if (expert_map := arguments["expert_map"]) is not None:
-        own_ids = expert_map[arguments["topk_ids"]]  # -1 where it is another's
+        own_ids = expert_map[arguments["topk_ids"]]  # -1 for another worker's expert
         arguments["topk_weights"] = arguments["topk_weights"] * (own_ids >= 0)
         arguments["topk_ids"] = own_ids.clamp(min=0).to(arguments["topk_ids"].dtype)
     _vllms_apply(experts, **arguments)

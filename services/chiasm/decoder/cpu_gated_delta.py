@@ -15,13 +15,13 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
 
-# Unwrapped, or they would be replaced with GPU kernels wherever those are installed.
+# Without their decorators, which swap in GPU kernels wherever those are installed.
 _BY_CHUNK = unwrap(modeling_qwen3_5.torch_chunk_gated_delta_rule)
 _BY_TOKEN = unwrap(modeling_qwen3_5.torch_recurrent_gated_delta_rule)
 
 
 def install() -> None:
-    """Before the model is built, which is when vLLM registers the operator."""
+    """Call this before the model is built, which is when vLLM registers the operator."""
     gdn_attention.cpu_gdn_attention_core = _core
 
 
@@ -60,7 +60,7 @@ def _convolve(layer: Any, inputs: Tensor, recent: Tensor) -> Tensor:
 
 
 def _attend(layer: Any, mixed: Tensor, a: Tensor, b: Tensor, state: Tensor) -> Tensor:
-    """Updates `state`, which vLLM keeps as heads, values, keys."""
+    """Applies the gated delta rule, and updates `state`: [heads, values, keys] in vLLM."""
     num_heads, group = len(state), layer.num_v_heads // layer.num_k_heads
     key_width = num_heads // group * layer.head_k_dim
     queries, keys, values = mixed[None].tensor_split([key_width, 2 * key_width], dim=-1)

@@ -24,10 +24,10 @@ def _prefill(
     out: torch.Tensor | None = None,
     output_scale: torch.Tensor | None = None,
 ) -> Any:
-    if return_softmax_lse or output_scale is not None:  # only with chunks, which a CPU lacks
+    if return_softmax_lse or output_scale is not None:  # only chunked prefill asks for these
         return _vllms_prefill(backend, q, k, v, return_softmax_lse, out, output_scale)
     out = torch.empty_like(v) if out is None else out
-    # torch's tiled kernel wants all three of one width, and zeros change no product.
+    # torch's tiled kernel needs q, k and v of one width. Padding with zeros changes no product.
     width = max(q.shape[-1], v.shape[-1])
     for start, end in pairwise(backend._prefill_metadata.query_start_loc.tolist()):
         padded = [functional.pad(x[start:end].float(), (0, width - x.shape[-1])) for x in (q, k, v)]

@@ -41,9 +41,10 @@ from chiasm.v1 import decoder_pb2 as pb
 
 log = logging.getLogger(__name__)
 
-# Not "prompt_embeds": vLLM leaves those items out when it asks a model for its positions.
+# The modality of our spans. With "prompt_embeds", vLLM would leave them out when it asks the model
+# for M-RoPE positions.
 MODALITY = "image"
-ASK_INTERVAL_S = 1
+ASK_INTERVAL_S = 1  # between liveness probes of the engine
 SEED_RANGE = 2**63
 # vLLM merges the outputs that a slow reader has not taken; this keeps each message small.
 MAX_TOKENS_PER_MESSAGE = 512
@@ -71,7 +72,7 @@ class Engine:
             reason = " ".join(str(error).split())[:500]
             raise StartupError(f"vLLM did not start: {reason}") from None
         self._processes = psutil.Process().children(recursive=True)
-        # Grammars have been checked, and vLLM would check each again on the loop.
+        # Turn off vLLM's grammar validation, which would repeat the service's on the event loop.
         self._llm.input_processor.structured_outputs_config = None
         config = self._llm.vllm_config
         self.max_model_len: int = config.model_config.max_model_len
@@ -79,7 +80,8 @@ class Engine:
         self.has_prefix_cache: bool = config.cache_config.enable_prefix_caching
         self.num_ranks = num_local_ranks(args)
         self._has_remote_ranks = self.num_ranks < args.data_parallel_size
-        # Of all that names vLLM's compile cache, but for its own source and the compiler's.
+        # Logged to explain a compile cache miss. It covers all of vLLM's cache key except the
+        # source of vLLM and of the compiler.
         key = digest(config.compute_hash(), str(sorted(envs.compile_factors().items())))
         log.info("the engine's compile key is %s", key.hex()[:10])
         self.staging_capacity = HandoverSettings.of(config).capacity
@@ -92,10 +94,8 @@ class Engine:
         ):
             # Later stages allocate their input buffers in the warm-up, which eager mode skips.
             await self._llm.collective_rpc("execute_dummy_batch")
-        for (
-            name,
-            adapter,
-        ) in self._adapters.items():  # a failure at its first request would be fatal
+        # Load the adapters now: one that failed to load during a request would kill the engine.
+        for name, adapter in self._adapters.items():
             try:
                 await self._llm.add_lora(adapter)
             except Exception as error:  # whatever a worker raised
@@ -117,9 +117,12 @@ class Engine:
         rank: int | None = None,
         extra: dict[str, Any] | None = None,
     ) -> AsyncGenerator[pb.Tokens, None]:
-        """The engine claims the prompt's units under `call_id`, as it reaches them. `lark` is the
-        translation of the sampling's structural tag, if it has one. Waiting requests with a lower
-        `place` begin first."""
+        """Streams one choice's tokens.
+
+        The engine claims the prompt's units under `call_id`, as it reaches them. `lark` is the
+        translation of the sampling's structural tag, if it has one. `place` is the priority:
+        waiting requests with a lower one begin first.
+        """
         try:
             params, request_id = _sampling_params(sampling, choice, lark), f"{call_id}-{choice}"
             params.extra_args = extra
@@ -144,21 +147,21 @@ class Engine:
             raise Unavailable("The decoder's engine has died.") from None
 
     async def watch(self, stall_timeout_s: float = 30) -> None:
-        """Raises when the engine dies or hangs. It answers a question between any two steps."""
+        """Raises when the engine dies or hangs. A live engine answers a probe between steps."""
         on_gpu = self._llm.vllm_config.device_config.device_type != "cpu"
         limits = (self._processes, stall_timeout_s, on_gpu)
         try:
             while not self._llm.errored:
-                await first_of(self._until_dead(), self._ask_in_time(*limits))
+                await first_of(self._until_dead(), self._probe(*limits))
         except StartupError:
-            for process in self._processes:  # so that its requests fail, and move, at once
+            for process in self._processes:  # so that its requests fail over at once
                 with suppress(psutil.Error):
                     process.kill()
             raise
         raise StartupError("the vLLM engine has died")
 
     async def until_all_idle(self) -> None:
-        """Ranks on other nodes need this one's experts for as long as they have requests."""
+        """Waits until no rank has requests, since those on other nodes use this one's experts."""
         while self._has_remote_ranks and self._llm.engine_core.dp_engines_running():  # noqa: ASYNC110
             await asyncio.sleep(0.25)
 
@@ -166,7 +169,7 @@ class Engine:
         while not self._llm.errored:  # noqa: ASYNC110 - vLLM has no event for it
             await asyncio.sleep(0.25)
 
-    async def _ask_in_time(self, *limits: Any) -> None:
+    async def _probe(self, *limits: Any) -> None:
         await asyncio.sleep(ASK_INTERVAL_S)
         with suppress(EngineDeadError):
             await unless_stalled(self._llm.is_sleeping(), "the vLLM engine", *limits)
@@ -206,7 +209,7 @@ def _sampling_params(sampling: pb.Sampling, choice: int, lark: str) -> SamplingP
         return getattr(sampling, name) if sampling.HasField(name) else default  # type: ignore[arg-type]
 
     tag, seed = sampling.structural_tag, given("seed")
-    if choice and seed is not None:  # or all choices would be the same
+    if choice and seed is not None:  # one seed would make all choices the same
         seed = (seed + choice) % SEED_RANGE
     grammar = {"grammar": lark} if lark else {"structural_tag": tag}
     return SamplingParams(

@@ -57,8 +57,8 @@ class SchedulerEnd:
 async def serve_schedulers(
     folder: Path, handler: ClaimHandler, note_declined: Callable[[str], None] = lambda _: None
 ) -> AsyncIterator[None]:
-    """Runs the handler for each claim, until its release. With data parallelism there are
-    several schedulers."""
+    """Listens for schedulers, of which data parallelism has several. The handler runs for each
+    claim, and is cancelled when the claim is released."""
     try:
         server = await asyncio.start_unix_server(
             partial(_serve, handler, note_declined), folder / SOCKET_NAME
@@ -76,7 +76,7 @@ async def _serve(
     writer: asyncio.StreamWriter,
 ) -> None:
     def announce(ticket: int, path: str) -> None:
-        writer.write(_line([ticket, path]))  # the scheduler's window bounds what is unread
+        writer.write(_line([ticket, path]))  # no drain(): the staging window bounds the backlog
 
     claims: dict[int, asyncio.Task[None]] = {}
     with closing(writer), suppress(ConnectionError):

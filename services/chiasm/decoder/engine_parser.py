@@ -28,7 +28,7 @@ class _Parser(FlexibleArgumentParser):
     unknown: list[str]
 
     def parse_known_args(self, *args: Any, **kwargs: Any) -> tuple[Namespace, list[str]]:
-        """Keeps the words that are left over, so that all faults can be told at once."""
+        """Keeps unknown words instead of failing, so that all problems are reported at once."""
         parsed, self.unknown = super().parse_known_args(*args, **kwargs)
         return parsed, []
 
@@ -37,7 +37,7 @@ class _Parser(FlexibleArgumentParser):
 
 
 def parse_engine_args(text: str, own_flags: tuple[str, ...] = ()) -> AsyncEngineArgs:
-    """`own_flags` are offered for one that is misspelt."""
+    """Parses --engine-args. `own_flags` are Chiasm's, to suggest for a misspelt flag."""
     parser = AsyncEngineArgs.add_cli_args(_Parser(add_help=False))
     untouched = parser.parse_args([])
     try:
@@ -49,7 +49,7 @@ def parse_engine_args(text: str, own_flags: tuple[str, ...] = ()) -> AsyncEngine
     words = [word for flag in flags if flag.name not in REFUSED for word in flag.words]
     try:
         given = parser.parse_args(words)
-    except (ValueError, IndexError) as error:  # the latter for a dotted flag without a value
+    except (ValueError, IndexError) as error:  # IndexError: a dotted flag without a value
         problems.append(str(error))
     else:
         known = [*own_flags, *(f"--{name.replace('_', '-')}" for name in vars(untouched))]
@@ -57,7 +57,8 @@ def parse_engine_args(text: str, own_flags: tuple[str, ...] = ()) -> AsyncEngine
         problems += _refused_values(given, untouched)
     if problems:
         raise StartupError("cannot honour " + "; ".join(dict.fromkeys(problems)))
-    given.model = str(Path(__file__).parent)  # offline, vLLM would look its default model up
+    # Any local folder, so that vLLM does not look up its default model.
+    given.model = str(Path(__file__).parent)
     return AsyncEngineArgs.from_cli_args(given)
 
 
@@ -72,7 +73,7 @@ def _unknown(words: list[str], known: list[str]) -> list[str]:
 
 
 def _refused_values(given: Namespace, untouched: Namespace) -> list[str]:
-    """vLLM takes any flag in an abbreviated form as well."""
+    """Finds refused settings by their parsed values, since vLLM also accepts abbreviated flags."""
     problems = [
         f"--{name}: {reason}"
         for name, reason in REFUSED.items()
@@ -90,7 +91,7 @@ def _refused_values(given: Namespace, untouched: Namespace) -> list[str]:
 
 
 if __name__ == "__main__":
-    logging.disable(logging.WARNING)  # the decoder will say what is not needed
+    logging.disable(logging.WARNING)  # the decoder itself warns of unneeded flags
     try:
         parse_engine_args(sys.stdin.read(), tuple(sys.argv[1:]))
     except StartupError as refusal:

@@ -19,13 +19,14 @@ from chiasm.models.identity import config_id
 from chiasm.models.quantization import MODELOPT_CONFIG, quantization_of, with_engine_names
 from chiasm.models.vocabulary import load_vocabulary
 
-MAX_FOLDERS = 256  # of one model, for the decoders of one machine
+MAX_FOLDERS = 256  # the most decoders of one model on one machine
 
 
 @contextmanager
 def engine_folder(checkpoint: Checkpoint, family: Family) -> Iterator[Path]:
-    """An empty, private folder, whose path is the same at the next start. vLLM's compile cache
-    has that path in its key. The lock ends with the process, so a killed one's folder is reused."""
+    """An empty, private folder for the engine. Its path is the same at the next start, because the
+    path is in the key of vLLM's compile cache. A lock keeps other decoders out, and ends with the
+    process, so a killed decoder's folder is reused."""
     parent = Path(os.environ.get(LASTING_TMPDIR) or tempfile.gettempdir())
     model = digest(config_id(family), json.dumps(quantization_of(checkpoint), sort_keys=True))
     for number in range(MAX_FOLDERS):
@@ -42,7 +43,7 @@ def engine_folder(checkpoint: Checkpoint, family: Family) -> Iterator[Path]:
                     continue
                 for leftover in folder.iterdir():
                     leftover.unlink()
-            except OSError:  # another decoder's, or another user's
+            except OSError:  # the folder is another decoder's, or another user's
                 continue
             held.callback(shutil.rmtree, folder, ignore_errors=True)
             yield folder
@@ -51,12 +52,12 @@ def engine_folder(checkpoint: Checkpoint, family: Family) -> Iterator[Path]:
 
 
 def write_engine_folder(folder: Path, checkpoint: Checkpoint, family: Family) -> None:
-    """Weights are linked, not copied. The model class renames them as they load."""
+    """Fills the folder. Weights are linked, not copied; the model class renames them on load."""
     vocabulary = load_vocabulary(checkpoint, family)
     config = {key: value for key, value in family.language.config.items() if key != "auto_map"}
     config["architectures"] = [_wrapper(family.language)]
     if quantization := quantization_of(checkpoint):
-        # ModelOpt's file of its own is told from a quantization_config by where it lies.
+        # Settings without a quant_method go back into ModelOpt's own file, where vLLM reads them.
         if "quant_method" in quantization:
             config["quantization_config"] = with_engine_names(quantization)
         else:
@@ -86,7 +87,8 @@ def write_engine_folder(folder: Path, checkpoint: Checkpoint, family: Family) ->
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
     (folder / "tokenizer.json").write_text(vocabulary.tokenizer_json, encoding="utf-8")
-    for name in [*checkpoint.shards, *[INDEX] * checkpoint.has(INDEX)]:
+    index = [INDEX] if checkpoint.has(INDEX) else []
+    for name in [*checkpoint.shards, *index]:
         (folder / name).symlink_to(checkpoint.folder / name)
 
 

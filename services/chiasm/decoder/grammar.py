@@ -21,7 +21,7 @@ def check_grammar(tag: str) -> None:
     try:
         schemas = list(_schemas(json.loads(tag)))
         for schema in schemas:
-            list(parts(schema))  # bounds its chains of references
+            list(parts(schema))  # raises if a chain of references is too long
         xgrammar.Grammar.from_structural_tag(tag)
     except Exception as error:  # the compiler raises RuntimeError and classes of its own
         reason = SOURCE_LOCATION.sub("", str(error)).strip().partition("\n")[0][:200]

@@ -1,4 +1,4 @@
-"""Gets the engine the units that it claims: from the cache, or else through their call's caller."""
+"""Stages the units that the engine claims: from the cache, or else from the request's caller."""
 
 import asyncio
 import uuid
@@ -37,8 +37,8 @@ class CallUnits:
         self._ended = asyncio.Event()
 
     async def fill(self, unit: PromptUnit, slot: Slot) -> None:
-        """Leaves the slot empty if the call ends first. A failure ends this call, and no other
-        that shares the slot: each of those is trying too."""
+        """Fills the slot, or leaves it empty if the call ends first. A failure ends only this call;
+        other calls that share the slot make their own attempts."""
         try:
             await first_of(self._fetch(unit, slot), slot.filled.wait(), self._ended.wait())
         except Exception as error:
@@ -47,7 +47,7 @@ class CallUnits:
 
     @asynccontextmanager
     async def all_staged(self) -> AsyncIterator[None]:
-        """For a caller without `on_demand`, which cannot be asked for a unit later."""
+        """Stages every unit up front, since a caller without `on_demand` cannot be asked later."""
         with ExitStack() as holds:
             slots = {u: holds.enter_context(self._area.hold(u)) for u in self.by_name.values()}
             await gather(self._read(unit, slot, "cache") for unit, slot in slots.items())
@@ -59,7 +59,7 @@ class CallUnits:
 
     @asynccontextmanager
     async def watched(self) -> AsyncIterator[None]:
-        """Fails the block if one of the units cannot be had."""
+        """Raises inside the `with` block as soon as one of the units cannot be fetched."""
 
         async def raise_failure() -> None:
             raise await asyncio.shield(self._failure)
@@ -110,8 +110,8 @@ class Handover:
     ) -> None:
         """Stages a unit, and keeps it until this is cancelled, even if its call ends: a worker
         that failed to load an announced unit would kill the engine."""
-        call = self._calls.get(request_id.partition("-")[0])  # the rest names the choice
-        if call is None:  # it has ended, which the engine is about to learn
+        call = self._calls.get(request_id.partition("-")[0])  # an id is CALL-CHOICE
+        if call is None:  # the call has ended, and the engine's request is being aborted
             return
         unit = call.by_name[name]
         with self.area.hold(unit) as slot:
@@ -119,4 +119,4 @@ class Handover:
                 await call.fill(unit, slot)
             if slot.tensor:
                 announce(slot.tensor.path)
-                await asyncio.Future()
+                await asyncio.Future()  # hold the slot until the claim is released

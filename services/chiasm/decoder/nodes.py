@@ -19,7 +19,7 @@ def takes_requests(args: AsyncEngineArgs) -> bool:
 
 
 def num_local_ranks(args: AsyncEngineArgs) -> int:
-    """Those that this node's service sends requests to."""
+    """The number of data-parallel ranks to which this node's service sends requests."""
     if args.data_parallel_rank is not None:
         return 1
     return int(args.data_parallel_size_local or args.data_parallel_size)

@@ -36,7 +36,7 @@ async def _gather(count: int, port: int) -> None:
             if len(waiting) >= count:
                 complete.set()
             try:
-                await reader.read(1)  # until it leaves
+                await reader.read(1)  # returns when the node disconnects
             finally:
                 waiting.remove(writer)
 

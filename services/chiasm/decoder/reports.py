@@ -10,7 +10,7 @@ from torch import Tensor
 from chiasm.decoder.environment import REPORTS
 
 PROGRESS_INTERVAL_S = 30
-PROGRESS_LOGGER = "vllm.chiasm"  # below vLLM's, which alone has a handler in its processes
+PROGRESS_LOGGER = "vllm.chiasm"  # only loggers under "vllm" have a handler in its processes
 LOGGERS = [
     PROGRESS_LOGGER,
     "vllm.v1.core.kv_cache_utils",  # the KV cache's size
@@ -27,7 +27,7 @@ LOGGERS = [
 
 
 def let_reports_through() -> None:
-    """In one of vLLM's processes. The rest of its lines stay at the level that they have."""
+    """Lets LOGGERS log at INFO in one of vLLM's processes. Other loggers keep their level."""
     if REPORTS in os.environ:
         for handler in logging.getLogger("vllm").handlers:
             handler.setLevel(logging.NOTSET)
@@ -38,7 +38,7 @@ def let_reports_through() -> None:
 def with_progress(
     weights: Iterable[tuple[str, Tensor]], total_bytes: int
 ) -> Iterator[tuple[str, Tensor]]:
-    """vLLM's own progress bar is not a line of a log."""
+    """Yields the weights and logs the progress, since vLLM's progress bar does not suit a log."""
     log, num_bytes, logged_at = logging.getLogger(PROGRESS_LOGGER), 0, -float("inf")
     for name, tensor in weights:
         if time.monotonic() - logged_at > PROGRESS_INTERVAL_S:

@@ -29,8 +29,9 @@ from chiasm.v1.peer_pb2 import DescribeResponse
 UP_FRONT_COST = 3
 CHOICE_COST = 256  # in the engine's queue, a choice counts as this many tokens of a prompt
 SUBMIT_INTERVAL_S = 0.001  # between a call's choices
-KEEP_BLOCKS = {"kv_transfer_params": {"do_remote_decode": True}}  # for a decoder to read
-MAX_NAMED, MAX_NAME_CHARS = 256, 256  # of the keywords that are not enforced
+# A prefiller keeps its KV blocks for a decoder to read.
+KEEP_BLOCKS = {"kv_transfer_params": {"do_remote_decode": True}}
+MAX_NAMED, MAX_NAME_CHARS = 256, 256  # limits on the unenforced keywords in a reply
 
 
 class DecoderService:
@@ -83,7 +84,7 @@ class DecoderService:
             await self._generate(stream, start, call.id, caller, prefill, lark)
 
     async def _grammar(self, stream: Stream, tag: str) -> str:
-        """The tag as Lark. Empty if there is none, or if it goes to xgrammar as it is."""
+        """The structural tag as a Lark grammar. Empty if there is no tag, or xgrammar takes it."""
         if not tag:
             return ""
         if not (grammar := await self._translator.translate(tag)):
@@ -113,14 +114,15 @@ class DecoderService:
             return self._engine.generate(prompt, start.sampling, call_id, choice, *how)
 
         async def generate(choice: int) -> None:
-            if choice and self._engine.has_prefix_cache:  # it then finds the prompt computed
+            # Later choices reuse the first one's prefill.
+            if choice and self._engine.has_prefix_cache:
                 await prefilled.wait()
             if choice:
                 async with one_at_a_time:  # submitting a long prompt takes the loop milliseconds
                     await asyncio.sleep(SUBMIT_INTERVAL_S)
             if start.max_uncached_tokens and not choice:
-                most = start.max_uncached_tokens
-                outputs = self.split.outputs(partial(submit, choice), call_id, caller, most)
+                limit = start.max_uncached_tokens
+                outputs = self.split.outputs(partial(submit, choice), call_id, caller, limit)
             else:
                 outputs = submit(choice, KEEP_BLOCKS if start.prefill_only else {})
             async with aclosing(outputs):

@@ -25,7 +25,7 @@ def open_files_folder() -> str:
 
 
 class SharedTensor:
-    """Its methods take time in proportion to its size, so the staging thread calls them."""
+    """One embedding's memfd. Its methods copy or scan it, so they run on the staging thread."""
 
     def __init__(self, name: str, spec: TensorSpec) -> None:
         self.spec = spec
@@ -36,7 +36,7 @@ class SharedTensor:
     def append(self, data: bytes) -> None:
         rest = memoryview(data)
         with _memory_errors():
-            while rest:  # a write falls short when memory runs out, and the next one says so
+            while rest:  # a short write means that memory ran out, and the next write raises
                 rest = rest[self._file.write(rest) :]
 
     def write_at(self, offset: int, data: bytes) -> None:
@@ -44,7 +44,7 @@ class SharedTensor:
         self.append(data)
 
     def check_finite(self) -> None:
-        """vLLM would answer a NaN with token 0 for ever."""
+        """Refuses NaN and infinity, to which vLLM would answer with token 0 for ever."""
         self._file.seek(0)
         bits, words = EXPONENT_BITS[self.spec.dtype], f"<u{DTYPE_BYTES[self.spec.dtype]}"
         while data := self._file.read(MIB):
@@ -69,7 +69,7 @@ def map_shared(path: str, name: str) -> mmap.mmap:
 
 
 def _file_name(name: str) -> str:
-    return f"chiasm-{name[-200:]}"  # the kernel takes 249 bytes
+    return f"chiasm-{name[-200:]}"  # a memfd's name has at most 249 bytes
 
 
 @contextmanager

@@ -27,8 +27,9 @@ def span_grid(span: pb.Span) -> Grid:
 
 
 def span_name(span: pb.Span) -> str:
-    """The prefix cache knows a span by this, so it holds all that could change the span's effect.
-    vLLM would also answer nothing to a known name with another length."""
+    """The span's identifier in vLLM's prefix cache. It includes the grid, which changes the span's
+    positions, and so the length: vLLM gives no answer if a known identifier comes with another
+    length."""
     rows, columns = span_grid(span)
     return f"{span.unit_key.hex()}-{rows}x{columns}"
 

@@ -1,4 +1,4 @@
-"""A decoder's side of the split: a long prompt's KV blocks come from a prefiller."""
+"""A decoder's side of disaggregated prefill: a long prompt's KV blocks come from a prefiller."""
 
 import asyncio
 import json
@@ -25,15 +25,16 @@ class Split:
         self._offers: dict[str, asyncio.Event] = {}  # by call
 
     def note_declined(self, request_id: str) -> None:
-        """The engine has found too little of this request in its prefix cache."""
+        """Called when the engine declines a request because its prefix cache has too little of
+        it."""
         if declined := self._offers.get(request_id.partition("-")[0]):
             declined.set()
 
     async def outputs(
         self, submit: Submit, call_id: str, caller: Caller, max_uncached: int
     ) -> Outputs:
-        """From the first of three tries to give a token: with what the prefix cache holds, with a
-        prefiller's blocks, and with the whole prompt computed here."""
+        """Streams the tokens of the first attempt that gives any: with what the prefix cache holds,
+        then with a prefiller's blocks, and last with the whole prompt computed here."""
         declined = self._offers[call_id] = asyncio.Event()
         try:
             async with aclosing(submit({MAX_UNCACHED: max_uncached})) as outputs:
@@ -47,7 +48,7 @@ class Split:
 
         transfer = await caller.get_transfer()
         if transfer.params_json and (left_s := transfer.deadline - time.time()) > 0:
-            # Later, the prefiller might reuse the blocks, and a read would give a wrong answer.
+            # Past the deadline the prefiller may reuse the blocks, giving a wrong answer.
             extra = {"kv_transfer_params": json.loads(transfer.params_json)}
             async with aclosing(submit(extra)) as outputs:
                 if first := await _first_unless(outputs, lambda: asyncio.sleep(left_s)):
@@ -66,7 +67,7 @@ class Split:
 async def _first_unless(
     outputs: Outputs, interruption: Callable[[], Awaitable[object]]
 ) -> pb.Tokens | None:
-    """If the interruption comes first, the engine's request is aborted."""
+    """The first output, or None if the interruption comes first, which aborts the request."""
     arrived: list[pb.Tokens] = []
 
     async def take() -> None:

@@ -25,14 +25,15 @@ from chiasm.settings import CacheSettings
 class Slot:
     """The place of one unit's embedding."""
 
-    tensor: SharedTensor | None = None  # whole and checked
+    tensor: SharedTensor | None = None  # set once it is complete and checked
     filled: asyncio.Event = field(default_factory=asyncio.Event)
     filling: asyncio.Lock = field(default_factory=asyncio.Lock)  # so that one holder fetches it
     num_holders: int = 0
 
 
 class StagingArea:
-    """It has no bound of its own: the engine's window and the callers' budget bound its holders."""
+    """The slots, by unit name. Their size is bounded by those who hold them: the engine's window,
+    and the budget for calls without `on_demand`."""
 
     def __init__(self, thread_loop: asyncio.AbstractEventLoop, store: CacheStore) -> None:
         self._thread_loop = thread_loop
@@ -57,7 +58,7 @@ class StagingArea:
             outcomes: list[asyncio.Future[Any]] = [connection, asyncio.wrap_future(store)]
             await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
             if connection.done():
-                connection.result()  # raises: Redis is set up wrongly
+                connection.result()  # raises the error in Redis's settings
             yield cls(loop, store.result())
         finally:
             connection.cancel()

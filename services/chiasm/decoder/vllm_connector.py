@@ -23,11 +23,11 @@ class HandoverSettings:
     """What the service tells the engine, as the connector's extra configuration."""
 
     socket_path: str
-    files_folder: str  # the service's, in /proc
+    files_folder: str  # the service's open files, under /proc
     capacity: int  # bytes that one scheduler may have staged
     width: int
     row_bytes: int
-    scheduler_cls: str | None  # the operator's own, if any
+    scheduler_cls: str | None  # the operator's --scheduler-cls, if any
 
     @classmethod
     def of(cls, config: VllmConfig) -> "HandoverSettings":
@@ -60,7 +60,7 @@ class StagingConnector(ECConnectorBase):
         return self.can_go_on(request, num_computed_tokens)
 
     def has_cache_item(self, identifier: str) -> bool:
-        """Always: there is no tower to fall back on, and steps end before an unstaged span."""
+        """Always true: the engine has no tower, and a step ends before any unstaged span."""
         return True
 
     def update_state_after_alloc(self, request: Any, index: int) -> None:
@@ -77,7 +77,7 @@ class StagingConnector(ECConnectorBase):
             encoder_cache[load.claim.name] = self._load(load)
 
     def save_caches(self, encoder_cache: Any, mm_hash: str, **kwargs: Any) -> None:
-        """The engine makes no embeddings."""
+        """Does nothing, since the engine computes no embeddings."""
 
     def _load(self, load: Load) -> torch.Tensor:
         parallel, group = self._vllm_config.parallel_config, get_tp_group()
@@ -93,7 +93,7 @@ class StagingConnector(ECConnectorBase):
         staged = torch.frombuffer(map_shared(load.path, load.claim.name), dtype=self._dtype)
         staged = staged.view(-1, self._settings.width)
         if self._device.type == "cpu":
-            return staged.clone()  # or the engine's cache would keep the staged memory in use
+            return staged.clone()  # a view would keep the staged memory alive in the engine's cache
         return async_tensor_h2d(staged, self._device)  # type: ignore[no-any-return]
 
     @property

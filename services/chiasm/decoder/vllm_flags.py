@@ -11,8 +11,8 @@ from typing import Any
 
 log = logging.getLogger(__name__)
 
-REFUSED_STATUS = 3  # of the program that checks engine arguments
-SEVERAL = -1  # as a flag's number of values
+REFUSED_STATUS = 3  # the exit status of engine_parser when it refuses the arguments
+SEVERAL = -1  # in place of a flag's number of values: one or more
 SYNONYMS = {
     "-tp": "tensor-parallel-size",
     "--tensor-parallel": "tensor-parallel-size",
@@ -54,7 +54,7 @@ UNNEEDED_OPTIONS = _table(
         "code-revision": "no code from a checkpoint is run",
     }
 )
-# These values say what Chiasm does anyway.
+# Values that match what Chiasm does anyway, so that a flag with one is dropped, not refused.
 USUAL_VALUES: dict[str, Sequence[Any]] = {
     "runner": ["auto", "generate"],
     "convert": ["auto", "none"],
@@ -104,7 +104,7 @@ class Flag:
 
     @property
     def value(self) -> Any:
-        """Parsed if it is JSON, and under its dotted keys."""
+        """The flag's value, parsed if it is JSON, and nested under any dotted keys."""
         value: Any = " ".join(self.values)
         with suppress(ValueError):
             value = json.loads(value)
@@ -128,7 +128,7 @@ def read_flags(words: Sequence[str], num_values: dict[str, int]) -> tuple[list[F
         name = SYNONYMS.get(spelling, spelling.removeprefix("--"))
         count = 0 if attached is not None else counts.get(name.removeprefix("no-"))
         if count is None or count == SEVERAL:
-            least = int(count == SEVERAL)
+            least = 1 if count == SEVERAL else 0
             later_flags = (i for i, w in enumerate(waiting) if i >= least and FLAG.fullmatch(w))
             count = next(later_flags, len(waiting))
         taken, waiting = waiting[:count], waiting[count:]
@@ -138,7 +138,7 @@ def read_flags(words: Sequence[str], num_values: dict[str, int]) -> tuple[list[F
 
 
 def without_unneeded(flags: Iterable[Flag]) -> list[Flag]:
-    """Each that is left out gets a line in the log."""
+    """Drops the flags that have no effect in Chiasm, and logs a warning for each."""
     needed = []
     for flag in flags:
         positive = flag.name.removeprefix("no-")
@@ -153,6 +153,6 @@ def without_unneeded(flags: Iterable[Flag]) -> list[Flag]:
     return needed
 
 
-@functools.lru_cache(maxsize=256)  # the arguments are read more than once
+@functools.lru_cache(maxsize=256)  # warn once, though the arguments are parsed several times
 def note_unneeded(name: str, reason: str) -> None:
     log.warning("--%s is not needed: %s", name, reason)

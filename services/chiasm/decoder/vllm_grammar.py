@@ -45,8 +45,8 @@ class _Grammar(GuidanceGrammar):
     terminated: bool
 
     def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
-        """A matcher that has met one of its limits allows only the end token. vLLM would take
-        that for a finished answer."""
+        """Advances the matcher, and fails if it has hit one of its limits. It then allows only the
+        end token, which vLLM would take for a finished answer."""
         was_stopped = self.ll_matcher.is_stopped()
         if not set(tokens).isdisjoint(self.ll_tokenizer.eos_tokens):
             self.rollback_lag = int(was_stopped and not self.terminated)
@@ -56,4 +56,4 @@ class _Grammar(GuidanceGrammar):
         return not self.ll_matcher.is_error()
 
     def check_error(self) -> None:
-        """vLLM's would log the schema and the answer."""
+        """Does nothing, since vLLM's version would log the user's schema and answer."""

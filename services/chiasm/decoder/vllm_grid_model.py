@@ -15,7 +15,8 @@ from chiasm.decoder.vllm_model import ChiasmLanguageModel, language_class
 
 
 class ChiasmGridModel(ChiasmLanguageModel, SupportsMRoPE):
-    """An embedding row holds the input, and then what is added after each of the first layers."""
+    """A model with M-RoPE and deepstack. An embedding row holds the input embedding, and then one
+    deepstack level for each of the first layers, which is added to that layer's output."""
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__(vllm_config=vllm_config, prefix=prefix)
@@ -80,7 +81,8 @@ class ChiasmGridModel(ChiasmLanguageModel, SupportsMRoPE):
 
 
 class ChiasmHybridModel(ChiasmGridModel, HasInnerState, IsHybrid):
-    """vLLM sizes the state of linear attention from the class, before there is an instance."""
+    """A model with linear attention. vLLM sizes that state before there is an instance, so the
+    class methods delegate to its own Qwen3.5 class."""
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         if current_platform.is_cpu() and vllm_config.model_config.dtype != torch.bfloat16:
@@ -107,7 +109,8 @@ def _hybrid_class() -> Any:
 
 
 def grid_positions(num_tokens: int, pictures: Sequence[tuple[int, ...]]) -> tuple[Tensor, int]:
-    """M-RoPE. A picture is its offset, rows and columns, and takes up its longer side's worth."""
+    """M-RoPE positions, [3, tokens], and the shift of the tokens that follow. Each picture is
+    (offset, rows, columns), and advances the position by its longer side."""
     positions = torch.arange(num_tokens).repeat(3, 1)
     shift, ends, shifts = 0, [0], [0]
     for offset, rows, columns in pictures:

@@ -63,7 +63,7 @@ def language_class(architecture: str) -> Any:
 
 @MULTIMODAL_REGISTRY.register_processor(NoProcessor, info=SpanInfo, dummy_inputs=NoDummyInputs)
 class ChiasmLanguageModel(nn.Module, SupportsMultiModal, SupportsPP, SupportsLoRA, SupportsEagle3):
-    """vLLM finds a MoE language model's expert interface through `get_language_model`."""
+    """Wraps vLLM's text-only model. vLLM reaches a MoE's experts by `get_language_model`."""
 
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
@@ -71,7 +71,7 @@ class ChiasmLanguageModel(nn.Module, SupportsMultiModal, SupportsPP, SupportsLoR
         self._settings = self.config.chiasm
         architecture = self._settings["architecture"]
         with SupportsMultiModal._mark_language_model(self, vllm_config):
-            # No prefix of ours: layers keep the names that a quantization_config refers to.
+            # Add no prefix, so that layers keep the names that a quantization_config refers to.
             if ":" in architecture:
                 kind = language_class(architecture)
                 self.language_model = initialize_model(vllm_config, prefix=prefix, model_class=kind)
@@ -126,7 +126,7 @@ class ChiasmLanguageModel(nn.Module, SupportsMultiModal, SupportsPP, SupportsLoR
         return {f"language_model.{name}" for name in loaded}
 
     def _check_scales(self, loaded: set[str]) -> None:
-        """vLLM does not check that a quantised model is whole, and would compute with noise."""
+        """Refuses a quantised layer without scales, which vLLM would run uninitialised."""
         for layer_name, layer in self.language_model.named_modules():
             if not isinstance(layer, LinearBase):
                 continue

@@ -17,9 +17,10 @@ POLL_TIMEOUT_US = 10_000  # an event ends the wait sooner
 class NixlConnector(nixl.NixlConnector):  # vLLM also looks for it by this name
     def __init__(self, vllm_config: VllmConfig, role: Any, kv_cache_config: Any) -> None:
         computes_on_cpu = role == KVConnectorRole.WORKER and current_platform.is_cpu()
-        with _sparing_the_cores() if computes_on_cpu else nullcontext():
+        with _without_pinning_or_spinning() if computes_on_cpu else nullcontext():
             super().__init__(vllm_config, role, kv_cache_config)
-        # Not by vLLM's variable for the port, which is in the key of its compile cache.
+        # Set the side channel's address here: vLLM's variable for the port is in the key of its
+        # compile cache, so each new port would recompile.
         if scheduler := self.connector_scheduler:
             address = vllm_config.kv_transfer_config.kv_connector_extra_config
             rank = vllm_config.parallel_config.data_parallel_index
@@ -27,8 +28,8 @@ class NixlConnector(nixl.NixlConnector):  # vLLM also looks for it by this name
             scheduler.side_channel_port = address["port"] + rank
 
     def register_kv_caches(self, *args: Any, **kwargs: Any) -> None:
-        """Its check that two engines are alike would cover their folders' paths. Gateways check
-        that they have the same weights."""
+        """Hides the model's path from NIXL's compatibility check, since each engine has its own
+        folder. Gateways check that the engines have the same weights."""
         model = self._vllm_config.model_config
         path, model.model = model.model, "chiasm"
         try:
@@ -38,17 +39,17 @@ class NixlConnector(nixl.NixlConnector):  # vLLM also looks for it by this name
 
 
 @contextmanager
-def _sparing_the_cores() -> Iterator[None]:
-    """vLLM would move the thread that computes to one core, and NIXL's own thread would spin on
-    another. Its Python interface has no setting for that."""
+def _without_pinning_or_spinning() -> Iterator[None]:
+    """Undoes two costs of starting NIXL on a CPU: vLLM pins the compute thread to one core, and
+    NIXL's progress thread busy-polls, for which its Python interface has no setting."""
     cores, bindings = os.sched_getaffinity(0), sys.modules[nixl_agent_config.__module__].nixlBind
     make_agent = bindings.nixlAgent
 
-    def make_patient_agent(name: str, config: Any) -> Any:
+    def make_sleeping_agent(name: str, config: Any) -> Any:
         config.pthrDelay = POLL_TIMEOUT_US
         return make_agent(name, config)
 
-    bindings.nixlAgent = make_patient_agent
+    bindings.nixlAgent = make_sleeping_agent
     try:
         yield
     finally:

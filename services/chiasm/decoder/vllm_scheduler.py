@@ -23,15 +23,17 @@ from chiasm.decoder.window import Claim, Demand
 
 log = init_logger("vllm.chiasm")  # in the engine's process, only vLLM's loggers are set up
 
-# When every sequence waits for an embedding, vLLM would spin. A new request waits this at most.
+# How long the scheduler sleeps when every sequence waits for an embedding; vLLM would spin. It is
+# also the longest delay that this adds to a new request.
 IDLE_WAIT_S = 0.01
 
 
 def build_scheduler(*, vllm_config: VllmConfig, **arguments: Any) -> Any:
-    """Stands where vLLM expects a class, since the class to extend is settled only by then."""
+    """A factory given to vLLM as the scheduler's class, since the base class depends on the final
+    configuration."""
     base = AsyncScheduler if vllm_config.scheduler_config.async_scheduling else Scheduler
-    if operators := HandoverSettings.of(vllm_config).scheduler_cls:
-        base = resolve_obj_by_qualname(operators)
+    if custom_class := HandoverSettings.of(vllm_config).scheduler_cls:
+        base = resolve_obj_by_qualname(custom_class)
     log.info("Spans are loaded on demand in %s", base.__name__)
     manager = arguments["structured_output_manager"]  # vLLM has no setting for a backend of ours
     manager.backend = Grammars(vllm_config, manager.tokenizer)
@@ -70,7 +72,7 @@ class OnDemandScheduler(Scheduler):
         self._claims = Claims(settings.socket_path, settings.capacity)
         self._prompts: dict[str, _Prompt] = {}
         self._chunked: bool = self.scheduler_config.enable_chunked_prefill
-        self._last_places: object = None
+        self._last_positions: object = None
         self._num_running_prompts = 0
         self._num_steps_under_way = 0
         self._idle = False
@@ -78,13 +80,13 @@ class OnDemandScheduler(Scheduler):
         self.ec_connector.load_of = self._load_of
 
     def add_request(self, request: Request) -> None:
-        most = (request.sampling_params.extra_args or {}).get(MAX_UNCACHED)
-        if most and request.num_tokens - self._num_cached_tokens(request) > most:
+        max_uncached = (request.sampling_params.extra_args or {}).get(MAX_UNCACHED)
+        if max_uncached and request.num_tokens - self._num_cached_tokens(request) > max_uncached:
             self._claims.decline(request.request_id)  # its service then aborts it
             return
         self._idle = False
         super().add_request(request)
-        # vLLM's own priority policy would also change whom it preempts.
+        # Sort by priority here, since vLLM's priority policy would also change whom it preempts.
         if isinstance(waiting := self.waiting, deque) and waiting and waiting[-1] is request:
             insort(waiting, waiting.pop(), key=lambda other: other.priority)
 
@@ -97,7 +99,7 @@ class OnDemandScheduler(Scheduler):
         self._idle = not self._num_steps_under_way
         self._claims.pin(load.claim for load in output.ec_connector_metadata.loads)
         if output.free_encoder_mm_hashes:  # a waiting prompt may have counted on one of these
-            self._last_places = None
+            self._last_positions = None
         self._update_claims()
         return output
 
@@ -106,7 +108,7 @@ class OnDemandScheduler(Scheduler):
         self._num_steps_under_way -= bool(scheduler_output.total_num_scheduled_tokens)
         if loads := scheduler_output.ec_connector_metadata.loads:
             self._claims.unpin(load.claim for load in loads)
-            self._last_places = None
+            self._last_positions = None
             self._update_claims()
         return outputs
 
@@ -121,7 +123,8 @@ class OnDemandScheduler(Scheduler):
         """vLLM's choice of the spans to load in this step, with the step ended at the first gap."""
         schedule_spans = super()._try_schedule_encoder_inputs
         if prompt := self._prompt_at(request, num_computed_tokens):
-            if not self._chunked:  # loading one span must not evict another, as no step can end
+            # Unchunked prefill needs all spans at once, so keep those that are cached.
+            if not self._chunked:
                 for index in prompt.unread_spans():
                     self.encoder_cache_manager.check_and_update_cache(request, index)
             end = num_computed_tokens + num_new_tokens + shift_computed_tokens
@@ -148,8 +151,9 @@ class OnDemandScheduler(Scheduler):
         return int(find(request.block_hashes, request.num_tokens - 1)[1])
 
     def _can_go_on(self, request: Request, position: int) -> bool:
-        """vLLM asks this after a request's prefix look-up, and at each step while it runs. A step
-        of no tokens must be refused here, or it would hold up every request that waits behind."""
+        """Whether the request can compute at least one token. vLLM asks after a request's prefix
+        look-up, and at each step while it runs. A step of no tokens must be refused here, or it
+        would hold up every request that waits behind."""
         if request.status == RequestStatus.RUNNING:
             position = request.num_computed_tokens
         prompt = self._prompt_at(request, position)
@@ -172,7 +176,7 @@ class OnDemandScheduler(Scheduler):
         return Load(claim, path)
 
     def _prompt_at(self, request: Request, position: int) -> _Prompt | None:
-        """Notes where the request stands. None if it is past its last span."""
+        """The request's _Prompt, moved to `position`. None if that is past its last span."""
         last = request.mm_features[-1].mm_position
         if position >= last.offset + last.length:
             self._prompts.pop(request.request_id, None)
@@ -210,9 +214,9 @@ class OnDemandScheduler(Scheduler):
             key=lambda p: (not p.is_running, p.request.priority, p.request.arrival_time),
         )
         self._num_running_prompts = sum(prompt.is_running for prompt in prompts)
-        places = [(prompt, prompt.position) for prompt in prompts]
-        if places != self._last_places:
-            self._last_places = places
+        positions = [(prompt, prompt.position) for prompt in prompts]
+        if positions != self._last_positions:
+            self._last_positions = positions
             self._claims.update(list(map(self._demand, prompts)), self.encoder_cache_manager.cached)
 
     def _demand(self, prompt: _Prompt) -> Demand:
@@ -228,5 +232,5 @@ class OnDemandScheduler(Scheduler):
         return Demand(urgent, ahead)
 
 
-# The name under which --scheduler-cls has known a scheduler of ours.
+# A released name for --scheduler-cls. vLLM's own scheduler now serves in its place.
 SpanKeepingScheduler = Scheduler

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import chain, zip_longest
 from typing import NamedTuple
 
-MAX_UNITS = 512  # each is an open file
+MAX_UNITS = 512  # each staged unit is an open file
 # Staging ahead stops at this share of the limits, so that a new prompt seldom displaces any of it.
 AHEAD_SHARE = 1 / 2
 
@@ -27,8 +27,8 @@ class Claim(NamedTuple):
 class Demand:
     """One request's claims on the units that it has yet to read."""
 
-    urgent: Sequence[Claim]  # it cannot go on without all of these
-    ahead: Sequence[Claim]  # every one, in prompt order
+    urgent: Sequence[Claim]  # the request is blocked until all of these are staged
+    ahead: Sequence[Claim]  # all of its claims, in prompt order
 
 
 def choose(

@@ -1,4 +1,4 @@
-"""A node other than the first of a decoder that spans several. The first drives its workers."""
+"""A headless node of a multi-node decoder. It only runs workers, which the first node drives."""
 
 import asyncio
 

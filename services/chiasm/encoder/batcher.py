@@ -24,12 +24,13 @@ class _Waiting:
 
 
 @dataclass
-class _Line:
+class _Tenant:
     """One tenant's waiting units."""
 
     weight: float
-    served: float  # patches for its weight; it starts level with the tenant that was served last
-    queues: dict[str, deque[_Waiting]] = field(default_factory=dict)  # the first request is next
+    served: float  # virtual time, in patches / weight; it starts at the last served tenant's
+    # By request, in round-robin order.
+    queues: dict[str, deque[_Waiting]] = field(default_factory=dict)
 
 
 class Batcher:
@@ -53,16 +54,16 @@ class Batcher:
         self._patch_size = patch_size
         self._max_patches = max_patches
         self._guard = guard
-        self._lines: dict[str, _Line] = {}
+        self._tenants: dict[str, _Tenant] = {}
         self._served = self._last_ended = 0.0
         self._arrived = asyncio.Event()
 
     async def encode(self, request_id: str, unit: Unit) -> Embedding:
         future = asyncio.get_running_loop().create_future()
         waiting = _Waiting(unit, unit.shape.num_patches(self._patch_size), future)
-        tenant = owner.get()
-        line = self._lines.setdefault(tenant.name, _Line(tenant.weight, self._served))
-        queue = line.queues.setdefault(request_id, deque())
+        caller = owner.get()
+        tenant = self._tenants.setdefault(caller.name, _Tenant(caller.weight, self._served))
+        queue = tenant.queues.setdefault(request_id, deque())
         queue.append(waiting)
         self._arrived.set()
         metrics.BACKLOG.inc(waiting.num_patches)
@@ -73,9 +74,9 @@ class Batcher:
             if waiting in queue:  # cancelled before its turn
                 queue.remove(waiting)
                 if not queue:
-                    del line.queues[request_id]
-                if not line.queues:
-                    del self._lines[tenant.name]
+                    del tenant.queues[request_id]
+                if not tenant.queues:
+                    del self._tenants[caller.name]
         if isinstance(result, RequestError):
             raise result
         return result
@@ -96,20 +97,20 @@ class Batcher:
     def _next_batch(self) -> list[_Waiting]:
         batch: list[_Waiting] = []
         room = self._max_patches
-        while self._lines:
-            name, line = min(reversed(self._lines.items()), key=lambda item: item[1].served)
-            request_id, queue = next(iter(line.queues.items()))
+        while self._tenants:
+            name, tenant = min(reversed(self._tenants.items()), key=lambda item: item[1].served)
+            request_id, queue = next(iter(tenant.queues.items()))
             if batch and queue[0].num_patches > room:
                 break
             batch.append(queue.popleft())
             room -= batch[-1].num_patches
-            self._served = line.served
-            line.served += batch[-1].num_patches / line.weight
-            del line.queues[request_id]
-            if queue:
-                line.queues[request_id] = queue
-            if not line.queues:
-                del self._lines[name]
+            self._served = tenant.served
+            tenant.served += batch[-1].num_patches / tenant.weight
+            del tenant.queues[request_id]
+            if queue:  # the request goes to the back of its tenant's round
+                tenant.queues[request_id] = queue
+            if not tenant.queues:
+                del self._tenants[name]
         return batch
 
     async def _run_batch(self, batch: list[_Waiting]) -> None:
@@ -121,7 +122,8 @@ class Batcher:
             units = [waiting.unit for waiting in batch]
             pending = await asyncio.wrap_future(self._executor.submit(self._start, units))
             results = await asyncio.to_thread(pending)
-        began, self._last_ended = max(began, self._last_ended), time.perf_counter()  # they overlap
+        began = max(began, self._last_ended)  # batches overlap, and no time may count twice
+        self._last_ended = time.perf_counter()
         metrics.BATCH_FILL.observe(num_patches / self._max_patches)
         metrics.ENCODED_UNITS.inc(len(batch))
         metrics.ENCODED_PATCHES.inc(num_patches)

@@ -1,4 +1,8 @@
-"""One unit's way through an encoder: join, look up, upload, encode, store."""
+"""One unit's way through an encoder: join, look up, upload, encode, store.
+
+Calls for the same unit share one encoding (single-flight). The first caller, the leader, uploads
+the pixels while the others wait. If it leaves before its upload ends, another caller takes over.
+"""
 
 import asyncio
 from dataclasses import dataclass, field, replace
@@ -29,7 +33,7 @@ class Encoded:
 
 
 class UploadLost(Exception):
-    """The caller that was to send a flight's pixels did not."""
+    """The leader left, or timed out, before it had uploaded the pixels."""
 
 
 @dataclass(eq=False)
@@ -59,10 +63,10 @@ class EncoderService:
         spec = TensorSpec(shape.num_rows, self._family.embedding_width, self._description.dtype)
         while True:
             try:
-                encoded = await self._fly(stream, start.unit_key, shape, spec)
+                encoded = await self._encode_once(stream, start.unit_key, shape, spec)
                 break
             except UploadLost:
-                continue  # lead a new flight, or join the caller that was quicker to
+                continue  # become the leader, or join a caller that already has
         if encoded.stored and not start.inline:
             await stream.write(
                 pb.EncodeResponse(stored=pb.Stored(), work_seconds=encoded.embedding.work_s)
@@ -82,7 +86,9 @@ class EncoderService:
             raise InvalidRequest(f"This model has no unit of {shape}.")
         return shape
 
-    async def _fly(self, stream: Stream, key: bytes, shape: UnitShape, spec: TensorSpec) -> Encoded:
+    async def _encode_once(
+        self, stream: Stream, key: bytes, shape: UnitShape, spec: TensorSpec
+    ) -> Encoded:
         flight = self._flights.get(key)
         leading = flight is None or flight.task.done()
         if flight is None or leading:
@@ -95,8 +101,10 @@ class EncoderService:
             if leading:
                 await self._upload(flight, stream, shape)
             encoded = await asyncio.shield(flight.task)
-            unpaid = replace(encoded, embedding=replace(encoded.embedding, work_s=0))
-            return encoded if leading else unpaid  # so that the work is counted once
+            if leading:
+                return encoded
+            # Only the leader reports the work, so that it is counted once.
+            return replace(encoded, embedding=replace(encoded.embedding, work_s=0))
         finally:
             flight.num_callers -= 1
             if not flight.num_callers:
@@ -105,9 +113,10 @@ class EncoderService:
                     del self._flights[key]
 
     async def _upload(self, flight: Flight, stream: Stream, shape: UnitShape) -> None:
-        """Sends for the pixels, if the flight turns out to need them."""
+        """Asks the leader for the pixels, unless a cache hit or a refusal ends the flight first."""
         pixels = None
         try:
+            # The end of the task also wakes this wait; `done()` below tells the two apart.
             flight.task.add_done_callback(lambda _: flight.pixels_wanted.set())
             await flight.pixels_wanted.wait()
             if not flight.task.done():

@@ -25,7 +25,7 @@ class Placement:
 
 
 def usable_gpus() -> list[str]:
-    """Without torch, which the launcher never imports."""
+    """The GPUs that the services may use, found without torch, which the launcher never imports."""
     if nvidia.engine_is_for_cpu():
         return []
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
@@ -49,20 +49,27 @@ def place(
         if settings.num_engines == 1
         else (groups * settings.num_engines)[: settings.num_engines]
     )
-    chosen = settings.encoder_device != "auto"
-    encoders = [gpus if chosen else [gpus[~(n % len(gpus))]] for n in range(settings.encoders)]
+    if settings.encoder_device == "auto":
+        last_first = gpus[::-1]
+        encoders: list[Sequence[str]] = [
+            [last_first[n % len(gpus)]] for n in range(settings.encoders)
+        ]
+    else:  # --encoder-device picks among all of them
+        encoders = [gpus] * settings.encoders
 
     known = {gpu: memory for gpu, memory in (memories or {}).items() if gpu in gpus}
     least = max((LEAST_ENCODER_BYTES / memory.total for memory in known.values()), default=0)
     share = settings.encoder_gpu_memory_fraction or max(
         SHARED_ENCODER_FRACTION, min(0.5, round(least, 2))
     )
-    crowds = {gpu: sum(gpu in own for own in encoders) for gpu in gpus}
+    encoders_on = {gpu: sum(gpu in own for own in encoders) for gpu in gpus}
     num_engines = math.ceil(settings.num_engines / len(groups))
-    engines = engine_fraction(share * max(crowds.values()), num_engines)
+    engines = engine_fraction(share * max(encoders_on.values()), num_engines)
     if not settings.gpu_memory_utilization:
         for gpu in known.keys() & set(gpus[: size * min(settings.num_engines, len(groups))]):
-            engines = min(engines, _free_share(gpu, known[gpu], share, crowds[gpu], num_engines))
+            engines = min(
+                engines, _free_share(gpu, known[gpu], share, encoders_on[gpu], num_engines)
+            )
     fitted = {
         "encoder_gpu_memory_fraction": share,
         "gpu_memory_utilization": settings.gpu_memory_utilization or engines,
@@ -77,7 +84,8 @@ def place(
 def _free_share(
     gpu: str, memory: nvidia.Memory, encoder_share: float, num_encoders: int, num_engines: int
 ) -> float:
-    """For each engine. vLLM takes a share of the whole card, and stops if that much is not free."""
+    """The largest share of this GPU that each engine can take. vLLM's share is of the whole card,
+    and it refuses to start if that much is not free."""
     others = num_encoders * encoder_share * memory.total
     left = (memory.free - others - (num_encoders + num_engines) * CONTEXT_BYTES) / num_engines
     if left < LEAST_ENGINE_BYTES:

@@ -57,7 +57,7 @@ def _load(name: str, files: ModelFiles, family: Family) -> Adapter:
 
 
 def _adaptable_layers(family: Family) -> set[str | None]:
-    """By the engine's names, each with a dot at its end."""
+    """The layers that an adapter may change, by the engine's names, each ending in a dot."""
     language = family.language
     return {"lm_head."} | {  # a tied head is not among the tensors
         language.engine_name(name.rpartition(".")[0] + ".")

@@ -20,7 +20,7 @@ INDEX = "model.safetensors.index.json"
 SINGLE_SHARD = "model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 FLOAT_DTYPES = ("BF16", "F16", "F32")
-# Keys of whole numbers, which some tools save as 20.0.
+# Matches the configuration keys whose values are integers, which some tools save as 20.0.
 COUNTS = re.compile(
     r"(size|head_dim|layers|heads|experts|_tok|_ids?|_index|indexes|embeddings|_rank|_edge|_limit"
     r"|_frame|_side|pixels|frames|depth|_height|_width|section|resample|^scale_factor|^top_k|^r"
@@ -66,7 +66,7 @@ class ModelFiles:
         if optional and not self.has(name):
             return {}
         try:
-            content = json.loads(self.read(name), object_hook=_with_whole_counts)
+            content = json.loads(self.read(name), object_hook=_with_integer_counts)
         except ValueError as error:
             raise StartupError(f"{name} of {self.name} is not valid JSON: {error}") from None
         if not isinstance(content, dict):
@@ -83,7 +83,8 @@ class ModelFiles:
                 raise StartupError(f"{self.name} has no {shard}")
 
     def headers(self, shards: Iterable[str], *, fetch: bool = False) -> dict[str, TensorHeader]:
-        """Without `fetch`, only the header of a shard that is still on the hub is downloaded."""
+        """The shards' tensor headers. Without `fetch`, a shard that is still on the hub is not
+        downloaded: only its header is read."""
         shards = sorted(set(shards))
         if fetch or not self._commit:
             self.fetch(shards)
@@ -106,6 +107,8 @@ class ModelFiles:
         return headers
 
     def tensor_bytes(self, header: TensorHeader, limit: int | None = None) -> bytes:
+        """A tensor's raw bytes, without safetensors or torch, which the small image lacks. A shard
+        begins with its header's length in 8 bytes, and then the header."""
         start, end = header.offsets
         size = end - start if limit is None else min(limit, end - start)
         with (self.folder / header.shard).open("rb") as file:
@@ -158,7 +161,7 @@ class Checkpoint(ModelFiles):
         return set(self.shard_of.values()) if self.has(INDEX) else {SINGLE_SHARD}
 
     def image_settings(self) -> dict[str, Any]:
-        """From where transformers saves them now, or else from where it used to."""
+        """The image processor's settings, from transformers' current file or its older one."""
         return self._processor_part("image_processor") or self.json("preprocessor_config.json")
 
     def video_settings(self) -> dict[str, Any]:
@@ -166,7 +169,7 @@ class Checkpoint(ModelFiles):
         return saved or self.json("video_preprocessor_config.json", optional=True)
 
     def chat_template(self) -> str | None:
-        """From the files in which transformers' processors look, in their order."""
+        """The chat template, from the files that transformers' processors try, in their order."""
         if self.has("chat_template.jinja"):
             return self.read("chat_template.jinja").decode("utf-8-sig")
         for name in ("chat_template.json", "tokenizer_config.json"):
@@ -178,7 +181,7 @@ class Checkpoint(ModelFiles):
         return self.json("processor_config.json", optional=True).get(name) or {}
 
 
-def _with_whole_counts(settings: dict[str, Any]) -> dict[str, Any]:
+def _with_integer_counts(settings: dict[str, Any]) -> dict[str, Any]:
     def whole(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(whole, value))

@@ -1,4 +1,4 @@
-"""How models mark up thoughts and tool calls in the text that they write."""
+"""How models mark up reasoning (a "thought") and tool calls in the text that they write."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

@@ -17,7 +17,7 @@ _RENAMES = [
 
 
 def quantization_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Empty if the language model is not quantised."""
+    """The language model's quantisation settings, or {} if it is not quantised."""
     config = checkpoint.config
     own: dict[str, Any] | None = config.get("text_config", {}).get("quantization_config")
     return (
@@ -26,8 +26,8 @@ def quantization_of(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def with_engine_names(settings: Any) -> Any:
-    """Every method names layers under keys of its own, as lists of names, wildcards and regular
-    expressions, and as the keys of tables. So every string is renamed, wherever it stands."""
+    """Renames the layers in quantisation settings. Each method lists layers under its own keys, as
+    names, wildcards, regular expressions or the keys of tables, so every string is renamed."""
     if isinstance(settings, dict):
         return {with_engine_names(key): with_engine_names(item) for key, item in settings.items()}
     if isinstance(settings, list):

@@ -63,7 +63,7 @@ class SiglipConfig:
 
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> "SiglipConfig":
-        """Checkpoints leave out the sizes that equal transformers' defaults."""
+        """Reads a vision_config. The defaults are transformers', which checkpoints leave out."""
         if (activation := config.get("hidden_act", "gelu_pytorch_tanh")) != "gelu_pytorch_tanh":
             raise StartupError(f"a vision tower with the activation {activation} is not supported")
         return cls(
@@ -95,11 +95,11 @@ class SiglipConfig:
 
     @property
     def side(self) -> int:
-        """Of the position table, in patches."""
+        """The side of the position table, in patches."""
         return self.image_size // self.patch_size
 
     def shapes(self, name: str) -> Shapes:
-        """Without the closing LayerNorm, which Aria does not use."""
+        """The tower's tensors, without the final LayerNorm, which Aria does not use."""
         width, patch = self.width, self.patch_size
         shapes: Shapes = {
             f"{name}.embeddings.patch_embedding.weight": (width, 3, patch, patch),

@@ -1,5 +1,6 @@
 """Compares the tensors that a checkpoint stores with those that its configuration calls for."""
 
+import math
 from collections.abc import Iterator, Mapping
 
 from chiasm.models.checkpoint import FLOAT_DTYPES, TensorHeader
@@ -21,7 +22,8 @@ PACKING_FACTORS = (1, 2, 4, 8, 16)  # values in a stored number
 def tensor_problems(
     family: Family, headers: Mapping[str, TensorHeader], *, quantized: bool
 ) -> list[str]:
-    """`headers` are by their current names. The layout that fits them best is the one judged."""
+    """Each mismatch, as a line of text. `headers` are keyed by current tensor names. If a family
+    has several layouts, the one with the fewest problems is reported."""
     layouts = [family.language.tensors, *family.language.other_layouts]
     return min(
         (list(_problems(family, layout(), headers, quantized)) for layout in layouts), key=len
@@ -40,7 +42,7 @@ def _problems(
             yield f"missing: {name}"
             continue
         header = unexplained.pop(stored)
-        # A shape, a packed weight and the like are listed as they are stored.
+        # Only plain weights may be quantised. Any other tensor is expected exactly as listed.
         is_weight = name.endswith(("weight", "_proj"))
         if is_weight and header.dtype not in FLOAT_DTYPES:
             if name in family.vision.tensors:
@@ -64,10 +66,10 @@ def _problems(
 
 
 def _could_be_packed(stored: tuple[int, ...], shape: tuple[int, ...]) -> bool:
-    """Methods pack either side of a matrix, and AWQ and GPTQ also turn it round."""
+    """Whether `stored` is `shape` packed along either side. AWQ and GPTQ also transpose it."""
     *batch, outputs, inputs = shape
     return any(
-        stored in ((*batch, a, -(-b // factor)), (*batch, -(-a // factor), b))
+        stored in ((*batch, a, math.ceil(b / factor)), (*batch, math.ceil(a / factor), b))
         for a, b in ((outputs, inputs), (inputs, outputs))
         for factor in PACKING_FACTORS
     )

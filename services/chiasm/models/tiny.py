@@ -1,11 +1,12 @@
 """What the families' tiny checkpoints share. They have real architectures and random weights."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from chiasm.models.shapes import Shapes
 
-# Twice the real towers' head size of 72, which some attention kernels refuse.
+# Two heads of the real towers' size, 72, which some attention kernels refuse.
 TOWER_WIDTH = 144
 NUM_LAYERS = 2
 TOWER = {
@@ -32,7 +33,8 @@ class TinyModel:
 
 
 def word_prefixes() -> list[bytes]:
-    """Each is an earlier one, or a single byte, plus one byte. So they are valid BPE merges."""
+    """Every prefix of the words, as tokens. Each adds one byte to an earlier token, so they are
+    valid BPE merges."""
     spellings = [
         f"{space}{form}".encode()
         for word in WORDS.split()
@@ -49,5 +51,5 @@ def byte_ranks() -> dict[bytes, int]:
 
 
 def padded_size(num_tokens: int) -> int:
-    """Real vocabularies end in unused ids, too."""
-    return -(-num_tokens // 64) * 64
+    """Rounds up to a multiple of 64, since real vocabularies also end in unused ids."""
+    return math.ceil(num_tokens / 64) * 64

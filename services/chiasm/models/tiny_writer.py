@@ -47,7 +47,8 @@ def write_tiny_model(model: TinyModel, folder: Path, seed: int = 0) -> None:
 
 
 def _write_shard(path: Path, own: Shapes, shapes: Shapes, dtype: str, seed: int) -> int:
-    """By hand, because the library's numpy writer has no bfloat16."""
+    """Writes a safetensors file by hand: the small image lacks the library, and its numpy writer
+    has no bfloat16. Returns the tensors' size in bytes."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     payloads, size = [], 0
     for name, shape in own.items():
@@ -77,7 +78,8 @@ def _values(name: str, shapes: Mapping[str, tuple[int, ...]], seed: int) -> NDAr
         return random.uniform(0.01, 0.03, shape).astype(np.float32)
     values = random.standard_normal(shape, dtype=np.float32)
     if len(shape) == 1:  # a norm's weight, or a bias
-        return values * np.float32(0.1) + np.float32(name.endswith(".weight"))
+        mean = 1 if name.endswith(".weight") else 0
+        return values * np.float32(0.1) + np.float32(mean)
     if any(table in name for table in TABLES):
         return values * np.float32(0.5)
     inputs = shape[1] if len(shape) < 4 else np.prod(shape[1:])

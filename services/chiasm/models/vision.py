@@ -10,18 +10,22 @@ from chiasm.models.shapes import Shapes
 TowerConfig = TypeVar("TowerConfig")
 
 
+def _unchanged(name: str) -> str:
+    return name
+
+
 @dataclass(frozen=True)
 class Vision(Generic[TowerConfig]):
     """The tower and the projector."""
 
-    package: str  # its `tower` module needs torch, and is imported on demand
-    config: TowerConfig  # for that module; its `identity` spells out every setting
+    package: str  # the family's package, whose `tower` module (and torch) loads on demand
+    config: TowerConfig  # passed to that module's Tower; its `identity` lists every setting
     tensors: Shapes
     patch_size: int
     head_size: int
     mean: Sequence[float]
     std: Sequence[float]
     # Maps a name from an older revision of the checkpoint to the one in `tensors`.
-    current_name: Callable[[str], str] = str
+    current_name: Callable[[str], str] = _unchanged
     # Values in an embedding's row, if the tower gives more than the language model's width.
     embedding_width: int | None = None

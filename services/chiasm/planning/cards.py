@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from chiasm.settings import GIB
 
-# Of a card's peak. None has been measured by us.
+# The shares of a card's peak speed that a plan assumes. They are estimates, not measurements.
 TOWER_EFFICIENCY = 0.33
 DENSE_EFFICIENCY, EXPERT_EFFICIENCY = 0.45, 0.2  # of a language model
 BANDWIDTH_EFFICIENCY = 0.7
@@ -15,7 +15,7 @@ BANDWIDTH_EFFICIENCY = 0.7
 class Card:
     name: str
     memory: float  # bytes
-    flops: float  # a second, dense, in 16 bits
+    flops: float  # peak operations a second, dense, in 16 bits
     bandwidth: float  # bytes a second
     price: float  # a rough rent beside an H100's, to compare layouts with two kinds of card
 

@@ -11,15 +11,15 @@ from chiasm.planning.speeds import Speeds
 from chiasm.settings import GIB, SHARED_ENCODER_FRACTION, engine_fraction
 
 MAX_SEQUENCES = 1024  # in one engine
-WORKING_BYTES = 3 * GIB  # of each card: activations and graphs
+WORKING_BYTES = 3 * GIB  # on each card, for activations and CUDA graphs
 NETWORK_BYTES_S = 1.25e9  # for embeddings, which go to Redis and come back
 KV_BYTES_S = 12.5e9  # over RDMA
 CORE_UTILISATION = 0.6  # cores are cheap, so preprocessors get enough not to queue
-MOST_UTILISATION = 0.9  # without limits, a queue would grow without end
+MOST_UTILISATION = 0.9  # of any pool, even with no latency limits: queues explode near 1
 
 
 class Layout(StrEnum):
-    """The simplest first."""
+    """The ways to deploy a model, from the simplest to the most complex."""
 
     PLAIN = "plain vLLM"
     SHARED = "shared GPUs"
@@ -35,7 +35,7 @@ class Layout(StrEnum):
 class Outcome:
     utilisation: dict[str, float]  # by pool
     waits_s: dict[str, float]  # the 99th percentile, by pool
-    ttft_s: float  # likewise
+    ttft_s: float  # the 99th percentile
     tpot_s: float  # the mean
     batch: float  # sequences in one decoder
     cores: int  # of the preprocessors
@@ -56,8 +56,9 @@ class System:
 
     @property
     def pools(self) -> list[str]:
-        optional = {"encoder": self.layout.has_encoder_pool, "prefill": self.layout is Layout.SPLIT}
-        return [*(name for name, present in optional.items() if present), "decoder"]
+        if self.layout is Layout.SPLIT:
+            return ["encoder", "prefill", "decoder"]
+        return ["encoder", "decoder"] if self.layout.has_encoder_pool else ["decoder"]
 
     @property
     def prompt_tokens(self) -> float:
@@ -70,8 +71,8 @@ class System:
 
     @property
     def most_sequences(self) -> float:
-        """That one decoder's KV cache holds."""
-        share = engine_fraction(SHARED_ENCODER_FRACTION * (self.layout is Layout.SHARED))
+        """The number of sequences that one decoder's KV cache holds."""
+        share = engine_fraction(SHARED_ENCODER_FRACTION if self.layout is Layout.SHARED else 0)
         free = (
             self.engine_cards * (share * self.card.memory - WORKING_BYTES) - self.model.weight_bytes
         )
@@ -88,7 +89,7 @@ class System:
         image_s = self.image.pixels / speeds.pixel_rate
         encode_s = new_images * self.image.tower_flops / self._encoder_flops
         prefill_s = self.model.prefill_flops(self.prompt_tokens) / speeds.engine_flops
-        # What holds a decoder's streams up, for each request.
+        # The time for which each request stalls the other streams of its decoder.
         blocking_s = (0 if layout.has_encoder_pool else encode_s) + (
             0 if layout is Layout.SPLIT else prefill_s
         )
@@ -120,7 +121,8 @@ class System:
             pool: r * seconds / servers for pool, (r, seconds, servers) in queues.items()
         }
         batch, tpot_s = self._decoding(rate / decoders, utilisation["decoder"])
-        # A decoder with one sequence is never idle. It is full when it needs its largest batch.
+        # Decoding counts as its share of the throughput at the largest batch. Busy time would
+        # mislead, since even one sequence keeps a decoder busy.
         most = self.most_sequences
         utilisation["decoder"] += rate / decoders * self._steps * self._step_s(most) / most
         ttft_s = before_s + prefill_s + sum(waits.values()) + self._step_s(min(batch, most))

@@ -16,7 +16,7 @@ from chiasm.planning.speeds import NODE_CARDS, Speeds
 from chiasm.settings import GIB
 
 ENGINE_SIZES = (1, 2, 4, 8, 16)
-LEAST_SEQUENCES = 2  # that an engine must hold
+LEAST_SEQUENCES = 2  # an engine whose KV cache holds fewer is not considered
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Plan:
     budget: float  # the price at which the layouts are compared
     highest: dict[Layout, Sizing | None]  # each layout's highest rate at that price
     advice: Layout | None  # None if no layout reaches the rate at that price
-    sizing: Sizing | None  # of Chiasm for the rate, even if plain vLLM is the advice
+    sizing: Sizing | None  # Chiasm's replicas for the rate, even if the advice is plain vLLM
 
 
 def make_plan(
@@ -69,9 +69,8 @@ def _systems(
     tokens = work.text_tokens + work.images * image.tokens + work.output_tokens
     if tokens > model.context:
         raise StartupError(f"a request has {tokens:,.0f} tokens, and the context {model.context:,}")
-    sizes = (
-        [hardware.engine_cards] if hardware.engine_cards else [1] if card.is_cpu else ENGINE_SIZES
-    )
+    usual_sizes = (1,) if card.is_cpu else ENGINE_SIZES
+    sizes = [hardware.engine_cards] if hardware.engine_cards else usual_sizes
     heads, systems = family.language.config["num_attention_heads"], []
     for size in (size for size in sizes if heads % min(size, NODE_CARDS) == 0):
         speeds = Speeds.estimate(model, card, hardware.encoder_card, size)
@@ -81,15 +80,13 @@ def _systems(
             raise StartupError("--card cpu needs --load-test, from a run with new images")
         for layout in Layout:
             system = System(layout, model, image, work, speeds, card, hardware.encoder_card, size)
-            # The chart puts no encoder in an engine of several nodes.
-            possible = not (
-                card.is_cpu
-                if layout.has_encoder_pool
-                else layout is Layout.SHARED and size > NODE_CARDS
-            )
-            if possible and system.most_sequences >= LEAST_SEQUENCES:
+            if layout.has_encoder_pool and card.is_cpu:  # all services share the one machine
+                continue
+            if layout is Layout.SHARED and size > NODE_CARDS:
+                continue  # the chart puts no encoder in an engine of several nodes
+            if system.most_sequences >= LEAST_SEQUENCES:
                 systems.append(system)
-        if load_test and systems:  # its figures are of one size
+        if load_test and systems:  # a load test measures only one size of engine
             break
     if not systems:
         raise StartupError(

@@ -8,7 +8,7 @@ from chiasm.planning.layouts import Outcome, System
 
 MAX_REPLICAS = 2000
 TINY_RATE, HUGE_RATE = 1e-4, 1e5
-WORTHWHILE_GAIN = 1.1  # for a layout that is harder to run; the estimates are no finer
+WORTHWHILE_GAIN = 1.1  # a more complex layout must win by this factor, the estimates' precision
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Sizing:
 
     @property
     def bottleneck(self) -> str:
-        """Among the pools that have cards."""
+        """The busiest of the pools that have GPUs."""
         return max(self.replicas, key=self.outcome.utilisation.__getitem__)
 
 
@@ -61,7 +61,7 @@ def quickest(systems: Iterable[System], budget: float) -> Sizing | None:
 
 
 def simplest_good(sizings: Iterable[Sizing], rate: float) -> Sizing | None:
-    """Of those that reach the rate, the simplest that no other clearly beats."""
+    """The simplest sizing that reaches the rate and that no other clearly beats."""
     enough = [sizing for sizing in sizings if sizing.rate * 1.005 >= rate]
     best = max((sizing.rate for sizing in enough), default=0)
     return next((sizing for sizing in enough if sizing.rate * WORTHWHILE_GAIN >= best), None)

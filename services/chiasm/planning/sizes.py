@@ -11,7 +11,7 @@ from chiasm.models.media import Size
 from chiasm.models.quantization import quantization_of
 
 VALUE_BYTES = 2  # bfloat16
-FOUR_BIT_BYTES = 0.5625  # with the scales
+FOUR_BIT_BYTES = 0.5625  # for a weight, including its share of the scales
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Workload:
     images: float = 1  # in a request
     image_size: Size = (1280, 720)
     low_detail: bool = False
-    repeat_share: float = 0  # of the images, that have been seen before
+    repeat_share: float = 0  # the share of images that have been seen before
     text_tokens: float = 100
     output_tokens: float = 200
     limits_s: Mapping[str, float] = field(default_factory=dict)  # ttft and tpot
@@ -30,7 +30,7 @@ class Workload:
 class ImageSizes:
     tokens: int
     tower_flops: float
-    pixels: int  # that are decoded, and that are written
+    pixels: int  # the decoded image's, plus its resized units'
     num_units: int
     embedding_bytes: int
 
@@ -56,10 +56,10 @@ class ImageSizes:
 
 @dataclass(frozen=True)
 class LanguageSizes:
-    dense_bytes: float  # which every step reads
+    dense_bytes: float  # the weights that every step reads
     expert_bytes: float
-    other_bytes: float  # the table of tokens
-    active_share: float  # of the experts, for one token
+    other_bytes: float  # the token embedding table
+    active_share: float  # the share of the experts that one token uses
     token_flops: float  # without attention
     pair_flops: float  # of attention, for one token and one before it
     kv_bytes: float  # for a token
@@ -77,8 +77,9 @@ class LanguageSizes:
         config, language = family.language.config, family.language
         counts, sizes = (dict.fromkeys(("dense", "expert", "other"), 0.0) for _ in range(2))
         tensors = language.tensors()
-        spelt_out = any(name.endswith("_packed") for name in tensors)  # as Kimi-K2.5's are
-        weight_bytes = VALUE_BYTES if spelt_out else _weight_bytes(quantization_of(checkpoint))
+        # Kimi-K2.5 lists its packed shapes.
+        is_packed = any(name.endswith("_packed") for name in tensors)
+        weight_bytes = VALUE_BYTES if is_packed else _weight_bytes(quantization_of(checkpoint))
         for name, shape in tensors.items():
             kind = (
                 "expert" if ".experts." in name else "other" if "embed_tokens" in name else "dense"
@@ -127,7 +128,7 @@ class LanguageSizes:
 
 
 def _weight_bytes(quantization: Mapping[str, Any]) -> float:
-    """Of a layer's weight. Layers that the checkpoint leaves unquantised are not told apart."""
+    """The bytes in one weight of a layer. Layers left unquantised are counted as quantised."""
     settings = quantization.get("quantization", quantization)
     groups = settings.get("config_groups", {}).values()
     bits = [

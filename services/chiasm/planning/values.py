@@ -8,12 +8,13 @@ from chiasm.planning.search import Sizing
 from chiasm.planning.speeds import NODE_CARDS
 from chiasm.settings import GIB
 
-GATEWAY_TOKENS_S = 5000  # 60% of the least that was measured, in docs/performance.md
-POD_CORES = 4  # of a preprocessor
-CACHED_S = 600  # for which an image may come again
-REDIS_SHARE = 0.7  # of its memory, which holds entries
+# Tokens a second for one gateway: 60% of the lowest figure in docs/performance.md.
+GATEWAY_TOKENS_S = 5000
+POD_CORES = 4  # in one preprocessor pod
+CACHED_S = 600  # how long Redis should keep an image that may be repeated
+REDIS_SHARE = 0.7  # the share of Redis's memory that holds entries
 MAX_REDIS_GIB = 256
-LOADING_BYTES_S = 60e6  # of a download
+LOADING_BYTES_S = 60e6  # the assumed speed of downloading the weights
 
 
 def chart_values(sizing: Sizing, model: str, revision: str | None) -> dict[str, Any]:
@@ -48,7 +49,7 @@ def chart_values(sizing: Sizing, model: str, revision: str | None) -> dict[str, 
 
 
 def redis_gib(sizing: Sizing) -> int:
-    """For ten minutes of new images if any repeat, and otherwise for those on their way."""
+    """Redis's memory: for ten minutes of new images if any repeat, else for those in transit."""
     work = sizing.system.work
     kept_s = CACHED_S if work.repeat_share else 30
     written = sizing.rate * work.images * (1 - work.repeat_share) * _embedding_bytes(sizing)
@@ -56,7 +57,7 @@ def redis_gib(sizing: Sizing) -> int:
 
 
 def redis_utilisation(sizing: Sizing) -> float:
-    """Of one server on 10 Gbit/s. Each embedding is read, and each new one written."""
+    """The share of a 10 Gbit/s link that Redis uses, to read every embedding and write new ones."""
     work = sizing.system.work
     moved = sizing.rate * work.images * (2 - work.repeat_share) * _embedding_bytes(sizing)
     return moved / NETWORK_BYTES_S

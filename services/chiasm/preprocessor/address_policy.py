@@ -54,7 +54,7 @@ def _canonical(host: str) -> str:
 
 
 def _final_destination(address: IPv4Address | IPv6Address) -> IPv4Address | IPv6Address:
-    """An IPv6 address can be an IPv4 one in disguise."""
+    """The IPv4 address inside a mapped, NAT64 or 6to4 address; any other address as it is."""
     if isinstance(address, IPv4Address):
         return address
     if address in NAT64:

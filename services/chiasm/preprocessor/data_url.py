@@ -20,7 +20,7 @@ def is_data_url(url: bytes | memoryview) -> bool:
 
 
 def read_data_url(url: bytes | memoryview) -> bytes:
-    """The bytes say what the file is. The declared type only marks a list of frames."""
+    """The URL's payload. Its media type is ignored, but for video/jpeg: a list of frames."""
     header = HEADER.match(url)
     if header is None:
         raise _invalid("it has no comma before its data")
@@ -36,6 +36,7 @@ def read_data_url(url: bytes | memoryview) -> bytes:
 
 
 def _from_base64(payload: bytes | memoryview) -> bytes:
+    """Decodes strictly first, which is fast and copies nothing, and only then tries repairs."""
     try:
         return pybase64.b64decode(payload, validate=True)
     except binascii.Error:
@@ -47,6 +48,7 @@ def _from_base64(payload: bytes | memoryview) -> bytes:
 
 
 def _standard_base64(text: bytes) -> bytes:
+    """Undoes percent escapes, line breaks, the URL-safe alphabet and missing padding."""
     for escape in (b"%2B", b"%2F", b"%3D", b"%0A", b"%0D"):
         character = unquote_to_bytes(escape)
         text = text.replace(escape, character).replace(escape.lower(), character)

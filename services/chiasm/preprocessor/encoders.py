@@ -27,6 +27,8 @@ REQUEST_SHARE = 1 / 4
 
 @dataclass(frozen=True)
 class Order:
+    """One unit to encode. With `inline`, its embedding comes back in the reply."""
+
     fingerprint: str
     key: bytes
     shape: UnitShape

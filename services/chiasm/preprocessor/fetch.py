@@ -44,7 +44,7 @@ class Fetcher:
         policy = AddressPolicy(options.allowed_private_hosts, options.allowed_media_domains)
 
         def guarded_socket(candidate: Any) -> socket.socket:
-            # Runs for the very address about to be connected to, so DNS cannot change it later.
+            # This sees the address about to be connected to, so DNS rebinding cannot get past it.
             family, kind, protocol, _, address = candidate
             if not policy.allows_address(address[0]):
                 raise PermissionError(REFUSED)
@@ -54,7 +54,7 @@ class Fetcher:
             yield cls(options, policy, guarded, trusting)
 
     async def read(self, url: memoryview, max_bytes: int, hold: Hold) -> bytes:
-        """`hold` grows by the size of the file."""
+        """Returns the file at the URL, and adds its size to `hold`."""
         if is_data_url(url):
             hold.grow(len(url) * 3 // 4)
             file = await off_loop(len(url), read_data_url, url)
@@ -85,6 +85,7 @@ class Fetcher:
                         raise _failed(f"{host} answered with status {response.status}")
                     return await _read_body(response, max_bytes, hold)
             except (aiohttp.ClientError, ValueError) as error:
+                # Match the text: aiohttp merges the errors of a host's addresses into one OSError.
                 if REFUSED in str(getattr(error, "os_error", "")):
                     raise _forbidden(
                         f"{host} is a private, loopback or link-local address, "
@@ -105,12 +106,14 @@ def _session(socket_factory: Callable[[Any], socket.socket] | None) -> aiohttp.C
 
 
 def _parse(location: str) -> URL:
-    """Escapes only what cannot be sent, since a signature covers the path and query as written."""
+    """Parses a URL, escaping only what cannot be sent. yarl alone would normalise the path and
+    query, which breaks the signature of a presigned URL."""
     try:
         parts, checked = urlsplit(location), URL(location)
         if parts.scheme not in ("http", "https") or not checked.host:
             raise _invalid_url()
-        target = quote(parts.path + "?" * bool(parts.query) + parts.query, UNESCAPED)
+        query = f"?{parts.query}" if parts.query else ""
+        target = quote(parts.path + query, UNESCAPED)
         return URL(f"{parts.scheme}://{checked.raw_authority}{target}", encoded=True)
     except ValueError:
         raise _invalid_url() from None

@@ -1,4 +1,10 @@
-"""One request's media: load, plan, encode."""
+"""One request's media: load, plan, encode.
+
+Four budgets bound the work. Two are shared by all requests: `backlog_tokens` (admitted, and not yet
+encoded) and `pixel_bytes` (decoded, and not yet encoded). Two keep one request from crowding out
+the others: `decoded_ahead`, its share of `pixel_bytes`, and `in_flight`, its share of the encoders'
+queues.
+"""
 
 import asyncio
 import json
@@ -82,17 +88,17 @@ class Preparation:
         self._seconds: dict[str, float] = {"fetch": 0, "preprocess": 0}
         self._work_s = self._decoding_s = self._decoded_until = 0.0
         # A request queues only as many jobs as there are workers, so another's job comes soon.
-        self._worker_turns = asyncio.Semaphore(shared.workers.size)
+        self._worker_slots = asyncio.Semaphore(shared.workers.size)
 
     async def load(self, urls: memoryview, hold: Hold) -> None:
         """Reads and hashes every file."""
         items = self._start.items
         bounds = pairwise(accumulate((item.url_bytes for item in items), initial=0))
-        turns = asyncio.Semaphore(MAX_FETCHES_PER_REQUEST)
+        fetch_slots = asyncio.Semaphore(MAX_FETCHES_PER_REQUEST)
 
         async def load_one(item: pb.MediaItem, url: memoryview) -> Source:
-            async with turns:
-                with _blaming(item.param):
+            async with fetch_slots:
+                with _errors_at(item.param):
                     return await self._load(item, url, hold)
 
         with self._timing("fetch"):
@@ -210,13 +216,14 @@ class Preparation:
         def take(layout: Layout, _: memoryview) -> None:
             source.layout = layout
 
-        async with self._worker_turns:
-            with _blaming(source.param):
+        async with self._worker_slots:
+            with _errors_at(source.param):
                 work_s = await self._shared.workers.run(Measure(source.recipe), source.file, take)
         self._work_s += work_s
 
     async def _cut(self, source: Source, decoded_ahead: Budget, in_flight: Budget) -> None:
-        """Of a known file, only the parts with a wanted unit are decoded again."""
+        """Decodes a file, cuts it into units and has them encoded. Of a known file, only the parts
+        with a wanted unit are decoded again."""
         start, shared = self._start, self._shared
         whole = Cut(
             source.recipe, source.layout, start.fingerprint, start.cache_salt, source.keys_only
@@ -252,13 +259,13 @@ class Preparation:
 
         if not jobs:
             source.is_cut.set()
-        with _blaming(source.param):
+        with _errors_at(source.param):
             await gather(starmap(run, jobs.items()))
 
     async def _run_job(
         self, source: Source, first: int, job: Cut, encodings: asyncio.TaskGroup, in_flight: Budget
     ) -> None:
-        """Each unit sets off for an encoder as soon as the worker has cut it."""
+        """Runs one decode job, and sends each unit to an encoder as soon as it has been cut."""
         shapes = enumerate(job.layout.units, first)
 
         async def look_up(key: bytes, shape: UnitShape, pixels: memoryview) -> None:
@@ -271,7 +278,7 @@ class Preparation:
             if not job.keys_only:
                 _start_unless_failing(look_ups, look_up(key, shape, pixels))
 
-        async with task_group() as look_ups, self._worker_turns:
+        async with task_group() as look_ups, self._worker_slots:
             began = time.perf_counter()
             work_s = await self._shared.workers.run(job, source.file, take)
             self._work_s += work_s
@@ -283,7 +290,7 @@ class Preparation:
             return False
         if self._asked_for and key not in self._asked_for:
             return False
-        self._seen_units.add(key)  # before any wait, so that an equal tile stops above
+        self._seen_units.add(key)  # before any await, so that an identical tile returns above
         repairing = bool(self._start.repair_unit_keys)
         if not repairing and await self._shared.store.present_units({key: self._spec(shape)}):
             self._cached_units.add(key)
@@ -319,7 +326,7 @@ class Preparation:
         self._decoded_until = now
 
     def _stage_seconds(self, pending: Sequence[Source], began: float) -> dict[str, float]:
-        """Of the time since `began`, what was not spent decoding was spent on the encoders."""
+        """Each stage's duration. Time since `began` counts as encoding, unless spent decoding."""
         encoding_s = time.perf_counter() - began - self._decoding_s if pending else 0
         preprocess_s = self._seconds["preprocess"] + self._decoding_s
         return self._seconds | {"preprocess": preprocess_s, "encode": encoding_s}
@@ -332,7 +339,8 @@ class Preparation:
 
 
 def _start_unless_failing(group: asyncio.TaskGroup, job: Coroutine[Any, Any, None]) -> None:
-    """Another unit may just have failed. An error from here would cost a sound worker its life."""
+    """Starts the job, unless the group is closing because another unit has failed. Raising here
+    would make the pool kill a healthy decode worker."""
     try:
         group.create_task(job)
     except RuntimeError:
@@ -340,7 +348,8 @@ def _start_unless_failing(group: asyncio.TaskGroup, job: Coroutine[Any, Any, Non
 
 
 @contextmanager
-def _blaming(param: str) -> Iterator[None]:
+def _errors_at(param: str) -> Iterator[None]:
+    """Names the request's field, `param`, in any error that its media causes."""
     try:
         yield
     except (InvalidRequest, TooLarge) as error:

@@ -52,7 +52,8 @@ class PreprocessorService:
 
 
 async def _admit(budget: Budget, amount: int, start: pb.PrepareStart) -> Hold:
-    """A call for single units belongs to a request that is under way, so it waits its turn."""
+    """Takes from the budget, or refuses if it is full. A call for single units belongs to a request
+    that was already admitted, so it waits instead."""
     if start.wanted_unit_keys or start.repair_unit_keys:
         return await budget.wait_for(amount)
     return budget.take(amount)

@@ -17,8 +17,8 @@ IN_UNIONS = {"integer": "number", "object": "{}", "array": "Array<any>"}
 
 
 def declare_tools(tools: Tools) -> dict[str, Any]:
-    """Without tools_ts_str the template declares them as JSON, which is also what the authors'
-    tokenizer falls back to for a schema that it cannot write as TypeScript."""
+    """The template's variables for the tools. Without tools_ts_str it declares them as JSON, as the
+    authors' tokenizer does for a schema that it cannot write as TypeScript."""
     tools = json.loads(json.dumps(tools, sort_keys=True))
     try:
         functions = "\n".join(_function(tool["function"]) for tool in tools)
@@ -29,7 +29,8 @@ def declare_tools(tools: Tools) -> dict[str, Any]:
 
 
 def as_shown(tools: Tools) -> Tools:
-    """The declaration sorts every object's keys, and in TypeScript the required ones go first."""
+    """The tools with their properties in the prompt's order: sorted by name, and in TypeScript with
+    the required ones first."""
 
     def required_first(schema: dict[str, Any]) -> dict[str, Any]:
         properties, required = schema.get("properties"), schema.get("required")

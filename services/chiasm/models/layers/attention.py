@@ -78,7 +78,7 @@ def torch_varlen(query: Tensor, key: Tensor, value: Tensor, q: Segments, k: Segm
 def sdpa(query: Tensor, key: Tensor, value: Tensor, q: Segments, k: Segments) -> Tensor:
     units = zip(query.split(q.lengths), key.split(k.lengths), value.split(k.lengths), strict=True)
     outputs = [
-        # Four dimensions, or torch falls back to the kernel that materialises the scores.
+        # Add a batch dimension: without one, torch uses the kernel that materialises the scores.
         functional.scaled_dot_product_attention(*(x.transpose(0, 1)[None] for x in unit))[0]
         for unit in units
     ]
@@ -119,7 +119,8 @@ def choose_kernel(
 def _error_against_plain_attention(
     kernel: Kernel, head_size: int, device: torch.device, dtype: torch.dtype
 ) -> float:
-    """Over self-attention, and over Aria's cross-attention, which has fewer queries than keys."""
+    """The kernel's largest error in self-attention and in Aria's cross-attention, which has fewer
+    queries than keys."""
     lengths = [37, 300, 4]
     generator = torch.Generator().manual_seed(0)
     # Views of one fused projection, as the towers pass them.

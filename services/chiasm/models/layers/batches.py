@@ -21,8 +21,8 @@ def start_batch(
     pixels: Sequence[Tensor],
     note_split: Callable[[], None],
 ) -> Callable[[], list[Tensor | Fault]]:
-    """On a GPU this only queues the work. Any thread may call the result, which waits for it.
-    A batch that does not fit in the device's memory is halved."""
+    """Starts a batch, and returns a function that waits for its results from any thread. On a GPU
+    this only queues the work. A batch that does not fit in the device's memory is halved."""
     try:
         return _start(runner, units, pixels)
     except torch.OutOfMemoryError:

@@ -14,7 +14,8 @@ from chiasm.models.layers.steps import PLAIN, Rotary, Steps
 from chiasm.models.layers.steps import LayerNorm as LayerNorm
 from chiasm.units import UnitShape
 
-# On a CPU, larger buffers are mapped and faulted in anew by every layer.
+# On a CPU the MLP runs on this many rows at a time. Larger buffers would be mapped, and
+# page-faulted in, anew by every layer.
 CPU_MLP_ROWS = 1024
 
 
@@ -25,7 +26,7 @@ class Tower(Protocol):
 
 
 class Weights:
-    """Hands each tensor out once, so that fusing some frees the originals."""
+    """A checkpoint's tensors. Each is handed out once, so that fusing some frees the originals."""
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         self._tensors = tensors
@@ -34,7 +35,7 @@ class Weights:
         return self._tensors.pop(name)
 
     def linear(self, name: str) -> Linear:
-        """Also for a convolution whose stride is its size, which is a linear map of patches."""
+        """A linear layer, or a convolution whose stride is its size, which is linear in patches."""
         weight = self.tensor(f"{name}.weight").flatten(1)
         return linear_layer(weight, self._tensors.pop(f"{name}.bias", None))
 

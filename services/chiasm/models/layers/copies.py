@@ -7,14 +7,15 @@ from torch import Tensor
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """On the current stream. From unpinned memory, CUDA may first wait for that stream."""
+    """Copies on the current stream. The tensor is pinned first, since a copy from unpinned memory
+    may wait for the stream's earlier work."""
     if device.type == "cuda":
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=True)
 
 
 class Copier:
-    """For the CPU, which has nothing to overlap."""
+    """Plain copies, for a CPU, where there is no computation to overlap them with."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -23,8 +24,8 @@ class Copier:
         return [to_device(tensor, self._device) for tensor in tensors]
 
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
-        """Any thread may call the result, which waits for the copies. They share no memory with
-        the batch, so that none keeps it alive."""
+        """Returns a function, callable from any thread, that waits for the host's copies. They
+        share no memory with the batch, so that none keeps it alive."""
         return lambda: [tensor.to("cpu", copy=True) for tensor in tensors]
 
 
@@ -50,12 +51,13 @@ class CudaCopier(Copier):
             pinned = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
         for tensor in tensors:
             tensor.record_stream(self._down)
-        # Blocking, or the thread that waits would spin on a core.
+        # A blocking event lets the waiting thread sleep; the default kind spins on a core.
         arrived = self._down.record_event(torch.cuda.Event(blocking=True))
         unpin = super().download(pinned)
 
         def wait() -> list[Tensor]:
             arrived.synchronize()
-            return unpin()  # pinned memory is never given back, so only two batches may hold any
+            # Copy out, since torch never frees pinned memory and embeddings live long.
+            return unpin()
 
         return wait

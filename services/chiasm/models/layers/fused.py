@@ -105,8 +105,8 @@ def add_and_norm(x: Tensor, update: Tensor | None, norm: LayerNorm) -> Tensor:
 
 
 def linear_gelu(x: Tensor, layer: Linear) -> Tensor:
-    """cuBLAS applies the tanh form as it writes the product. On a CPU, this operator has the other
-    form."""
+    """A linear layer and tanh-GELU in one cuBLAS call. On a CPU the same operator applies the erf
+    form, so it is not used there."""
     if layer.bias is None or not x.is_cuda:
         return layer.then_gelu(x)
     return torch._addmm_activation(layer.bias, x, layer.weight.T, use_gelu=True)

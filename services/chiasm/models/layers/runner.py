@@ -16,7 +16,8 @@ from chiasm.units import UnitShape
 
 
 def auto_dtype(device: torch.device) -> str:
-    # Not bfloat16 even on a CPU that has it: every pool must pick the same dtype by itself.
+    # Always float32 on a CPU, even one with bfloat16: pools on different machines must each arrive
+    # at the same dtype.
     if device.type != "cuda":
         return "float32"
     return "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float16"
@@ -26,7 +27,7 @@ class TowerRunner:
     def __init__(
         self, vision: Vision[Any], tensors: dict[str, Tensor], kernel: Kernel, steps: Steps = PLAIN
     ) -> None:
-        """Takes the tensors over. Their device and dtype become the tower's."""
+        """Takes ownership of the tensors. Their device and dtype become the tower's."""
         first = next(iter(tensors.values()))
         self.device, self.dtype = first.device, first.dtype
         self.copier = (CudaCopier if self.device.type == "cuda" else Copier)(self.device)

@@ -30,7 +30,7 @@ class Rotary:
 
 
 def rotate(query_and_key: Tensor, rotary: Rotary) -> Tensor:
-    """Takes [patches, 2, heads, head size], which it may overwrite."""
+    """Applies the rotary embedding to [patches, 2, heads, head size], which it may overwrite."""
     x, cos, sin = query_and_key.float(), rotary.cos[:, None, None], rotary.sin[:, None, None]
     if rotary.interleaved:
         pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2)))
@@ -71,7 +71,7 @@ def check_step(
 def _outputs(
     name: str, steps: Steps, head_size: int, device: torch.device, dtype: torch.dtype
 ) -> Tensor:
-    """All that the step returns or must leave behind, from inputs that are always the same."""
+    """The step's outputs, and the inputs that it updates or must not touch, for seeded inputs."""
     generator, rows, heads = torch.Generator().manual_seed(0), 7, 3
     width = heads * head_size
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-# The largest error in values of about 1: a few roundings in the dtype.
+# The largest error allowed in values of about 1: a few roundings in the dtype.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
 

@@ -15,24 +15,25 @@ from chiasm.models.layers.trials import Trial, try_out
 
 log = logging.getLogger(__name__)
 
-# As in the real towers.
+# Kernels are timed at the size of the published towers.
 NUM_HEADS, NUM_LAYERS = 16, 27
 
 
 @dataclass(frozen=True)
 class Bench:
-    """Where a tower runs, and on what."""
+    """The device, dtype and sizes at which kernels are checked and timed."""
 
     device: torch.device
     dtype: torch.dtype
     head_size: int
-    # The units' lengths in a few batches. The first only warms a kernel up. Where images give
-    # other lengths each time, so do these, and a kernel that compiles for each pays for that.
+    # The units' lengths in a few batches, of which the first is a warm-up. They vary between
+    # batches as real images' do, so that a kernel that compiles for each length is timed with that
+    # cost.
     batches: Sequence[Sequence[int]] = ()
 
 
 def try_kernels(candidates: Mapping[str, Kernel], bench: Bench) -> dict[str, Trial]:
-    """Checks each, and times those that pass."""
+    """Checks each kernel's results, and times those that pass."""
     trials = {}
     for name, kernel in candidates.items():
         trial = check_kernel(kernel, bench.head_size, bench.device, bench.dtype)
@@ -81,7 +82,7 @@ def _timed(trial: Trial, kernel: Kernel, bench: Bench) -> Trial:
         seconds.extend(_seconds(kernel, lengths, bench) for lengths in bench.batches)
         return 0
 
-    if (failed := try_out(run_batches, bench.dtype)).problem:  # as for want of memory
+    if (failed := try_out(run_batches, bench.dtype)).problem:  # out of memory, for example
         return failed
     return replace(trial, seconds=statistics.median(seconds[1:]))
 

@@ -11,15 +11,15 @@ def convert(
 ) -> Iterator[tuple[str, Tensor]]:
     """The language model's weights, under the names of vLLM's text-only Qwen models."""
     for name, tensor in weights:
-        if config and _is_turned(name, tensor, config):
+        if config and _is_transposed(name, tensor, config):
             yield name.replace(LANGUAGE, "model"), tensor.transpose(1, 2)
         elif name.startswith((LANGUAGE, "lm_head")):
             yield name.replace(LANGUAGE, "model"), tensor
 
 
-def _is_turned(name: str, tensor: Tensor, config: Mapping[str, Any]) -> bool:
-    """vLLM takes Qwen3-VL's experts with their inputs first, as they were published. transformers
-    saves them the other way round, and only their shapes tell."""
+def _is_transposed(name: str, tensor: Tensor, config: Mapping[str, Any]) -> bool:
+    """Whether an expert tensor must be transposed. vLLM takes Qwen3-VL's experts with their inputs
+    first, as published; transformers saves them transposed, and only the shape tells which."""
     if config["model_type"] != "qwen3_vl_moe_text":
         return False
     width, inner = config["hidden_size"], config["moe_intermediate_size"]

@@ -29,7 +29,7 @@ XML_TOOLS = ToolFormat(
     history_as_objects=True,
     xml_arguments=True,
 )
-# Qwen3.8's template takes only three levels.
+# Maps reasoning_effort to the three levels that Qwen3.8's template takes.
 EFFORTS = {
     "minimal": "low",
     "low": "low",

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms
 
 SRGB = ImageCms.createProfile("sRGB")
-SIGNED = 2  # as a TIFF's SampleFormat
+SIGNED = 2  # the value of a TIFF's SampleFormat tag for signed integers
 USUAL_WHITES = (1, 255, 65535)
 SENSOR_WHITES = (255, 1023, 4095)  # cameras write 8, 10 or 12 bits into 16 and do not say so
 OUTLIER_PERCENT = 0.1  # a few hot pixels must not darken all the others
-NO_DATA = 1e30  # maps mark a gap with the largest float
+NO_DATA = 1e30  # GIS rasters mark missing data with the largest float
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
@@ -32,7 +32,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
 
 
 def _to_srgb(image: Image.Image, icc_profile: bytes) -> Image.Image:
-    """As viewers do, this passes over a profile that is damaged or is for other channels."""
+    """Converts to sRGB. Like viewers, it ignores a damaged or mismatched profile."""
     with suppress(OSError, TypeError, ImageCms.PyCMSError):
         profile = ImageCms.ImageCmsProfile(BytesIO(icc_profile))
         if "srgb" not in (profile.profile.profile_description or "").lower():
@@ -42,7 +42,8 @@ def _to_srgb(image: Image.Image, icc_profile: bytes) -> Image.Image:
 
 
 def _to_eight_bits(image: Image.Image, bits: int) -> Image.Image:
-    """Pillow's own conversion clips deep greyscale at 255, which turns nearly all of it white."""
+    """Scales deep greyscale to 8 bits. Pillow's conversion clips at 255, which turns nearly all of
+    such an image white."""
     values = np.asarray(image)
     levels = values.astype(np.float32)
     if image.mode.startswith("I;16"):

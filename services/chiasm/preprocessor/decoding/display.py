@@ -18,7 +18,7 @@ NITS = {
 }
 # Paper is 203 nits (BT.2408). Up to half of that, light stays as it is; the rest is squeezed in.
 KNEE = "st(0,(NITS)/203);if(lte(ld(0),0.5),ld(0),1-0.25/ld(0))"
-BT2020 = 9
+BT2020 = 9  # the number of these colour primaries in H.273
 BT2020_TO_SRGB = (
     "rr=1.6605:rg=-0.5876:rb=-0.0728:gr=-0.1246:gg=1.1329:gb=-0.0083:"
     "br=-0.0182:bg=-0.1006:bb=1.1187"

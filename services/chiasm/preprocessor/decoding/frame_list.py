@@ -10,11 +10,11 @@ from chiasm.preprocessor.decoding.images import ImageFile
 MAGIC = b"chiasm frames\n"
 LENGTH_BYTES = 8
 MAX_FRAMES = 10_000
-FPS = 1  # as vLLM has it
+FPS = 1  # the rate that vLLM assumes for such a list
 
 
 def pack(images: Iterable[bytes]) -> bytes:
-    """One file, to be hashed and sent to a worker like any other."""
+    """Joins the images into one file, which is hashed and sent to a worker like any other."""
     return MAGIC + b"".join(len(image).to_bytes(LENGTH_BYTES) + image for image in images)
 
 

@@ -15,6 +15,8 @@ from chiasm.preprocessor.decoding.colours import to_rgb
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF")
 ACCEPTED = "JPEG, PNG, WebP, GIF, TIFF, BMP, AVIF or HEIC"
+# By EXIF orientation. ImageOps.exif_transpose has the same table, but decodes the pixels first,
+# and a plan needs the upright size from the header alone.
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -36,8 +38,8 @@ Image.core.set_blocks_max(6)  # type: ignore[attr-defined]
 
 
 class ImageFile:
-    """Opening reads the header only. An animation stands for its first frame, and a TIFF for the
-    page that was turned to last."""
+    """An image file, of which opening reads only the header. `size` and `decode` refer to an
+    animation's first frame, or to the TIFF page that `turn_to` last selected."""
 
     def __init__(self, file: bytes, max_pixels: int) -> None:
         try:
@@ -76,7 +78,7 @@ class ImageFile:
             image = image.transpose(UPRIGHT[self._orientation])
         if image.size != self.size:
             image = image.resize(self.size, Image.Resampling.BICUBIC)
-        # Turning a TIFF's page would overwrite the pixels.
+        # Copy a TIFF's page, since selecting the next one would overwrite its pixels.
         return image.copy() if image is self._image and self.num_pages > 1 else image
 
     def _loaded(self) -> Image.Image:
@@ -123,8 +125,8 @@ def _what_it_is(file: bytes) -> str:
 
 
 def _with_end_marker(file: bytes) -> Image.Image | None:
-    """A JPEG that lacks only its end marker. The decoder would make up any pixels that are lost
-    too, so they are whole only if stray bytes before the marker change nothing."""
+    """Decodes a JPEG that lacks only its end marker; None if pixels are missing too. libjpeg makes
+    up lost pixels, so the file is complete only if junk before the marker changes nothing."""
     ends = (END_OF_JPEG, b"\xa5\x5a" * 32 + END_OF_JPEG)
     plain, padded = (Image.open(BytesIO(file + end), formats=["JPEG"]) for end in ends)
     with suppress(OSError):
@@ -134,7 +136,8 @@ def _with_end_marker(file: bytes) -> Image.Image | None:
 
 
 def _avif_crop(image: Image.Image, file: bytes) -> tuple[int, int, int, int] | None:
-    """The clean aperture, which Pillow leaves to its caller: size and offset, as fractions."""
+    """The crop box of an AVIF's clean aperture, which Pillow does not apply. The file stores its
+    size and offset as fractions."""
     if image.format != "AVIF":
         return None
     start = file.find(CLEAN_APERTURE, 0, file.find(b"ipma"))
@@ -162,7 +165,7 @@ def _orientation(image: Image.Image, file: bytes) -> int:
 
 
 def _late_png_exif(file: bytes) -> bytes | None:
-    """An eXIf chunk may follow the pixel data."""
+    """Finds an eXIf chunk after the pixel data, which Pillow reads only when it decodes them."""
     position = 8
     while position + 8 <= len(file):
         length, kind = struct.unpack_from(">I4s", file, position)

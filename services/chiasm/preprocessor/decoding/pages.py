@@ -13,7 +13,8 @@ RANGE = re.compile(r"\s*([0-9]{1,9})\s*(-\s*([0-9]{0,9})\s*)?")
 
 
 def chosen_pages(ranges: str, num_pages: int, max_pages: int) -> list[int]:
-    """Counted from 0, in the order given. As in a print dialogue, a range may end past the file."""
+    """The indices, from 0, of the pages in ranges such as "1-3,7,10-", in the order given. As in a
+    print dialogue, a range may end past the last page."""
     pages: list[int] = []
     for text in ranges.split(",") if ranges else ["1-"]:
         if not (match := RANGE.fullmatch(text)):
@@ -35,7 +36,7 @@ def chosen_pages(ranges: str, num_pages: int, max_pages: int) -> list[int]:
 
 
 def joined(plans: Sequence[Plan], page_break: str) -> Plan:
-    """The prompt is the one that these pages would give as separate images."""
+    """Joins the pages' plans into one, whose prompt is that of the pages as separate images."""
     texts = list(plans[0].layout.texts)
     for plan in plans[1:]:
         texts[-1] += page_break + plan.layout.texts[0]

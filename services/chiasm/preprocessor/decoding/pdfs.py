@@ -10,7 +10,7 @@ from chiasm.errors import InvalidRequest
 from chiasm.models.media import MediaRules, Size
 from chiasm.preprocessor.decoding.images import check_pixels
 
-PIXELS_PER_POINT = 2  # 144 to the inch, at which small print can be read
+PIXELS_PER_POINT = 2  # 144 dpi, at which small print can be read
 # Slides, receipts and scans declare all manner of paper sizes, so the area is held between these.
 MIN_PIXELS, MAX_PIXELS = 1_000_000, 16_000_000
 LOCKED = (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY)
@@ -19,7 +19,8 @@ DRAWING = raw.FPDF_ANNOT | raw.FPDF_REVERSE_BYTE_ORDER
 
 
 class PdfFile:
-    """Stands for the page that was turned to last. Scripts are not run, and links not followed."""
+    """A PDF. `size` and `decode` refer to the page that `turn_to` last selected. Scripts are not
+    run, and links are not followed."""
 
     def __init__(self, file: bytes, max_pixels: int, rules: MediaRules) -> None:
         try:
@@ -55,7 +56,7 @@ class PdfFile:
         check_pixels(self.size, self._max_pixels)
 
     def decode(self) -> Image:
-        """By PDFium's own calls, since its wrapper cannot draw at an exact size."""
+        """Renders the page by PDFium's raw calls, since pypdfium2 cannot draw at an exact size."""
         bitmap = pdfium.PdfBitmap.new_native(*self.size, raw.FPDFBitmap_BGR, rev_byteorder=True)
         bitmap.fill_rect(WHITE, 0, 0, *self.size)
         page = self._document[self._page]

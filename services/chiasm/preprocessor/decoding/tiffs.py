@@ -14,13 +14,13 @@ from chiasm.models.media import Size
 
 MAX_FRAMES = 10_000
 THUMBNAIL_OR_MASK = 0b101  # bits of NewSubfileType
-FLOATING_POINT = 3  # as SampleFormat
+FLOATING_POINT = 3  # a value of the SampleFormat tag
 USUAL_COMPRESSIONS = {1, 2, 3, 4, 5, 7, 8, 32773, 32946}
 MAX_PIXEL_ASPECT = 4
 
 
 def page_frames(image: Image) -> list[int]:
-    """The frames that are pages of their own."""
+    """The indices of the frames that are pages, and not thumbnails or masks."""
     pages: list[int] = []
     for frame in range(MAX_FRAMES):
         try:
@@ -33,7 +33,7 @@ def page_frames(image: Image) -> list[int]:
 
 
 def shown_size(image: Image) -> Size:
-    """A fax has half as many lines to the inch as columns."""
+    """The size with square pixels. A fax has half as many lines to the inch as columns."""
     tags, (width, height) = image.getexif(), image.size
     with suppress(LookupError, TypeError, ZeroDivisionError):
         aspect = float(tags[Tag.XResolution]) / float(tags[Tag.YResolution])
@@ -47,7 +47,7 @@ def shown_size(image: Image) -> Size:
 
 
 def first_tags(file: bytes) -> Mapping[int, Any]:
-    """Those of a TIFF that Pillow does not open. Empty for any other file."""
+    """The first page's tags, for a TIFF that Pillow does not open. Empty for any other file."""
     tags = Exif()
     if file.startswith(tuple(PREFIXES)):
         with suppress(Exception):  # its parser raises nearly anything for a damaged file

@@ -25,7 +25,8 @@ PACKET_FIELDS = attrgetter("size", "pts", "dts", "duration", "is_keyframe", "is_
 
 @dataclass(frozen=True)
 class Timeline:
-    """A frame's place counts the frames in the order of showing, from the first key frame."""
+    """A video's frames and packets. A frame's "place" is its index in presentation order, counted
+    from the first key frame."""
 
     times: NDArray[np.float64]  # by place, in seconds from the first
     places: NDArray[np.int64]  # by packet; HIDDEN for one that is not shown
@@ -33,8 +34,8 @@ class Timeline:
     ticks: NDArray[np.float64]  # by packet: its pts as the file has it
     is_ordered: bool  # False if the packets lack times, so that only decoding gives their order
     fps: float
-    num_frames: int  # at that rate
-    is_steady: bool
+    num_frames: int  # the clip's length in frames at `fps`
+    is_steady: bool  # whether the file has a constant frame rate
 
     def place_of(self, index: int) -> int:
         """The frame that is on the screen at `index / fps` seconds."""
@@ -48,7 +49,7 @@ class Timeline:
 
 
 def read_timeline(container: InputContainer, stream: av.VideoStream) -> Timeline:
-    """Counted and measured, because recordings from browsers declare neither length nor rate."""
+    """Reads the timeline from the packets, since browsers' recordings declare no length or rate."""
     rows = _read_packets(container, stream).T
     shown_at, decoded_at, lengths = rows[:3] * float(stream.time_base or np.nan)
     is_key, is_hidden = rows[3:]
@@ -56,7 +57,7 @@ def read_timeline(container: InputContainer, stream: av.VideoStream) -> Timeline
         raise ValueError(f"it ends after {len(is_key)} of {stream.frames} frames")
     declared = float(stream.average_rate or 0)
     is_ordered = not np.isnan(shown_at).any()
-    if container.format.name == "avi":  # it has only the times of decoding
+    if container.format.name == "avi":  # AVI stores only decoding times
         shown_at, is_ordered = decoded_at, not stream.codec_context.has_b_frames
     if not is_ordered:
         counted = np.arange(len(is_key)) / float(stream.codec_context.framerate or DEFAULT_FPS)
@@ -85,7 +86,8 @@ def read_timeline(container: InputContainer, stream: av.VideoStream) -> Timeline
 
 def _read_packets(container: InputContainer, stream: av.VideoStream) -> NDArray[np.float64]:
     """A row for each packet: three times in the stream's ticks, or NaN, and two flags."""
-    packets = islice(container.demux(stream), MAX_SOURCE_FRAMES + 2)  # the last is empty
+    # Demux ends with an empty packet.
+    packets = islice(container.demux(stream), MAX_SOURCE_FRAMES + 2)
     row = np.dtype((np.float64, 6))
     fields = np.asarray(np.fromiter(map(PACKET_FIELDS, packets), row), np.float64)
     if len(fields) > MAX_SOURCE_FRAMES + 1:

@@ -47,7 +47,7 @@ class VideoFile:
     """Opening reads the packets' times and decodes one frame, which carries the rotation."""
 
     def __init__(self, file: bytes, max_pixels: int, key: bytes = b"") -> None:
-        """A file's jobs follow each other, so with its `key` they read the times only once."""
+        """With a `key`, the timeline is kept for the next job, which is often of the same file."""
         self._file = file
         self._max_pixels = max_pixels
         with self._open() as container:
@@ -59,7 +59,7 @@ class VideoFile:
         self.clip = Clip(next(self.frames([0])).size, timeline.num_frames, timeline.fps)
 
     def frames(self, indices: Sequence[int]) -> Iterator[Image]:
-        """`indices` ascend. Each stands for the time `index / clip.fps`."""
+        """Yields the frame shown at `index / clip.fps` seconds for each of the sorted indices."""
         wanted = deque(map(self._timeline.place_of, indices))
         try:
             yield from self._pick(wanted, skipping=self._timeline.is_ordered)
@@ -93,7 +93,7 @@ class VideoFile:
         def decode(packet: av.Packet | None) -> Iterator[av.VideoFrame]:
             nonlocal awaited
             frames = []
-            with suppress(av.FFmpegError):  # a player shows what it can
+            with suppress(av.FFmpegError):  # skip a damaged packet, as a player does
                 frames = stream.codec_context.decode(packet)
             for frame in frames:
                 if not timeline.is_ordered:
