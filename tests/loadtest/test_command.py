@@ -1,41 +1,17 @@
-import asyncio
-import statistics
-from itertools import pairwise
+"""The command, as a process. No test here depends on the machine's speed; see test_timing.py."""
 
 import pytest
 
 from tests.support.photos import data_url, file_of, noise
 
 
-def test_the_clock_agrees_with_the_servers_own(paced):
-    paced.first_token_s, paced.gap_s = 0.4, 0.1
+def test_the_figures_include_the_servers_delays_and_usage(paced):
+    paced.first_token_s, paced.gap_s = 0.1, 0.05
     figures = paced.loadtest(requests=9, concurrency=3, output_tokens=5).figures
-
-    first, last = (1000 * statistics.median(times) for times in zip(*paced.own_times, strict=True))
-    assert figures["median_ttft_ms"] == pytest.approx(first, rel=0.1)
-    assert figures["median_e2el_ms"] == pytest.approx(last, rel=0.1)
-    for name in ("tpot", "itl"):
-        assert figures[f"median_{name}_ms"] == pytest.approx((last - first) / 4, rel=0.1)
     assert (figures["total_input_tokens"], figures["total_output_tokens"]) == (63, 45)
-    assert figures["output_throughput"] == pytest.approx(45 / (3 * last / 1000), rel=0.15)
-
-
-def test_poisson_arrivals_do_not_wait_for_replies(paced):
-    paced.first_token_s = 4
-    figures = paced.loadtest(requests=200, rate=100, output_tokens=1).figures
-
-    arrivals = [arrived for arrived, _ in paced.seen]
-    assert arrivals[-1] - arrivals[0] < paced.first_token_s
-    gaps = [b["start"] - a["start"] for a, b in pairwise(figures["requests"])]
-    # An exponential distribution's deviation equals its mean.
-    assert (statistics.mean(gaps), statistics.stdev(gaps)) == pytest.approx((0.01, 0.01), rel=0.25)
-
-
-def test_a_late_request_is_timed_from_its_planned_start(paced):
-    run = paced.loadtest(scenario="new-images", requests=120, rate=1e6, output_tokens=1)
-    late_ms = 1000 * (paced.seen[-1][0] - paced.seen[0][0])
-    assert run.figures["max_ttft_ms"] > 0.95 * late_ms > 100
-    assert "ms late" in run.stdout
+    assert figures["max_concurrency"] == 3
+    assert figures["median_ttft_ms"] > 99
+    assert figures["median_e2el_ms"] > 299
 
 
 def test_failures_are_counted_by_cause(paced):
@@ -53,27 +29,23 @@ def test_failures_are_counted_by_cause(paced):
     assert paced.loadtest(requests=1, timeout=1).figures["failures"] == {"timeout": 1}
 
 
-def test_limits_decide_goodput_and_the_exit_code(paced):
-    paced.first_token_s, paced.slots = 0.5, asyncio.Semaphore(2)
-    load = {"requests": 4, "output_tokens": 1, "goodput": "ttft:900"}  # two wait a whole second
-    run = paced.loadtest(**load)
-    assert (run.returncode, run.figures["attainment"]) == (1, 0.5)
-    assert run.figures["request_goodput"] == run.figures["request_throughput"] / 2
-    assert paced.loadtest(**load, attainment=0.5).returncode == 0
+def test_limits_decide_the_exit_code(paced):
+    paced.first_token_s, load = 0.05, {"requests": 4, "output_tokens": 1}
+    run = paced.loadtest(**load, goodput="ttft:10")
+    assert (run.returncode, run.figures["attainment"]) == (1, 0)
+
+    paced.faults = [500, 500]
+    run = paced.loadtest(**load, goodput="ttft:600000", attainment=0.5)
+    assert (run.returncode, run.figures["attainment"]) == (0, 0.5)
 
 
-def test_a_sweep_closes_in_on_what_the_server_can_take(paced):
-    paced.first_token_s, paced.slots = 0.05, asyncio.Semaphore(1)  # 20 requests a second
+def test_a_sweep_that_never_misses_says_so(paced):
     run = paced.loadtest(
-        sweep=True, sweep_steps=4, rate=12, requests=40, output_tokens=1, goodput="ttft:700"
+        sweep=True, sweep_steps=3, rate=50, requests=4, output_tokens=1, goodput="ttft:600000"
     )
-
-    steps = {step["request_rate"]: step["passed"] for step in run.figures["sweep"]}
-    assert list(steps)[:2] == [12, 24]
-    assert 12 <= run.figures["highest_rate"] < min(rate for rate in steps if not steps[rate]) <= 48
-    assert run.figures["highest_rate"] == max(filter(steps.get, steps))
-    assert len({str(body) for _, body in paced.seen}) == 160
-    assert run.returncode == 0
+    assert [step["request_rate"] for step in run.figures["sweep"]] == [50, 100, 200]
+    assert (run.returncode, run.figures["highest_rate"]) == (0, 200)
+    assert "No step missed the limits" in run.stdout
 
 
 def test_a_chat_sends_the_real_answers_back(paced):
