@@ -2,11 +2,15 @@
 
 import json
 import re
+import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
 
+from chiasm.cli.commands import app
 from chiasm.models import identity
 from chiasm.models.checkpoint import Checkpoint
 from tests.support.checkpoints import FAMILY_NAMES, QWEN_NAMES, write_checkpoint
@@ -28,15 +32,34 @@ def fingerprint(folder, dtype="float32"):
     return identity.embedding_fingerprint(Checkpoint(str(folder)), family_of(folder), dtype)
 
 
+def invoke(*arguments):
+    """Runs a command that must succeed in this process, and returns its output."""
+    result = CliRunner().invoke(app, list(map(str, arguments)))
+    assert result.exit_code == 0, (result.exception, result.output)
+    return result.output
+
+
 @pytest.mark.parametrize(
     "arguments", [*([name] for name in FAMILY_NAMES + QWEN_NAMES), ["kimi-k2.5", "--int4"]]
 )
-def test_a_tiny_model_passes(arguments, tmp_path):
-    assert run_chiasm("tiny-model", *arguments, tmp_path).returncode == 0
-    result = run_chiasm("check", tmp_path)
-    assert result.returncode == 0, result.stderr
-    assert re.search(rf"Family: +{arguments[0]}\n", result.stdout)
-    assert "head size 72" in result.stdout
+def test_a_tiny_model_is_known_as_its_family(arguments, tmp_path):
+    invoke("tiny-model", *arguments, tmp_path)
+    report = invoke("check", tmp_path)
+    assert re.search(rf"Family: +{arguments[0]}\n", report)
+    assert "head size 72" in report
+
+
+# transformers has no Kimi-VL. Its reference loads the tiny one's tensors under Kimi-K2.5's names.
+@pytest.mark.parametrize("family", [f for f in FAMILY_NAMES + QWEN_NAMES if f != "kimi-vl"])
+def test_the_tensors_that_transformers_makes_from_a_config_pass(family, tmp_path):
+    """A tiny model is written from the list that `check` compares with, so it cannot test it."""
+    folder = write_checkpoint(family, tmp_path / "model")
+    config = transformers.AutoConfig.from_pretrained(folder)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "saved")
+    for shard in folder.glob("*.safetensors*"):
+        shard.unlink()
+    tensors = load_file(shutil.move(tmp_path / "saved" / "model.safetensors", folder))
+    assert f"All {len(tensors):,} tensors match" in invoke("check", folder)
 
 
 def test_the_seed_decides_the_weights(tmp_path):
@@ -103,7 +126,7 @@ def test_an_older_aria_revision_is_the_same_model(tiny, tmp_path):
 
     write_checkpoint("aria", tmp_path)
     rewrite_tensors(tmp_path, lambda tensors: {older(name): t for name, t in tensors.items()})
-    assert run_chiasm("check", tmp_path).returncode == 0
+    invoke("check", tmp_path)
     assert fingerprint(tmp_path) == fingerprint(tiny("aria"))
 
 

@@ -72,10 +72,15 @@ async def test_the_others_finish_when_the_first_caller_leaves(encoder, begin, af
 
 
 async def test_a_full_queue_refuses_new_units_but_not_joins(encoder, begin):
-    held = [await lead_and_join(encoder, begin) for _ in range(2)]
+    # The second leader fills the queue before its follower joins.
+    admitted = [await lead_and_join(encoder, begin) for _ in range(2)]
     with pytest.raises(grpc.aio.AioRpcError, match="RESOURCE_EXHAUSTED"):
         await (await begin(b"third")).read()
-    assert len(held) == 2
+    for leader, follower in admitted:
+        await leader.write(PIXELS)
+        assert (await leader.read()).tensor.num_rows == 100
+        assert (await follower.read()).tensor.num_rows == 100
+    assert (await (await begin(b"third")).read()).HasField("pixels_wanted")
 
 
 @pytest.mark.parametrize(

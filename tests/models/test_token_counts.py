@@ -1,4 +1,4 @@
-"""The expected counts come from each family's reference implementations."""
+"""Token counts, against those that vLLM's and transformers' processors give for the same sizes."""
 
 import json
 import shutil
@@ -19,33 +19,23 @@ from chiasm.settings import CacheSettings
 from tests.support.checkpoints import FAMILY_NAMES, tower_sizes, write_checkpoint
 from tests.support.towers import cut, encode, family_of, runner_of
 
-# Patch rows and columns: Kimi-VL at 4096 patches and at 16384, Kimi-K2.5. A video chunk's tokens.
-KIMI = {
-    (1, 1): [(2, 2), (2, 2), (2, 2), 1],
-    (28, 28): [(2, 2), (2, 2), (2, 2), 1],
-    (29, 29): [(4, 4), (4, 4), (4, 4), 4],
-    (224, 224): [(16, 16), (16, 16), (16, 16), 64],
-    (640, 480): [(36, 46), (36, 46), (36, 46), 414],
-    (896, 896): [(64, 64), (64, 64), (64, 64), 1024],
-    (1000, 1000): [(66, 66), (72, 72), (72, 72), 1089],
-    (1280, 720): [(50, 86), (52, 92), (52, 92), 1075],
-    (1920, 1080): [(48, 86), (78, 138), (78, 138), 1032],
-    (1080, 1920): [(86, 48), (138, 78), (138, 78), 1032],
-    (4032, 3024): [(56, 74), (112, 148), (112, 148), 1036],
-    (8000, 100): [(8, 510), (8, 510), (8, 512), 1024],  # Kimi-VL's reference refuses this one
-}
-# Aria's real area and its crops when split at 980 and 490; SmolVLM's placeholders; with markers.
-TILED = {
-    (1, 1): [(980, 980), 5, 5, 1088, 1127],
-    (224, 224): [(980, 980), 5, 5, 1088, 1127],
-    (640, 480): [(980, 735), 7, 7, 832, 862],
-    (896, 896): [(980, 980), 5, 5, 1088, 1127],
-    (1000, 1000): [(980, 980), 5, 5, 1088, 1127],
-    (1280, 720): [(980, 551), 3, 3, 832, 862],
-    (1920, 1080): [(980, 551), 3, 9, 832, 862],
-    (1080, 1920): [(551, 980), 3, 9, 832, 863],
-    (4032, 3024): [(980, 735), 7, 7, 832, 862],
-    (8000, 100): [(980, 336), 9, 9, 320, 332],
+SIZES = [
+    *[(1, 1), (28, 28), (29, 29), (224, 224), (640, 480), (896, 896), (1000, 1000), (1280, 720)],
+    *[(1920, 1080), (1080, 1920), (4032, 3024), (8000, 100)],
+]
+# Aria's units when split at 980 and at 490: the whole image, and the crops of the grid of two to
+# eight that is nearest in shape. Worked out by the authors' rule, from which transformers' differs.
+ARIA_SPLITS = {
+    (1, 1): (1 + 2 * 2, 1 + 2 * 2),
+    (224, 224): (1 + 2 * 2, 1 + 2 * 2),
+    (640, 480): (1 + 3 * 2, 1 + 3 * 2),
+    (896, 896): (1 + 2 * 2, 1 + 2 * 2),
+    (1000, 1000): (1 + 2 * 2, 1 + 2 * 2),
+    (1280, 720): (1 + 2 * 1, 1 + 2 * 1),
+    (1920, 1080): (1 + 2 * 1, 1 + 4 * 2),  # the finer grid, since the image fills over half of it
+    (1080, 1920): (1 + 1 * 2, 1 + 2 * 4),
+    (4032, 3024): (1 + 3 * 2, 1 + 3 * 2),
+    (8000, 100): (1 + 8 * 1, 1 + 8 * 1),
 }
 SIDES = st.one_of(st.integers(1, 60), st.integers(1, 9000), st.integers(1, 65535))
 
@@ -56,15 +46,29 @@ def prompt_tokens(model, layouts):
     return tokenize(prompt, layouts, model.tokenizer, model.family.chat, 10**6)
 
 
+def kimi_unit(size, max_patches, max_side):
+    """The height, width and tokens that vLLM's Kimi processor gives. Its limits are in patches."""
+    from vllm.transformers_utils.processors.kimi_k25_vision_fused import navit_resize_image
+
+    resized = navit_resize_image(*size, 14, 2, max_patches, max_side, None)
+    height, width = (
+        resized[f"new_{side}"] + resized[f"pad_{side}"] for side in ("height", "width")
+    )
+    return height, width, resized["num_tokens"]
+
+
 def test_kimi(tiny, tmp_path):
     larger = write_checkpoint("kimi-vl", tmp_path, preprocessor_config={"in_token_limit": 16384})
-    all_rules = [family_of(folder).media for folder in (tiny("kimi-vl"), larger, tiny("kimi-k2.5"))]
-    for size, (*grids, chunk_tokens) in KIMI.items():
-        for rules, (rows, columns) in zip(all_rules, grids, strict=True):
+    vl, larger_vl, k25 = (family_of(f).media for f in (tiny("kimi-vl"), larger, tiny("kimi-k2.5")))
+    # Kimi-VL's rotary table ends before 512 patches, so its longest side is 510.
+    limits = [(vl, 4096, 510), (larger_vl, 16384, 510), (k25, 16384, 512)]
+    for size in SIZES:
+        for rules, max_patches, max_side in limits:
             (unit,) = rules.plan_image(size).layout.units
-            assert (unit.height, unit.width) == (rows * 14, columns * 14), size
-            assert unit.num_rows == rows * columns // 4
-        assert all_rules[2].plan_video(Clip(size, 4, 2)).layout.num_rows == chunk_tokens
+            assert (unit.height, unit.width, unit.num_rows) == kimi_unit(
+                size, max_patches, max_side
+            )
+        assert k25.plan_video(Clip(size, 4, 2)).layout.num_rows == kimi_unit(size, 4096, 512)[2]
 
 
 def test_kimi_k25_video_chunks(tiny):
@@ -84,28 +88,32 @@ def test_a_phones_photo_fits_a_cache_entry_at_qwens_published_widths(tiny, tmp_p
     assert 0.9 < float32_bytes / CacheSettings().cache_max_entry_bytes <= 1
 
 
-def test_aria(tiny):
+@pytest.mark.parametrize("size", SIZES)
+def test_aria(tiny, reference, size):
+    image = Image.new("RGB", size, "white")
+    expected = reference("aria").inputs(("user", image))
+    placeholder = reference("aria").model.config.image_token_index
+    ((shape, pixels),) = cut(family_of(tiny("aria")).media.plan_image(size), image)
+    assert shape.num_rows == (expected["input_ids"] == placeholder).sum()
+    real_area = Image.fromarray(expected["pixel_mask"][0].bool().numpy()).getbbox()
+    assert Image.fromarray(pixels[0]).getbbox() == real_area
+
+
+def test_aria_split(tiny):
     rules = family_of(tiny("aria")).media
-    for size, (area, *crops, _, _) in TILED.items():
-        ((shape, pixels),) = cut(rules.plan_image(size), Image.new("RGB", size, "white"))
-        assert shape.num_rows == 256
-        assert Image.fromarray(pixels[0]).getbbox() == (0, 0, *area)
-        for side, rows, count in zip((980, 490), (256, 128), crops, strict=True):
+    for size, counts in ARIA_SPLITS.items():
+        for side, rows, count in zip((980, 490), (256, 128), counts, strict=True):
             split = rules.with_options({"split_image": True, "max_image_size": side})
             assert [u.num_rows for u in split.plan_image(size).layout.units] == [rows] * count, size
 
 
-def test_smolvlm(smolvlm):
+def test_smolvlm(smolvlm, smolvlm_reference):
     model = ServedModel.load(GatewayOptions(model=str(smolvlm)))
-    around = len(
-        model.tokenizer.encode(
-            model.tokenizer.mark("<|im_start|>User:<end_of_utterance>\nAssistant:")
-        )
-    )
-    for size, (*_, placeholders, with_markers) in TILED.items():
+    for size in SIZES:
+        expected = smolvlm_reference.inputs(("user", Image.new("RGB", size)))["input_ids"][0]
         layout = model.family.media.plan_image(size).layout
-        assert layout.num_rows == placeholders
-        assert len(prompt_tokens(model, [layout]).token_ids) == around + with_markers
+        assert layout.num_rows == (expected == smolvlm_reference.model.config.image_token_id).sum()
+        assert list(prompt_tokens(model, [layout]).token_ids) == expected.tolist(), size
 
 
 @pytest.fixture(scope="module", params=[*FAMILY_NAMES, "qwen3.5"])
