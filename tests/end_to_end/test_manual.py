@@ -28,7 +28,17 @@ def assert_has_shape(actual, printed):
 
 
 @pytest.mark.parametrize(
-    "heading", ["Structured output", "Tools", "Anthropic's API", "PDFs", "Video", "Batches"]
+    "heading",
+    [
+        "Chat with an image",
+        "Structured output",
+        "Tool calling",
+        "Tool results",
+        "Anthropic's API",
+        "PDFs",
+        "Video",
+        "Batches",
+    ],
 )
 def test_a_request_to_copy(stack, tmp_path, heading):
     command, printed = EXAMPLES[heading]
