@@ -1,7 +1,6 @@
-"""A 1080p JPEG to a tower's input on one core, against transformers' two processors."""
+"""A 1080p JPEG to each family's tower input on one core, against transformers' processors."""
 
-import cProfile
-import pstats
+from dataclasses import replace
 from io import BytesIO
 
 import torch
@@ -9,51 +8,76 @@ import transformers
 from PIL import Image
 
 from benchmarks import ratios
-from chiasm.models.checkpoint import Checkpoint
-from chiasm.models.registry import load_family
+from chiasm.models.aria.media import AriaRules
+from chiasm.models.kimi.media import KimiK25Rules, KimiVlRules
+from chiasm.models.qwen.media import IMAGE_AREAS, QwenRules
+from chiasm.models.smolvlm.media import SmolVlmRules
 from chiasm.preprocessor.decoding.jobs import Cut, Recipe
-from chiasm.settings import DEFAULT_MODEL
 from tests.support.photos import file_of, photo
 
 ROUNDS = 15
 
 
+def families():
+    """Our rules and transformers' torchvision processor, both with the published settings."""
+    smolvlm = {"size": {"longest_edge": 2048}, "max_image_size": {"longest_edge": 512}}
+    kimi = {"patch_size": 14, "size": {"max_height": 512, "max_width": 512}}
+    return {
+        "SmolVLM2-256M": (
+            SmolVlmRules.parse(smolvlm, tile_rows=64),
+            transformers.SmolVLMImageProcessor(**smolvlm),
+        ),
+        "Kimi-VL": (
+            KimiVlRules(patch_size=14, merge_side=2, max_patches=4096),
+            transformers.Kimi_K25ImageProcessor(max_patches=4096, **kimi),
+        ),
+        "Kimi-K2.5": (
+            KimiK25Rules(patch_size=14, merge_side=2, max_patches=16384),
+            transformers.Kimi_K25ImageProcessor(max_patches=16384, **kimi),
+        ),
+        "Aria": (
+            AriaRules(980, 336, split=False, patch_size=14, rows_by_crop_size={980: 256}),
+            transformers.AriaImageProcessor(max_image_size=980, min_image_size=336),
+        ),
+        "Qwen3-VL and Qwen3.5": (
+            QwenRules.parse({}, {}, step=32, usual_rows=16384),
+            transformers.Qwen2VLImageProcessor(patch_size=16, merge_size=2, size=IMAGE_AREAS),
+        ),
+    }
+
+
+def milliseconds(work, kept_blocks):
+    """The second of two runs, with so many freed blocks in Pillow's cache."""
+    Image.core.set_blocks_max(kept_blocks)
+    work()
+    return 1000 * ratios.timed(work)
+
+
+def compare(name, rules, processor, file, our_blocks):
+    def ours(resizer):
+        """As a worker does it, with each unit's hash."""
+        recipe = Recipe("image", replace(rules, resizer=resizer), 10**8)
+        job = Cut(recipe, recipe.open(file)[0].layout, "fingerprint", "")
+        return milliseconds(lambda: list(job(file)), our_blocks)
+
+    def theirs():
+        return milliseconds(lambda: processor([Image.open(BytesIO(file))], return_tensors="pt"), 0)
+
+    rounds = [(theirs(), ours("fast"), ours("pillow")) for _ in range(ROUNDS)]
+    torchvision, fast, pillow = zip(*rounds, strict=True)
+    ratios.row(name, torchvision, fast, ratios.spread(pillow))
+
+
 def main():
     torch.set_num_threads(1)
     file = file_of(photo("astronaut", (1920, 1080)), "JPEG", quality=90)
-    checkpoint = Checkpoint(DEFAULT_MODEL)
-    recipe = Recipe("image", load_family(checkpoint).media, 10**8)
-    job = Cut(recipe, recipe.open(file)[0].layout, "fingerprint", "")
-
-    def reference(kind):
-        processor = kind.from_pretrained(checkpoint.folder)
-        return lambda: processor([[Image.open(BytesIO(file))]], return_tensors="pt")
-
-    sides = {
-        "Chiasm": lambda: list(job(file)),  # with each unit's hash
-        "Pillow": reference(transformers.SmolVLMImageProcessorPil),
-        "torchvision": reference(transformers.SmolVLMImageProcessor),
-    }
     our_blocks = Image.core.get_blocks_max()
-
-    def milliseconds(name):
-        """The second of two runs. Only our side has Pillow's block cache, as in real use."""
-        Image.core.set_blocks_max(our_blocks * (name == "Chiasm"))
-        sides[name]()
-        return 1000 * ratios.timed(sides[name])
-
-    rounds = [list(map(milliseconds, sides)) for _ in range(ROUNDS)]
-    ours, *others = zip(*rounds, strict=True)
     print(ratios.processor())
-    ratios.heading("transformers' processor", "Theirs, ms", "Chiasm, ms", "Ratio")
-    for name, theirs in zip(list(sides)[1:], others, strict=True):
-        ratios.row(name, theirs, ours)
-
-    with cProfile.Profile() as profile:
-        sides["Chiasm"]()
-    steps = pstats.Stats(profile).get_stats_profile()
-    for name, step in sorted(steps.func_profiles.items(), key=lambda item: -item[1].tottime)[:3]:
-        print(f"{step.tottime / steps.total_tt:.0%} of our time is in {name}")
+    ratios.heading("Family", "transformers, ms", "Chiasm, ms", "Ratio", "--resizer pillow, ms")
+    for name, (rules, processor) in families().items():
+        compare(name, rules, processor, file, our_blocks)
+    decoding = [milliseconds(lambda: Image.open(BytesIO(file)).load(), 0) for _ in range(ROUNDS)]
+    print(f"\nOn each side, decoding the JPEG takes {ratios.spread(decoding)} ms.")
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ def test_vllm_quantises_just_the_layers_that_the_checkpoint_does(tmp_path):
 @pytest.mark.slow
 def test_int8_answers_nearly_as_the_original(reference, tmp_path):
     parts = [noise((260, 150)), "Describe this."]
-    with Serve(write_quantized("qwen3-vl", tmp_path, "int8", first_mlp)) as stack:
+    with Serve(write_quantized("qwen3-vl", tmp_path, "int8", first_mlp), resizer="pillow") as stack:
         (choice,) = ask(stack.wait_ready(), parts).choices
     actual = torch.tensor([step.logprob for step in choice.logprobs.content])
 

@@ -12,7 +12,7 @@ def stack(smolvlm):
     """`chiasm serve` with real SmolVLM2 weights, by their hub id. `stack.redis` is its cache."""
     with (
         RedisServer() as redis,
-        Serve(DEFAULT_MODEL, redis_url=redis.url, max_model_len=1024) as serve,
+        Serve(DEFAULT_MODEL, resizer="pillow", redis_url=redis.url, max_model_len=1024) as serve,
     ):
         serve.redis = redis
         yield serve.wait_ready()
@@ -25,6 +25,8 @@ def tiny_stack(tiny):
 
         @functools.cache
         def start(family):
-            return running.enter_context(Serve(tiny(family), max_model_len=8192)).wait_ready()
+            return running.enter_context(
+                Serve(tiny(family), resizer="pillow", max_model_len=8192)
+            ).wait_ready()
 
         yield start

@@ -51,7 +51,9 @@ def test_real_smolvlm_resaved_offline_and_with_adapters(
     adapters = f"first={tmp_path / 'first'},second={tmp_path / 'second'}"
     parts, options = [photo("chelsea"), "What animal is this?"], {"do_image_splitting": False}
 
-    with Serve(folder, env=offline, lora_modules=adapters, max_model_len=1024) as stack:
+    with Serve(
+        folder, resizer="pillow", env=offline, lora_modules=adapters, max_model_len=1024
+    ) as stack:
         stack.wait_ready()
         assert [model.id for model in stack.client.models.list()] == list(references)
 
@@ -87,7 +89,7 @@ def test_a_hub_id_starts_offline_from_a_filled_cache(smolvlm, offline):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["kimi-k2.5", "aria", "qwen3-vl-moe", "qwen3.5-moe"])
 def test_a_resaved_checkpoint_answers_as_the_original(tiny, reference, family, tmp_path):
-    with Serve(resave(tiny(family), tmp_path), max_model_len=1024) as stack:
+    with Serve(resave(tiny(family), tmp_path), resizer="pillow", max_model_len=1024) as stack:
         assert_matches(ask(stack.wait_ready(), PARTS), reference(family), PARTS)
 
 
@@ -102,7 +104,9 @@ def test_qwen_with_tied_embeddings_and_an_adapter(family, layers, tmp_path):
     folder = write_checkpoint(family, tmp_path / "model", config=tied | {"text_config": tied})
     base, adapted = REFERENCES[family](folder), REFERENCES[family](folder)
     write_adapter(adapted.model, tmp_path / "mine", rf".*language_model.*\.{layers}")
-    with Serve(folder, lora_modules=f"mine={tmp_path / 'mine'}", max_model_len=1024) as stack:
+    with Serve(
+        folder, resizer="pillow", lora_modules=f"mine={tmp_path / 'mine'}", max_model_len=1024
+    ) as stack:
         assert_matches(ask(stack.wait_ready(), PARTS), base, PARTS)
         reply = ask(stack, PARTS, model="mine")
     assert_matches(reply, adapted, PARTS)
@@ -112,7 +116,9 @@ def test_qwen_with_tied_embeddings_and_an_adapter(family, layers, tmp_path):
 
 def speculating(folder, dtype="float32", **config):
     config = json.dumps({"num_speculative_tokens": 2} | config)
-    return Serve(folder, dtype=dtype, max_model_len=1024, speculative_config=config)
+    return Serve(
+        folder, resizer="pillow", dtype=dtype, max_model_len=1024, speculative_config=config
+    )
 
 
 @pytest.mark.slow
@@ -169,7 +175,7 @@ def test_granite_docling_reads_a_page_and_a_pdf_and_its_revision():
     model = "ibm-granite/granite-docling-258M"
     more = {"mm_processor_kwargs": options, "skip_special_tokens": False}
     headings = ["Spring sales", "Summer costs", "Autumn plans"]
-    with Serve(model, max_model_len=2048) as stack:
+    with Serve(model, resizer="pillow", max_model_len=2048) as stack:
         reply = ask(stack.wait_ready(), parts, max_tokens=24, **more)
 
         def read(headings, pages):

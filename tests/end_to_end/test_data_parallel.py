@@ -37,7 +37,7 @@ def assert_conversations_return(gateway, reference):
 
 @pytest.mark.large
 def test_two_ranks_on_one_node(tiny, reference):
-    with Serve(tiny(FAMILY), **OPTIONS) as stack:
+    with Serve(tiny(FAMILY), resizer="pillow", **OPTIONS) as stack:
         assert_conversations_return(stack.wait_ready(), reference(FAMILY))
         assert all(stack.metric(ANSWERED, engine=rank) for rank in "01")
 
@@ -58,7 +58,12 @@ def test_a_rank_on_each_of_two_nodes_of_which_one_starts_late(tiny, reference, r
         preprocessor = start("preprocessor", encoder_peers=encoder.address)
         peers = ",".join(node.wait_ready().address for node in (first, second))
         gateway = running.enter_context(
-            Gateway(model, preprocessor_peers=preprocessor.address, decoder_peers=peers)
+            Gateway(
+                model,
+                resizer="pillow",
+                preprocessor_peers=preprocessor.address,
+                decoder_peers=peers,
+            )
         )
         gateway.wait_ready().wait_for_decoders(2)
         assert_conversations_return(gateway, reference(FAMILY))
@@ -70,7 +75,12 @@ def test_a_rank_on_each_of_two_nodes_of_which_one_starts_late(tiny, reference, r
             return alone.chat({"role": "user", "content": "Go."}, **options)
 
         alone = running.enter_context(
-            Gateway(model, preprocessor_peers=preprocessor.address, decoder_peers=second.address)
+            Gateway(
+                model,
+                resizer="pillow",
+                preprocessor_peers=preprocessor.address,
+                decoder_peers=second.address,
+            )
         ).wait_ready()
         with ThreadPoolExecutor(1) as pool:
             answer = pool.submit(long_answer)
@@ -83,7 +93,7 @@ def test_a_rank_on_each_of_two_nodes_of_which_one_starts_late(tiny, reference, r
 def test_a_restart_finds_its_compile_cache_and_the_log_tells_of_the_start(tiny):
     logs = []
     for _ in range(2):
-        with Serve(tiny("smolvlm"), max_model_len=1024) as stack:
+        with Serve(tiny("smolvlm"), resizer="pillow", max_model_len=1024) as stack:
             logs.append(stack.wait_ready().log)
     first, second = (re.findall(r"compile key is (\w+)", log) for log in logs)
     assert first == second != []

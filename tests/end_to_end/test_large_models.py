@@ -25,7 +25,7 @@ pytestmark = [pytest.mark.engine, pytest.mark.large]
 )
 def test_two_workers_give_the_references_answer(tiny, reference, family, options):
     parts = [photo("chelsea"), "Describe this."]
-    with Serve(tiny(family), max_model_len=1024, **options) as stack:
+    with Serve(tiny(family), resizer="pillow", max_model_len=1024, **options) as stack:
         assert_matches(ask(stack.wait_ready(), parts), reference(family), parts)
 
 
@@ -44,7 +44,9 @@ def test_eight_of_the_largest_units_at_kimi_k25s_width(tmp_path):
     parts = [noise((7291, 503), seed) for seed in range(8)]
     with (
         RedisServer(maxmemory="2gb") as redis,
-        Serve(folder, redis_url=redis.url, redis_timeout=30, max_model_len=36000) as stack,
+        Serve(
+            folder, resizer="pillow", redis_url=redis.url, redis_timeout=30, max_model_len=36000
+        ) as stack,
     ):
         cached = ask(stack.wait_ready(), parts, max_tokens=2)
         assert cached.usage.prompt_tokens > 8 * rows

@@ -14,7 +14,7 @@ def assert_serves(model, reference, decoder, encoder_address):
     parts = [photo("chelsea"), "Describe this."]
     with Service("preprocessor", model, encoder_peers=encoder_address) as preprocessor:
         peers = {"preprocessor_peers": preprocessor.address, "decoder_peers": decoder.address}
-        with Gateway(model, **peers) as gateway:
+        with Gateway(model, resizer="pillow", **peers) as gateway:
             decoder.wait_ready()
             preprocessor.wait_ready()
             wait_until(lambda: preprocessor.metric("chiasm_peers", state="ready"))

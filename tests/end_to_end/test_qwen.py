@@ -46,7 +46,7 @@ def qwen(request, tiny, reference):
     """With no flags on the CPU's runner, as a user would start it."""
     family, runner = request.param
     options = {"env": GPU_RUNNER, "max_model_len": 1024} if runner == "gpu runner" else {}
-    with Serve(tiny(family), **options) as stack:
+    with Serve(tiny(family), resizer="pillow", **options) as stack:
         yield Qwen(stack.wait_ready(), reference(family), family, runner)
 
 
@@ -116,7 +116,7 @@ def test_forced_calls_are_valid_even_for_random_weights(qwen):
 @pytest.mark.large
 def test_a_phones_photo_is_served_and_cached_under_the_defaults(tiny):
     parts = [photo("coffee", (4032, 3024)), "What?"]
-    with Serve(tiny("qwen3-vl")) as stack:
+    with Serve(tiny("qwen3-vl"), resizer="pillow") as stack:
         first = ask(stack.wait_ready(), parts, max_tokens=1)
         assert first.usage.prompt_tokens > 126 * 94
         ask(stack, ["No prefix hit, this time.", *parts], max_tokens=1)

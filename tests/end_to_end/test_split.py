@@ -51,7 +51,9 @@ class Stack:
         peers = {"prefiller_peers": self.prefiller.address, "decoder_peers": self.decoder.address}
         peers["preprocessor_peers"] = start(preprocessor).address
         self.gateway = start(
-            Gateway(model, max_decoder_prefill_tokens=MOST_LOCAL, **peers, **traced)
+            Gateway(
+                model, resizer="pillow", max_decoder_prefill_tokens=MOST_LOCAL, **peers, **traced
+            )
         )
         self.parts = [encoder, preprocessor, self.decoder, self.prefiller, self.gateway]
 
@@ -209,7 +211,9 @@ def test_killing_the_prefiller_under_load_fails_no_request(stack):
 
 
 def assert_serves_split(model, reference, parts, **options):
-    with Serve(model, prefillers=1, max_model_len=2048, max_decoder_prefill_tokens=32) as stack:
+    with Serve(
+        model, resizer="pillow", prefillers=1, max_model_len=2048, max_decoder_prefill_tokens=32
+    ) as stack:
         wait_until(
             lambda: stack.wait_ready().metric("chiasm_peers", role="prefiller", state="ready")
         )

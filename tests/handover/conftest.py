@@ -98,6 +98,7 @@ class Stack:
     def another_gateway(self, *preprocessors, **options):
         return Gateway(
             self.model,
+            resizer="pillow",
             preprocessor_peers=",".join(service.address for service in preprocessors),
             decoder_peers=self.decoder.address,
             **options,

@@ -48,6 +48,8 @@ def test_a_real_models_identities_are_the_released_ones_in_any_cache_format(smol
 
 def with_each_field_changed(settings):
     for field in fields(settings):
+        if field.name == "resizer":  # a request's choice; test_resizing.py holds it in the keys
+            continue
         value = getattr(settings, field.name)
         if is_dataclass(value):
             others = with_each_field_changed(value)

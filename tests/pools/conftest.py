@@ -40,7 +40,7 @@ class Cluster:
             "preprocessor_peers": addresses(self.preprocessors),
             "decoder_peers": addresses(self.decoders),
         }
-        self.gateway = start(Gateway(model, **self.peers, **everywhere))
+        self.gateway = start(Gateway(model, resizer="pillow", **self.peers, **everywhere))
         self.cases = make_cases(reference)
 
     def mend(self):

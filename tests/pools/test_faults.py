@@ -91,7 +91,7 @@ def test_a_redis_smaller_than_one_request(cluster, reference):
 
 
 def test_a_draining_gateway_finishes_its_streams_and_refuses_more(cluster):
-    with Gateway(cluster.model, **cluster.peers) as gateway:
+    with Gateway(cluster.model, resizer="pillow", **cluster.peers) as gateway:
         stream = gateway.wait_ready().chat(*HELLO, stream=True, **LONG)
         with (
             cluster.decoders[0].frozen(),

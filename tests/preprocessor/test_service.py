@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.photos import data_url, file_of, image_part, noise, photo, user
+from tests.support.processes import Gateway
 from tests.support.replies import CHAT, error_of
 from tests.support.scripted import scripted_stack
 from tests.support.web import web_server
@@ -53,3 +54,20 @@ def test_a_truncated_file_is_named(stack, format):
     error = error_of(stack.http.post(CHAT, json={"messages": messages}))
     assert (error["param"], error["code"]) == ("messages[0].content[1]", "invalid_image")
     assert unit_keys(stack, image_part(file))
+
+
+def test_each_resizer_has_its_own_keys_in_one_cache(stack, tiny):
+    """The file is the same, so a source key without the resizer would give the first's units."""
+    peers = {"preprocessor_peers": stack.preprocessor.address}
+    peers["decoder_peers"] = stack.decoder.address
+    large, small = noise((700, 3300), 3), noise((56, 84), 4)  # only the first is resized
+
+    def keys_through(gateway):
+        gateway.chat(user(large, small, detail="low"))
+        return [span.unit_key for span in stack.decoder.starts[-1].spans]
+
+    with Gateway(tiny("kimi-k2.5"), resizer="pillow", **peers) as exact:
+        fast_keys, exact_keys = keys_through(stack), keys_through(exact.wait_ready())
+        assert (keys_through(stack), keys_through(exact)) == (fast_keys, exact_keys)
+    assert fast_keys[0] != exact_keys[0]
+    assert fast_keys[1] == exact_keys[1]

@@ -35,6 +35,7 @@ class Fleet:
     def start(self, role, env=None, **options):
         if role == "gateway":
             peers = self._peers("preprocessor") | self._peers("decoder")
+            env = (env or {}) | {"CHIASM_RESIZER": "pillow"}  # as the reference and the release
             return self._running.enter_context(Gateway(self.model, env, **peers))
         options |= {"redis_url": self.redis.url, "port": next(self._unused[role])}
         options |= {

@@ -18,7 +18,7 @@ from chiasm.verify.report import Report
 from tests.support.checkpoints import FAMILY_NAMES
 from tests.support.processes import run_chiasm
 
-CHECKS = ["attention: sdpa", "prompt ids", "pixels", "tower"]
+CHECKS = ["attention: sdpa", "prompt ids", "pixels", "fast resizer", "tower"]
 
 
 @pytest.fixture

@@ -35,8 +35,17 @@ GONE_PATIENCE_S = 5  # how long an admitted request waits for a preprocessor to 
 class RequestMedia:
     """Call `plan`, then `cut`, inside `async with`. Leaving the block cancels any encoding."""
 
-    def __init__(self, pool: Pool, prompt: Prompt, decoder: DescribeResponse, visit: Visit) -> None:
+    def __init__(
+        self,
+        pool: Pool,
+        prompt: Prompt,
+        decoder: DescribeResponse,
+        visit: Visit,
+        *,
+        fast_resize: bool = False,
+    ) -> None:
         self._pool = pool
+        self._fast_resize = fast_resize
         self._prompt = prompt
         self._decoder = decoder
         self._visit = visit
@@ -135,9 +144,8 @@ class RequestMedia:
             self._stage_seconds["encode"] += overlap_s
         self._stage_seconds["prefill"] = time.perf_counter() - began - overlap_s
         if transferred:
-            remote_s = self._stage_seconds["remote-prefill"] = max(
-                0, transferred - began - overlap_s
-            )
+            remote_s = max(0, transferred - began - overlap_s)
+            self._stage_seconds["remote-prefill"] = remote_s
             self._stage_seconds["prefill"] -= remote_s
         for stage in ("fetch", "preprocess", "encode", "remote-prefill", "prefill"):
             if stage in self._stage_seconds:
@@ -207,13 +215,15 @@ class RequestMedia:
             cache_salt=self._prompt.cache_salt,
             options_json=json.dumps(dict(self._prompt.media_options)),
             on_demand=True,
+            fast_resize=self._fast_resize,
             page_break=self._prompt.page_break,
             **fields,
         )
 
     def _note(self, reply: pb.PrepareResponse) -> None:
         if reply.work_seconds:
-            stage, work = "encode" if reply.ready else "preprocess", self._visit.work_seconds
+            stage = "encode" if reply.ready else "preprocess"
+            work = self._visit.work_seconds
             work[stage] = work.get(stage, 0) + reply.work_seconds
         match reply.WhichOneof("step"):
             case "keys":

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from grpc.aio import AioRpcError
 
-from chiasm.concurrency import off_loop
+from chiasm.concurrency import in_thread_if
 from chiasm.errors import Unavailable
 from chiasm.gateway.events import Delta, Event, Finished
 from chiasm.gateway.generation import Generation, Listener
@@ -19,7 +19,7 @@ from chiasm.rpc.pool import Peer, Pool, by_affinity, slow_last
 from chiasm.units import Layout
 from chiasm.v1.peer_pb2 import DescribeResponse
 
-TOKENIZING_COST = 100  # a character takes as long as hashing this many bytes, at least
+LONG_PROMPT_CHARS = 2600  # a longer prompt is tokenised in a thread
 # A decoder keeps its conversations until it carries this much more than the average.
 AFFINITY_LOAD_FACTOR = 1.25
 AFFINITY_SLACK_CALLS = 4
@@ -54,8 +54,9 @@ class Pipeline:
         job = replace(job, prompt=_salted(job.prompt, visit))
         prompt, decoder = job.prompt, self._longest_context()
         limit = 0 if job.limit_may_overreach else job.sampling.max_tokens or 0
-        answer_tokens, visit.ignored = max(1, limit, job.sampling.min_tokens), job.ignored
-        async with RequestMedia(self._preprocessors, prompt, decoder, visit) as media:
+        answer_tokens = max(1, limit, job.sampling.min_tokens)
+        visit.ignored = job.ignored
+        async with self._media(prompt, decoder, visit) as media:
             layouts = await media.plan()
             tokens = await self._tokenize(prompt, layouts, decoder.max_model_len)
             check_fit(prompt, tokens, answer_tokens, decoder.max_model_len)
@@ -86,7 +87,7 @@ class Pipeline:
     async def token_ids(self, prompt: Prompt, visit: Visit) -> list[int]:
         """The prompt's tokens, from files' headers alone: nothing is decoded or encoded."""
         prompt, decoder = _salted(prompt, visit), self._longest_context()
-        async with RequestMedia(self._preprocessors, prompt, decoder, visit) as media:
+        async with self._media(prompt, decoder, visit) as media:
             layouts = await media.plan()
         return (await self._tokenize(prompt, layouts, decoder.max_model_len)).token_ids
 
@@ -103,10 +104,14 @@ class Pipeline:
 
     async def encoder_device(self) -> str | None:
         """Asks a preprocessor for its encoders' device. Its stored description may predate them."""
-        for peer in self._preprocessors.ready()[:1]:
+        if ready := self._preprocessors.ready():
             with suppress(AioRpcError):
-                return (await peer.describe()).encoder_device or None
+                return (await ready[0].describe()).encoder_device or None
         return None
+
+    def _media(self, prompt: Prompt, decoder: DescribeResponse, visit: Visit) -> RequestMedia:
+        is_fast = self._model.options.resizer == "fast"
+        return RequestMedia(self._preprocessors, prompt, decoder, visit, fast_resize=is_fast)
 
     def _longest_context(self) -> DescribeResponse:
         return self._by_context()[-1]
@@ -123,7 +128,7 @@ class Pipeline:
     ) -> PromptTokens:
         size = len(prompt.content) + sum(len(text) for item in layouts for text in item.texts)
         arguments = (prompt, layouts, self.model.tokenizer, self.model.family.chat, context)
-        return await off_loop(size * TOKENIZING_COST, tokenize, *arguments)
+        return await in_thread_if(size > LONG_PROMPT_CHARS, tokenize, *arguments)
 
     def _is_adapter(self, name: str) -> bool:
         return bool(name) and name not in self._model.names

@@ -1,4 +1,5 @@
 from pathlib import Path
+from typing import Literal
 
 from pydantic import ByteSize, Field
 
@@ -55,6 +56,11 @@ class GatewayOptions(NamingSettings):
     )
     mm_processor_kwargs: JsonObject = Field(
         {}, description="This JSON object gives defaults for a request's mm_processor_kwargs."
+    )
+    resizer: Literal["fast", "pillow"] = Field(
+        "fast",
+        description="Images and video frames are resized with this library. The fast one's pixels "
+        "are nearly Pillow's.",
     )
     generation_config: str = Field(
         "auto",

@@ -7,10 +7,11 @@ from typing import Self, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL.Image import Image
+from PIL.Image import Image, Resampling
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from chiasm.errors import InvalidRequest
+from chiasm.models.resizing import ResizerName, resize
 from chiasm.models.spelling import spell
 from chiasm.units import Grid, Layout, UnitShape
 
@@ -56,14 +57,21 @@ class VideoOptions(Options):
 SomeOptions = TypeVar("SomeOptions", bound=Options)
 
 
+@dataclass(frozen=True, kw_only=True)
 class MediaRules(ABC):
-    """A frozen dataclass of preprocessing settings."""
+    """A family's preprocessing settings. Each family's subclass is a frozen dataclass too."""
+
+    resizer: ResizerName = "pillow"  # each request sets it, so it is no part of `identity`
 
     @property
     def identity(self) -> str:
-        """Every setting, for the config id and the source key. A family overrides this with
-        names of its own choice, so that renaming a field changes neither."""
-        return spell(type(self).__name__, **vars(self))
+        """The model's settings as text, for the config id and the source key. A family overrides
+        this with names of its own choice, so that renaming a field changes neither."""
+        settings = {name: value for name, value in vars(self).items() if name != "resizer"}
+        return spell(type(self).__name__, **settings)
+
+    def resized(self, image: Image, size: Size, resample: Resampling = Resampling.BICUBIC) -> Image:
+        return resize(image, size, resample, self.resizer)
 
     @property
     def takes_video(self) -> bool:

@@ -186,9 +186,12 @@ class Preparation:
         max_bytes = options.max_video_bytes if recipe.kind == "video" else options.max_image_bytes
         file = await self._shared.fetcher.read(url, max_bytes, hold)
         how = f"{recipe.kind} {recipe.rules.identity}"
-        # A released gateway expects the key that a released preprocessor gave it.
+        # These two are added only when set, since a gateway of the first release expects the key
+        # that a preprocessor of that release gave it.
         if recipe.page_break is not None:
             how += json.dumps([recipe.pages, recipe.page_break])
+        if start.fast_resize:
+            how += " fast"
         key = await off_loop(len(file), source_key, start.fingerprint, start.cache_salt, how, file)
         if item.expected_source_key and key != item.expected_source_key:
             raise MediaChanged(f"{item.param}: The URL's content changed during the request.")
@@ -201,6 +204,8 @@ class Preparation:
     def _recipe(self, item: pb.MediaItem) -> Recipe:
         options, start = self._shared.options, self._start
         rules = self._rules.cheapest() if item.low_detail else self._rules
+        if start.fast_resize:
+            rules = replace(rules, resizer="fast")
         if item.kind == pb.MEDIA_KIND_VIDEO:
             return Recipe("video", rules, options.max_video_pixels, options.max_video_frames)
         return Recipe(

@@ -84,6 +84,7 @@ class PrepareStart(_message.Message):
     ON_DEMAND_FIELD_NUMBER: _builtins.int
     WANTED_UNIT_KEYS_FIELD_NUMBER: _builtins.int
     PAGE_BREAK_FIELD_NUMBER: _builtins.int
+    FAST_RESIZE_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.str
     """Only encoders with this fingerprint are used."""
     cache_salt: _builtins.str
@@ -95,6 +96,10 @@ class PrepareStart(_message.Message):
     page_break: _builtins.str
     """What the chat template writes between two images, which also goes between a file's pages.
     If unset, a file of several pages is refused.
+    """
+    fast_resize: _builtins.bool
+    """Resize with the fast resizer, not Pillow's. The caller chooses, so that every preprocessor
+    gives one request's files the same keys.
     """
     @_builtins.property
     def items(self) -> _containers.RepeatedCompositeFieldContainer[Global___MediaItem]: ...
@@ -120,10 +125,11 @@ class PrepareStart(_message.Message):
         on_demand: _builtins.bool = ...,
         wanted_unit_keys: _abc.Iterable[_builtins.bytes] | None = ...,
         page_break: _builtins.str | None = ...,
+        fast_resize: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_page_break", b"_page_break", "page_break", b"page_break"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_page_break", b"_page_break", "cache_salt", b"cache_salt", "dtype", b"dtype", "fingerprint", b"fingerprint", "items", b"items", "on_demand", b"on_demand", "options_json", b"options_json", "page_break", b"page_break", "repair_unit_keys", b"repair_unit_keys", "wanted_unit_keys", b"wanted_unit_keys"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_page_break", b"_page_break", "cache_salt", b"cache_salt", "dtype", b"dtype", "fast_resize", b"fast_resize", "fingerprint", b"fingerprint", "items", b"items", "on_demand", b"on_demand", "options_json", b"options_json", "page_break", b"page_break", "repair_unit_keys", b"repair_unit_keys", "wanted_unit_keys", b"wanted_unit_keys"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__page_break: _TypeAlias = _typing.Literal["page_break"]  # noqa: Y015
     _WhichOneofArgType__page_break: _TypeAlias = _typing.Literal["_page_break", b"_page_break"]  # noqa: Y015

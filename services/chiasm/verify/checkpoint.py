@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import zip_longest
 
 import torch
@@ -38,6 +39,7 @@ SCREENSHOT = (1920, 1080)
 QUESTION = "What's in these 2 pictures?\n Déjà vu,  图片 1234567 🙂"
 STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 TIMED_S = 2
+FAST_RESIZER_LEVELS = 0.05  # its largest mean difference from Pillow, in levels of 255
 
 Inputs = ProcessorInputs | KimiInputs
 
@@ -59,6 +61,8 @@ def check_checkpoint(report: Report, options: EncoderOptions) -> None:
             _check_prompt(report, served, theirs, images)
         with report.attempt("pixels"):
             _check_pixels(report, family, model, theirs, [*images, drawings.shapes(SCREENSHOT)])
+        with report.attempt("fast resizer"):
+            _check_fast_resizer(report, family.media, [*images, drawings.shapes(SCREENSHOT)])
         with report.attempt("tower"):
             _check_tower(report, checkpoint, family, model, theirs, images)
     with report.attempt("speed"):
@@ -118,6 +122,18 @@ def _check_pixels(
     report.within("pixels", "mean error in levels of 255", levels, theirs.max_level_error)
 
 
+def _check_fast_resizer(report: Report, rules: MediaRules, images: Sequence[Image]) -> None:
+    """Compares the fast resizer, whose SIMD code depends on the CPU, with Pillow."""
+    errors = []
+    for image in images:
+        exact, fast = (
+            torch.cat([_pixels(unit) for unit in _cut(replace(rules, resizer=name), image)])
+            for name in ("pillow", "fast")
+        )
+        errors.append(float((fast.float() - exact.float()).abs().mean()))
+    report.within("fast resizer", "mean error in levels of 255", max(errors), FAST_RESIZER_LEVELS)
+
+
 def _check_tower(
     report: Report,
     checkpoint: Checkpoint,
@@ -126,7 +142,7 @@ def _check_tower(
     theirs: Inputs,
     images: Sequence[Image],
 ) -> None:
-    """Ours takes the pictures in one batch, and transformers' takes each alone."""
+    """Compares our tower, given the pictures in one batch, with transformers' on each alone."""
     rules, dtype = family.media if model.on_gpu else family.media.cheapest(), model.runner.dtype
     units = [_cut(rules, image)[-1] for image in images]
     ours = _encode(model, units)
@@ -152,7 +168,7 @@ def _check_tower(
 def _measure_speed(
     report: Report, family: Family, model: EncoderModel, options: EncoderOptions
 ) -> None:
-    """Of full batches of a screenshot's units, with their copies to and from the device."""
+    """Times full batches of a screenshot's units, with their copies to and from the device."""
     whole = _cut(family.media, drawings.shapes(SCREENSHOT))
     patch = family.vision.patch_size
     room = options.max_batch_patches or (GPU_BATCH_PATCHES if model.on_gpu else CPU_BATCH_PATCHES)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
-from PIL.Image import Image, Resampling
+from PIL.Image import Image
 
 from chiasm.models.media import (
     MediaRules,
@@ -83,9 +83,9 @@ class AriaRules(MediaRules):
 
         def cut(frames: Iterator[Image]) -> Iterator[Pixels]:
             image = next(frames)
-            yield padded([image.resize(fitted, Resampling.BICUBIC)], whole)
+            yield padded([self.resized(image, fitted)], whole)
             if self.split:
-                image = image.resize((columns * side, rows * side), Resampling.BICUBIC)
+                image = self.resized(image, (columns * side, rows * side))
                 for top in range(0, image.height, side):
                     for left in range(0, image.width, side):
                         yield padded([image.crop((left, top, left + side, top + side))], crop)

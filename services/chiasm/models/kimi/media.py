@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Self
 
 import numpy as np
-from PIL.Image import Image, Resampling
+from PIL.Image import Image
 from pydantic import Field
 
 from chiasm.models.media import (
@@ -90,7 +90,7 @@ class KimiRules(MediaRules):
 
         def cut(frames: Iterator[Image]) -> Iterator[Pixels]:
             for unit in units:
-                resized = [f.resize(size, Resampling.BICUBIC) for f in islice(frames, unit.frames)]
+                resized = [self.resized(frame, size) for frame in islice(frames, unit.frames)]
                 yield padded(resized, self._shape(size, len(resized)))
 
         return Plan(Layout(tuple(texts), units), cut)

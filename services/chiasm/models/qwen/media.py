@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, Literal, Self
 
 import numpy as np
-from PIL.Image import Image, Resampling
+from PIL.Image import Image
 from pydantic import Field
 
 from chiasm.errors import InvalidRequest
@@ -35,7 +35,7 @@ VIDEO_AREAS = {"shortest_edge": 4096, "longest_edge": 25165824}
 
 
 class Areas(Options):
-    """Pixels in all, despite the names."""
+    """Bounds on a picture's area in pixels. transformers' names for them speak of edges."""
 
     shortest_edge: int | None = Field(None, ge=1)
     longest_edge: int | None = Field(None, ge=1)
@@ -181,7 +181,7 @@ class QwenRules(MediaRules):
     def _fit(
         self, size: Size, least: int, most: int, frames: int = 1, rounded_frames: int = 1
     ) -> Size:
-        """The arithmetic keeps the reference's order, so that it rounds alike."""
+        """The size after resizing, computed in transformers' order so that it rounds alike."""
         thinnest = math.ceil(max(size) / MAX_ASPECT)  # the reference refuses a thinner one
         sides, step = [max(side, thinnest) for side in size], self.step
         fitted = [round(side / step) * step for side in sides]
@@ -203,7 +203,7 @@ class QwenRules(MediaRules):
 
         def cut(frames: Iterator[Image]) -> Iterator[Pixels]:
             for unit in units:
-                resized = [f.resize(size, Resampling.BICUBIC) for f in islice(frames, unit.frames)]
+                resized = [self.resized(frame, size) for frame in islice(frames, unit.frames)]
                 yield padded(resized, self._shape(size, len(resized)))
 
         return Plan(Layout(tuple(texts), units), cut)

@@ -116,19 +116,19 @@ class SmolVlmRules(MediaRules):
         cells = [(row, column) for row in range(rows) for column in range(columns)]
         if len(cells) == 1:
             cells = []
-        texts = [
-            "\n" * (row > 0 and column == 0) + f"{FENCE}<row_{row + 1}_col_{column + 1}>"
-            for row, column in cells
-        ]
-        texts += ["\n\n" * bool(cells) + OVERVIEW, FENCE]
+        texts = []
+        for row, column in cells:
+            line_break = "\n" if row > 0 and column == 0 else ""
+            texts.append(f"{line_break}{FENCE}<row_{row + 1}_col_{column + 1}>")
+        texts += [f"\n\n{OVERVIEW}" if cells else OVERVIEW, FENCE]
 
         def cut(frames: Iterator[Image]) -> Iterator[Pixels]:
-            image = next(frames).resize(scaled, self.resample)
-            image = image.resize((columns * tile, rows * tile), self.resample)
+            image = self.resized(next(frames), scaled, self.resample)
+            image = self.resized(image, (columns * tile, rows * tile), self.resample)
             for row, column in cells:
                 left, top = column * tile, row * tile
                 yield padded([image.crop((left, top, left + tile, top + tile))], self._tile)
-            yield padded([image.resize((tile, tile), self.resample)], self._tile)
+            yield padded([self.resized(image, (tile, tile), self.resample)], self._tile)
 
         return Plan(Layout(tuple(texts), (self._tile,) * (len(cells) + 1)), cut)
 
