@@ -41,7 +41,7 @@ CPU_STATES = 32
 NO_EXPERT_PARALLEL = (
     "on a CPU, quantised experts and other workers cannot take --enable-expert-parallel"
 )
-CPU_PREFILL_STEP = 128  # tokens of one prompt in a step, while other requests are running
+CPU_PREFILL_STEP = 64  # tokens of one prompt in a step, while other requests are running
 
 
 def parallel_args(options: DecoderOptions) -> AsyncEngineArgs:
@@ -212,7 +212,7 @@ def _cpu_kv_cache_bytes(args: AsyncEngineArgs, family: Family) -> int:
 
 
 def _cpu_state_bytes(family: Family) -> int:
-    """For linear attention: the states of running sequences, and those that prefix hits need."""
+    """Memory for linear attention's states: of running sequences, and for prefix hits."""
     config, num_layers = family.language.config, family.language.num_linear_layers
     if not num_layers:
         return 0

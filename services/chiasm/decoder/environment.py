@@ -1,9 +1,11 @@
 """What must be settled before torch and vLLM are imported."""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
+from chiasm.cores import LONG_SPIN, SHORT_SPIN, cores_are_shared, tune_cpu_libraries
 from chiasm.decoder.plugin import OUR_ENGINE
 from chiasm.decoder.settings import DecoderOptions
 from chiasm.nvidia import engine_is_for_cpu
@@ -13,7 +15,10 @@ REPORTS = "CHIASM_ENGINE_REPORTS"
 
 
 def prepare_environment(options: DecoderOptions) -> None:
-    """Sets only the variables that the operator has not."""
+    """Sets vLLM's and torch's environment variables, unless the operator has."""
+    # Our worker stops the long spin whenever an encoder says that it needs the cores.
+    gives_way = cores_are_shared() and not re.search("--worker[-_]cls", options.engine_args)
+    tune_cpu_libraries(LONG_SPIN if gives_way else SHORT_SPIN)
     defaults = {
         OUR_ENGINE: "1",
         "VLLM_NO_USAGE_STATS": "1",

@@ -101,7 +101,7 @@ async def _prepare(
 
 
 def _check_surroundings(options: DecoderOptions, args: AsyncEngineArgs) -> None:
-    """Neither fault stops the engine. Each only makes it slow."""
+    """Warns of faults in the machine's set-up that make the engine slow."""
     if (folder := options.compile_cache_dir) and not os.access(folder, os.W_OK):
         log.warning("cannot write to --compile-cache-dir %s, so vLLM uses its own", folder)
     if args.nnodes > 1 and os.path.exists("/dev/infiniband"):

@@ -4,7 +4,9 @@ from typing import Any
 
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from chiasm.cores import cores_are_shared
 from chiasm.decoder import cpu_experts, cpu_latent_attention
+from chiasm.decoder.cpu_sharing import CoreSharing
 
 
 class SeedKeepingWorker(CPUWorker):
@@ -14,7 +16,15 @@ class SeedKeepingWorker(CPUWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> Any:
         cpu_latent_attention.install()
         cpu_experts.install()
+        self._sharing = CoreSharing() if cores_are_shared() else None
         return super().load_model(*args, **kwargs)
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        if self._sharing is None or not scheduler_output.total_num_scheduled_tokens:
+            return super().execute_model(scheduler_output)
+        longest = max(scheduler_output.num_scheduled_tokens.values())
+        with self._sharing.step(reads_a_prompt=longest > 1):
+            return super().execute_model(scheduler_output)
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
         if self.use_v2_model_runner:  # chosen where Triton has a CPU backend; it has no generators

@@ -8,6 +8,7 @@ import psutil
 
 from chiasm.cache.connection import RedisConnection
 from chiasm.cache.store import CacheStore
+from chiasm.cores import needing_cores
 from chiasm.encoder.batcher import Batcher
 from chiasm.encoder.model import EncoderModel
 from chiasm.encoder.service import EncoderService
@@ -51,7 +52,7 @@ async def load(options: EncoderOptions) -> AsyncIterator[Service]:
             await asyncio.wrap_future(tower_thread.submit(model.warm_up, largest, 1, others))
         limits = ([psutil.Process()], options.stall_timeout, model.on_gpu)
         batcher = Batcher(
-            model.start,
+            needing_cores()(model.start),
             tower_thread,
             family.vision.patch_size,
             max_patches,

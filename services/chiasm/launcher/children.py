@@ -17,6 +17,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from pydantic import SecretStr
 
 from chiasm import nvidia
+from chiasm.cores import LOCK_FILE
 from chiasm.decoder.settings import DecoderOptions
 from chiasm.encoder.settings import EncoderOptions
 from chiasm.errors import StartupError
@@ -41,14 +42,14 @@ QUIET = {
 
 
 def find_redis_server() -> str | None:
-    """On PATH, or beside this Python, where `make setup` links the one that it got."""
+    """Finds redis-server on PATH, or beside this Python, where `make setup` links it."""
     return shutil.which("redis-server") or shutil.which(
         "redis-server", path=Path(sys.executable).parent
     )
 
 
 def private_redis(program: str, folder: Path, maxmemory: int) -> tuple[Child, str]:
-    """A Redis that only this user can reach and that saves nothing, and its URL."""
+    """Returns a Redis that only this user can reach and that saves nothing, and its URL."""
     path = folder / "redis.sock"
     options = {
         "port": 0,
@@ -74,9 +75,13 @@ def private_redis(program: str, folder: Path, maxmemory: int) -> tuple[Child, st
     return Child("redis", command, os.environ, answers, answers), f"unix://{path}"
 
 
-def services(settings: ServeSettings, gpus: Sequence[str]) -> list[list[Child]]:
-    """In waves, each to be ready before the next starts. The gateway, which alone listens on
-    --host, comes last."""
+def services(
+    settings: ServeSettings, gpus: Sequence[str], folder: Path | None = None
+) -> list[list[Child]]:
+    """Returns the services in waves. Each wave must be ready before the next starts.
+
+    The gateway, which alone listens on --host, comes last. `folder` is for files that they share.
+    """
     if placement := place(settings, gpus, nvidia.memories()) if gpus else None:
         settings = placement.settings
     elif settings.encoder_device == "auto":  # or it might pick a GPU's dtype, unlike the engine
@@ -124,6 +129,10 @@ def services(settings: ServeSettings, gpus: Sequence[str]) -> list[list[Child]]:
     is_ready, is_alive = (partial(_gateway_answers, settings, p) for p in ("/ready", "/health"))
     gateway = Child("gateway", _command("gateway"), environment, is_ready, is_alive)
     if placement is None:
+        engine_threads = (each or share) * settings.num_engines * settings.workers_per_decoder
+        if folder and engine_threads + threads * settings.encoders > num_cores():
+            for child in (*decoders, *encoders, *preprocessors):
+                child.environment = {**child.environment, LOCK_FILE: str(folder / "cores.lock")}
         return [[*decoders, *encoders, *preprocessors, gateway]]
     for child, own in zip(
         encoders + decoders, placement.encoders + placement.decoders, strict=True

@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import Any
 
 from chiasm.allocator import trim_when_idle
+from chiasm.cores import needing_cores
 from chiasm.errors import InvalidRequest, RequestError
 from chiasm.preprocessor.decoding.jobs import Cut, Measure
 
@@ -55,9 +56,10 @@ def main(descriptor: int) -> None:
         while lengths := incoming.read(LENGTHS.size):
             job_bytes, file_bytes = LENGTHS.unpack(lengths)
             job = pickle.loads(incoming.read(job_bytes))
-            for value, payload in _results(job, incoming.read(file_bytes)):
-                parent.sendall(frame_head(value, len(payload)))
-                parent.sendall(payload)
+            with needing_cores():
+                for value, payload in _results(job, incoming.read(file_bytes)):
+                    parent.sendall(frame_head(value, len(payload)))
+                    parent.sendall(payload)
 
 
 if __name__ == "__main__":
