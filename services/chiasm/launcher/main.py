@@ -3,22 +3,20 @@
 import json
 import shlex
 import signal
-import subprocess
-import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import IO, cast
 
 from pydantic import SecretStr
 from rich.console import Console
 
-from chiasm.decoder.vllm_flags import REFUSED_STATUS
 from chiasm.errors import StartupError
 from chiasm.gateway.model import ServedModel
 from chiasm.gateway.tenants import Tenants
 from chiasm.gateway.web.https import https_context
 from chiasm.launcher import children
+from chiasm.launcher.engine_check import checking_engine_args
 from chiasm.launcher.gpus import usable_gpus
 from chiasm.launcher.processes import Child, Processes
 from chiasm.launcher.settings import ServeSettings
@@ -50,50 +48,42 @@ def serve(settings: ServeSettings) -> None:
         listen(settings.host, settings.port).close()
         for read_files in (Tenants, https_context, PeerTls.of):  # before the long wait
             read_files(settings)
-        _check_engine_args(settings)
-        settings = _download(settings)
-        with closing(
-            Processes(_show if settings.log_format == "text" else _show_bare)
-        ) as processes:
-            _run(settings, processes)
+        finish_check = cleanup.enter_context(checking_engine_args(settings))
+        settings = _download(settings, finish_check)
+        show = _show if settings.log_format == "text" else _show_bare
+        with closing(Processes(show)) as processes:
+            _run(settings, processes, finish_check)
 
 
-def _check_engine_args(settings: ServeSettings) -> None:
-    """In a process of its own, so that this one stays small. Any other failure of that process
-    will be the decoder's too, which reports it better."""
-    if not settings.engine_args.strip():
-        return
-    own_flags = [f"--{name.replace('_', '-')}" for name in ServeSettings.model_fields]
-    command = [sys.executable, "-P", "-m", "chiasm.decoder.engine_parser", *own_flags]
-    check = subprocess.run(command, input=settings.engine_args, capture_output=True, text=True)
-    if check.returncode == REFUSED_STATUS:
-        raise StartupError(check.stdout.strip().splitlines()[-1])
-
-
-def _download(settings: ServeSettings) -> ServeSettings:
-    """Once, and here, where the progress bars can be seen. The services then read the folder."""
+def _download(settings: ServeSettings, finish_check: Callable[[], None]) -> ServeSettings:
+    """Fetches the model once, where progress bars can be seen. The services read its folder."""
     checkpoint = Checkpoint(settings.model, settings.revision)
     family = load_family(checkpoint)
     names = settings.served_model_name or [settings.model]
     load_adapters(settings.lora_modules, family, names)
     ServedModel.load(settings)  # its settings are checked before the long wait, too
     if not all(map(checkpoint.has, checkpoint.shards)):
+        finish_check()
         console.print(f"Fetching the weights of {settings.model}")
     checkpoint.fetch(checkpoint.shards)
     return settings.model_copy(update={"model": str(checkpoint.folder), "served_model_name": names})
 
 
-def _run(settings: ServeSettings, processes: Processes) -> None:
+def _run(settings: ServeSettings, processes: Processes, finish_check: Callable[[], None]) -> None:
+    caches = []
     if settings.redis_url is None:
         if program := children.find_redis_server():
             redis, url = children.private_redis(program, processes.folder, settings.redis_maxmemory)
-            _start(processes, [redis])
+            caches.append(redis)
             settings = settings.model_copy(update={"redis_url": SecretStr(url)})
         else:
             console.print(NO_REDIS)
-    waves = children.services(settings, usable_gpus())
-    for wave in waves:
-        _start(processes, wave)
+    waves = children.services(settings, usable_gpus(), processes.folder)
+    for wave in [[*caches, *waves[0]], *waves[1:]]:
+        for child in wave:
+            processes.start(child)
+        finish_check()  # it has run beside the first wave's imports
+        _wait_until_ready(processes, wave)
     log_writer().drain()
     with suppress(OSError):
         print(_welcome(settings), flush=True)
@@ -104,9 +94,7 @@ def _run(settings: ServeSettings, processes: Processes) -> None:
     processes.stop(processes.running, EXIT_ALLOWANCE_S)
 
 
-def _start(processes: Processes, starting: Sequence[Child]) -> None:
-    for child in starting:
-        processes.start(child)
+def _wait_until_ready(processes: Processes, starting: Sequence[Child]) -> None:
     waiting = list(starting)
     with console.status("") as status:
         while waiting:

@@ -80,7 +80,7 @@ class Processes:
         return dead
 
     def kill_silent(self) -> None:
-        """As Kubernetes does with a liveness probe. `collect_dead` then finds them."""
+        """Kills the children that fail their liveness checks. `collect_dead` then finds them."""
         for child in self.running:
             if child.is_alive():
                 child.num_missed_probes = 0
@@ -91,7 +91,7 @@ class Processes:
                     child.process.kill()
 
     def stop(self, children: Iterable[Child], timeout_s: float) -> None:
-        """Asks them to drain, and waits for that long at most."""
+        """Sends the children SIGTERM, and waits a limited time for them to exit."""
         waiting = [child for child in children if child in self.running]
         for child in waiting:
             child.process.terminate()
