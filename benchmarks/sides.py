@@ -9,6 +9,7 @@ import httpx
 import psutil
 import torch
 
+from benchmarks import documents
 from chiasm.machine import free_port, num_cores
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.settings import DEFAULT_MODEL
@@ -75,6 +76,7 @@ class StockServer(Process):
 class Stock:
     # It ignores `detail`, and this is the same thing in its words.
     low_detail = {"mm_processor_kwargs": {"do_image_splitting": False}}
+    show_document = staticmethod(documents.as_pictures)
 
     @contextmanager
     def start(self, replicas):
@@ -97,6 +99,7 @@ class Chiasm:
 
     redis: RedisServer
     low_detail = {}
+    show_document = staticmethod(documents.as_pdf)
 
     @contextmanager
     def start(self, replicas):

@@ -10,7 +10,7 @@ from itertools import cycle, pairwise
 
 import torch
 
-from benchmarks import ratios, sides
+from benchmarks import documents, ratios, sides
 from chiasm_loadtest import arrivals, scenarios
 from chiasm_loadtest.plan import Plan, Scenario
 from chiasm_loadtest.run import Server
@@ -26,6 +26,8 @@ FIGURES = {
     "pause": ("Longest pause in a text stream while a new photo arrives, s", False),
     "seen": ("First token, image seen by another replica, s", False),
     "corner": ("First token, 1080p screenshot with one corner changed, s", False),
+    "turn 10": ("First token, turn 10 of an agent whose screen changes in one corner, s", False),
+    "revised": ("First token, ten pages with one revised, on another replica, s", False),
     "new": ("First token, new 1080p image, s", False),
     "text 1": ("Text-only tokens/s, 1 at once", True),
     "text 16": ("Text-only tokens/s, 16 at once", True),
@@ -45,6 +47,10 @@ class Client:
 
     def body(self, plan, number=0, earlier=()):
         return self._servers[0].body(plan, scenarios.messages(plan, number, earlier))
+
+    def document(self, side, revised):
+        plan = replace(SCREEN, extra_body=side.low_detail)
+        return self._servers[0].body(plan, side.show_document(documents.report(revised)))
 
     async def send(self, body):
         sample = await next(self._turns).send(body, time.perf_counter())
@@ -97,14 +103,22 @@ async def one_replica(client, side, running):
     figures["new"] = await client.first_token("new", client.body(SCREEN))
     figures["again"] = await client.first_token("again", client.body(SCREEN))
     figures["corner"] = await client.first_token("corner", client.body(SCREEN, 0, ["Done."]))
+    steps = [f"I have clicked button {number}." for number in range(1, 10)]
+    figures["turn 10"] = await client.first_token("turn 10", client.body(SCREEN, 0, steps))
+    if isinstance(side, sides.Chiasm):  # a stock replica would take its caches with it
+        await client.send(client.document(side, revised=False))
     figures["pause"], figures["busy"] = await client.pause()
     return figures | {"memory": running.pss_bytes() / 2**30}
 
 
 async def two_replicas(client, side, running):
-    """Both replicas are new. The screenshot was seen by the single one that ran before them."""
+    """Both replicas are new. The single one before them saw the screenshot and the document."""
     rate = await client.per_second(replace(REPEATS, extra_body=side.low_detail), 100, 8)
-    return {"repeats": rate, "seen": await client.first_token("seen", client.body(SCREEN))}
+    return {
+        "repeats": rate,
+        "seen": await client.first_token("seen", client.body(SCREEN)),
+        "revised": await client.first_token("revised", client.document(side, revised=True)),
+    }
 
 
 async def measure(phase, side, running, answers):
