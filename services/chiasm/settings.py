@@ -42,7 +42,7 @@ def _parse_json(value: object) -> object:
 
 
 def _with_suffix(value: object) -> object:
-    """As in vLLM: 32k is 32,000, and 32K is 32,768."""
+    """Reads a number's suffix as vLLM does: 32k is 32,000, and 32K is 32,768."""
     if isinstance(value, str) and (found := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", value)):
         return int(float(found[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[found[2]])
     return value
@@ -64,65 +64,81 @@ class Settings(BaseSettings):
         env_prefix="CHIASM_", env_ignore_empty=True, frozen=True, hide_input_in_errors=True
     )
 
-    model: str = Field(DEFAULT_MODEL, description="A Hugging Face model id, or a folder.")
-    revision: str | None = Field(None, description="The hub branch, tag or commit.")
-    host: str = Field("127.0.0.1", description="The address to listen on.")
+    model: str = Field(
+        DEFAULT_MODEL, description="This is the model's Hugging Face id, or its folder."
+    )
+    revision: str | None = Field(
+        None, description="The model is read at this hub branch, tag or commit."
+    )
+    host: str = Field("127.0.0.1", description="The service listens on this address.")
     shutdown_timeout: float = Field(
-        60, ge=0, description="Seconds that running requests get to finish after SIGTERM."
+        60, ge=0, description="Running requests get this many seconds to finish after SIGTERM."
     )
     log_level: Literal["debug", "info", "warning", "error"] = Field(
-        "info", description="The least severe messages to log."
+        "info", description="Messages below this level are not logged."
     )
-    log_format: Literal["json", "text"] = Field("json", description="The form of log lines.")
+    log_format: Literal["json", "text"] = Field(
+        "json", description="Log lines are written in this format."
+    )
     otlp_traces_endpoint: str | None = Field(
-        None, description="An OpenTelemetry collector's gRPC URL, such as http://collector:4317."
+        None,
+        description="Traces go to the OpenTelemetry collector at this gRPC URL, such as "
+        "http://collector:4317.",
     )
     peer_tls_dir: Path | None = Field(
         None,
-        description="A folder with tls.crt, tls.key and ca.crt, for mutual TLS between the "
-        "services. They are read again when they change.",
+        description="This folder holds tls.crt, tls.key and ca.crt, for mutual TLS between "
+        "the services. They are read again when they change.",
     )
     peer_tls_name: str = Field(
-        "chiasm", description="The DNS name that every service's certificate must hold."
+        "chiasm", description="Every service's certificate must hold this DNS name."
     )
     probe_port: Port | None = Field(
         None,
-        description="A port without TLS, for health checks only. A gateway's /metrics moves there.",
+        description="This port answers health checks without TLS. A gateway's /metrics "
+        "moves there.",
     )
 
 
 class NamingSettings(Settings):
     served_model_name: CommaList = Field(
-        [], description="The model's names in the API and in metrics. By default, MODEL."
+        [], description="The model has these names in the API and in metrics. The default is MODEL."
     )
 
 
 class CacheSettings(Settings):
     redis_url: SecretStr | None = Field(
         None,
-        description="The embedding cache, standalone or Cluster: redis://, rediss:// or unix://. "
-        "Through Sentinel: redis+sentinel://HOST:PORT,HOST:PORT/NAME.",
+        description="Embeddings are cached in the Redis at this URL, standalone or Cluster. It "
+        "begins with redis://, rediss:// or unix://, or for Sentinel it is "
+        "redis+sentinel://HOST:PORT,HOST:PORT/NAME.",
     )
-    redis_password: SecretStr | None = Field(None, description="Its password, if not in the URL.")
+    redis_password: SecretStr | None = Field(
+        None, description="This is Redis's password, if the URL does not hold it."
+    )
     redis_timeout: float = Field(
-        2, gt=0, description="Seconds after which a Redis call counts as a miss."
+        2, gt=0, description="A Redis call counts as a miss after this many seconds."
     )
-    cache_ttl: int = Field(3600, gt=0, description="Seconds that an unused entry is kept.")
+    cache_ttl: int = Field(
+        3600, gt=0, description="An unused cache entry is kept for this many seconds."
+    )
     cache_max_entry_bytes: Bytes = Field(
         ByteSize(256 * MIB),
-        description="Larger embeddings travel inline, as do those over a quarter of maxmemory.",
+        description="An embedding larger than this, or than a quarter of Redis's maxmemory, is "
+        "not cached. It travels over gRPC instead.",
     )
 
 
 class DeviceSettings(Settings):
     dtype: Annotated[Dtype | Literal["auto"], BeforeValidator(_dtype_name)] = Field(
         "auto",
-        description="The dtype of weights and embeddings; encoders and decoders must agree. "
-        "auto is float32 on a CPU, and on a GPU bfloat16 where supported, else float16.",
+        description="Weights and embeddings have this dtype: auto, float32, bfloat16 or float16. "
+        "Encoders and decoders must agree. With auto, a CPU takes float32, and a GPU takes "
+        "bfloat16 if it supports that, or else float16.",
     )
     stall_timeout: float = Field(
         30,
         gt=0,
-        description="Seconds that an engine or a tower may sit idle with work unfinished, before "
-        "its service exits to be restarted.",
+        description="A service exits, to be restarted, if its engine or tower sits idle for this "
+        "many seconds with work unfinished.",
     )
