@@ -15,7 +15,7 @@ WORK_CPU_S = 0.05  # between collections
 
 @functools.cache
 def trim_when_idle() -> None:
-    """Only when idle, since a busy process would fault the same pages straight back in."""
+    """Starts a thread that frees memory when the process idles. A busy one would take it back."""
     libc = ctypes.CDLL(None)
     if trim := getattr(libc, "malloc_trim", None):
         # A trim spares the top of each thread's own arena, which can be tens of MiB.

@@ -44,7 +44,7 @@ class _Account:
     weight: float
     held: int = 0
     waiters: dict[_Waiter, None] = field(default_factory=dict)  # the oldest first
-    claims_until: float = 0
+    reserved_until: float = 0
     last_turn: int = -1
 
 
@@ -106,7 +106,7 @@ class Budget:
             return
         account = self._account(hold.owner)
         if not self._fits(account, amount):
-            account.claims_until = time.monotonic() + CLAIM_S
+            account.reserved_until = time.monotonic() + CLAIM_S
             if self._flag:
                 REFUSALS.labels(self._flag).inc()
             raise Overloaded(f"The server is at its --{self._flag} limit. Try again shortly.")
@@ -126,19 +126,19 @@ class Budget:
         """
         now, held, used = time.monotonic(), account.held + amount, self.used + amount
         others = [other for other in self._accounts.values() if other is not account]
-        others = [o for o in others if o.held or o.waiters or o.claims_until > now]
+        others = [o for o in others if o.held or o.waiters or o.reserved_until > now]
         share_per_weight = self.capacity / (account.weight + sum(o.weight for o in others))
         oldest = self._oldest_waiter()
         overdue = oldest and oldest is not waiter and now - oldest.since > PASSING_S
-        kept = oldest.amount if oldest and overdue else 0.0
+        reserved = oldest.amount if oldest and overdue else 0.0
         if others and held <= math.ceil(share_per_weight * account.weight):
             # A tenant must leave as much headroom as it holds, so that the next one finds some.
             if held <= self.capacity + math.ceil(self.capacity * HEADROOM) - used + 1:
                 return True
         elif not waiter:
-            claimants = (other for other in others if other.claims_until > now)
-            kept += sum(max(0, share_per_weight * o.weight - o.held) for o in claimants)
-        return used + kept <= self.capacity
+            refused = (other for other in others if other.reserved_until > now)
+            reserved += sum(max(0, share_per_weight * o.weight - o.held) for o in refused)
+        return used + reserved <= self.capacity
 
     def _oldest_waiter(self) -> _Waiter | None:
         firsts = (next(iter(a.waiters)) for a in self._accounts.values() if a.waiters)
@@ -153,7 +153,7 @@ class Budget:
             pass
         now = time.monotonic()
         for name, account in list(self._accounts.items()):
-            if not (account.held or account.waiters or account.claims_until > now):
+            if not (account.held or account.waiters or account.reserved_until > now):
                 del self._accounts[name]
 
     def _wake_one(self) -> bool:

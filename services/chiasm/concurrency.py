@@ -24,7 +24,12 @@ _threads: WeakKeyDictionary[asyncio.AbstractEventLoop, Budget] = WeakKeyDictiona
 
 async def off_loop(num_bytes: int, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Runs work on `num_bytes` of data, in a thread if that is enough to stall other requests."""
-    if num_bytes < INLINE_WORK_BYTES:
+    return await in_thread_if(num_bytes >= INLINE_WORK_BYTES, work, *args, **kwargs)
+
+
+async def in_thread_if(is_slow: bool, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Runs slow work in a thread, which tenants share fairly, and other work on the event loop."""
+    if not is_slow:
         return work(*args, **kwargs)
     threads = _threads.setdefault(asyncio.get_running_loop(), Budget(NUM_THREADS))
     with await threads.wait_for(1):

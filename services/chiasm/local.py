@@ -20,8 +20,8 @@ class Server:
     this process ends."""
 
     def __init__(self, arguments: list[str]) -> None:
-        self.url = self._complaint = ""
-        self._settled = threading.Event()
+        self.url = self._error = ""
+        self._ready_or_ended = threading.Event()
         # The server gets its own process session, so that interrupting a notebook's cell does not
         # stop it.
         self._process = subprocess.Popen(
@@ -34,9 +34,9 @@ class Server:
         )
         threading.Thread(target=self._read_output, daemon=True).start()
         try:
-            self._settled.wait()
+            self._ready_or_ended.wait()
             if not self.url:
-                raise StartupError(self._complaint or "the server did not start")
+                raise StartupError(self._error or "the server did not start")
         except BaseException:
             self.close()
             raise
@@ -63,14 +63,14 @@ class Server:
             for line in lines:
                 if line.startswith(READY):
                     self.url = line.removeprefix(READY).partition(". ")[0]
-                    self._settled.set()
+                    self._ready_or_ended.set()
                 elif line.startswith(("chiasm: ", "Error: ")):
-                    self._complaint = line.partition(": ")[2].strip()
+                    self._error = line.partition(": ")[2].strip()
                 elif line.strip() and not line.startswith(("  curl ", "Stopping when")):
                     # Keep reading if our stderr is closed, or the server would block on its pipe.
                     with suppress(OSError, ValueError):
                         sys.stderr.write(line)
-        self._settled.set()
+        self._ready_or_ended.set()
 
 
 def serve(model: str | PathLike[str], *flags: str, **options: object) -> Server:

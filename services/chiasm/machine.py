@@ -19,7 +19,7 @@ _port_numbers = itertools.count(random.randrange(len(QUIET_PORTS)))
 
 
 def num_cores() -> int:
-    """Counts a container's CPU limit too: threads beyond it only get each other throttled."""
+    """The usable cores, within a container's CPU limit: more threads would be throttled."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # v2, v1
         try:
@@ -32,14 +32,14 @@ def num_cores() -> int:
 
 
 def raise_open_file_limit() -> None:
-    """Containers often start at 1,024, and each connection and staged embedding is a file."""
+    """Raises the soft limit, often 1,024: each connection and staged embedding is a file."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):  # some systems name a hard limit that they will not grant
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def installed_version(package: str) -> str:
-    """Empty if it is not installed."""
+    """The package's version, or an empty string if it is not installed."""
     try:
         return version(package)
     except PackageNotFoundError:
@@ -68,7 +68,7 @@ def free_port() -> int:
 
 
 def free_ports(count: int) -> int:
-    """The first of as many free ports in a row."""
+    """Finds `count` free ports in a row, and returns the first."""
     while True:
         first, *others = (free_port() for _ in range(count))
         if others == list(range(first + 1, first + count)):

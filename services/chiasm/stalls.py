@@ -26,16 +26,16 @@ async def unless_stalled(
     Time is counted in ticks, so a pause of this process does not count against the work.
     """
     task = asyncio.ensure_future(work)
+    max_wait_s = timeout_s * (GPU_PATIENCE if gpu else CPU_PATIENCE)
     waited_s = idle_s = 0
     cpu_s = None
     try:
         while not (await asyncio.wait([task], timeout=TICK_S))[0]:
             before, cpu_s = cpu_s, _cpu_seconds(processes)
             is_busy = before is None or cpu_s - before > BUSY_CORES * TICK_S
-            waited_s, idle_s = waited_s + TICK_S, 0 if is_busy else idle_s + TICK_S
-            if idle_s >= timeout_s or waited_s >= timeout_s * (
-                GPU_PATIENCE if gpu else CPU_PATIENCE
-            ):
+            waited_s += TICK_S
+            idle_s = 0 if is_busy else idle_s + TICK_S
+            if idle_s >= timeout_s or waited_s >= max_wait_s:
                 raise StartupError(f"{what} has made no progress for {waited_s} seconds")
         return task.result()
     finally:
@@ -46,5 +46,6 @@ def _cpu_seconds(processes: Sequence[psutil.Process]) -> float:
     total = 0.0
     for process in processes:
         with suppress(psutil.Error):
-            total += sum(process.cpu_times()[:2])
+            times = process.cpu_times()
+            total += times.user + times.system
     return total

@@ -110,10 +110,10 @@ class RedisConnection:
         for reply in replies:
             # A full cache or a key of the wrong type affects one entry. Any other error means that
             # the server is unusable, as when a primary has become a replica.
-            is_the_entrys = isinstance(reply, OutOfMemoryError) or (
+            affects_one_entry = isinstance(reply, OutOfMemoryError) or (
                 isinstance(reply, ResponseError) and "WRONGTYPE" in str(reply)
             )
-            if isinstance(reply, RedisError) and not is_the_entrys:
+            if isinstance(reply, RedisError) and not affects_one_entry:
                 raise reply
         return replies
 
@@ -206,7 +206,7 @@ class RedisConnection:
             if node.get("maxmemory_policy") == "noeviction":
                 raise StartupError("Redis never evicts; set maxmemory-policy to allkeys-lru")
         smallest = min(int(node.get("maxmemory", HIDDEN_MAXMEMORY)) for node in nodes)
-        if smallest == HIDDEN_MAXMEMORY != self.maxmemory:
+        if smallest == HIDDEN_MAXMEMORY and self.maxmemory != HIDDEN_MAXMEMORY:  # warn once
             log.warning("Redis hides its maxmemory; make sure that it has a limit, and evicts")
         self.maxmemory = smallest
 

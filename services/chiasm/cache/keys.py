@@ -31,7 +31,7 @@ def _hasher(fields: Iterable[str | bytes | bytearray | memoryview]) -> blake3:
 
 
 def fingerprint(vision_weights_id: str, dtype: str, config_id: str) -> str:
-    """Peers compare this, so it must not follow FORMAT_VERSION: the "1" stays for good."""
+    """Names a tower. Peers of all releases compare it, so the "1" is not FORMAT_VERSION."""
     return digest("fingerprint", "1", vision_weights_id, dtype, config_id).hex()
 
 

@@ -122,8 +122,10 @@ class Generation:
                         del readers[index]
                         if readers and not tokens.finish_reason:  # a stop string has ended it
                             tasks.start(stream.write(pb.GenerateRequest(stop_choice=index)))
-                    result.choices[index].extend(kept := self._to_keep(output))
-                    self._charge(num_kept_bytes := num_kept_bytes + _num_bytes(kept))
+                    kept = self._to_keep(output)
+                    result.choices[index].extend(kept)
+                    num_kept_bytes += _num_bytes(kept)
+                    self._charge(num_kept_bytes)
                     if self.streamed:
                         yield Delta(output, result)
         num_steps = max(len(choice.token_ids) for choice in result.choices) - 1
@@ -146,8 +148,8 @@ class Generation:
             affinity=self.media.affinity,
             adapter="" if self.job.model in self.model.names else self.job.model,
         )
-        if most := self.model.max_new_tokens:
-            start.sampling.max_tokens = min(start.sampling.max_tokens or most, most)
+        if limit := self.model.max_new_tokens:
+            start.sampling.max_tokens = min(start.sampling.max_tokens or limit, limit)
         keys = (key for item in self.media.items for key in item.unit_keys)
         places = zip(keys, self.tokens.spans, self.tokens.units, strict=True)
         for key, (offset, num_rows), shape in places:

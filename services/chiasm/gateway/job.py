@@ -11,6 +11,8 @@ from chiasm.gateway.sampling import SamplingParams
 from chiasm.gateway.tenants import Tenant
 from chiasm.models.markup import ThoughtFormat, ToolFormat
 
+VALUES_PER_LOGPROB = 10  # roughly: its token, its number and the list of its bytes
+
 
 @dataclass(frozen=True)
 class Media:
@@ -160,7 +162,7 @@ class Result:
     def num_values(self) -> int:
         """An estimate of the reply's size in JSON values, to decide if a thread builds it."""
         scores = (len(token.alternatives) + 1 for c in self.choices for token in c.logprobs)
-        return self.num_completion_tokens + 10 * sum(scores)
+        return self.num_completion_tokens + VALUES_PER_LOGPROB * sum(scores)
 
     @property
     def num_reasoning_tokens(self) -> int:

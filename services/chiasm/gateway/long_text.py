@@ -18,9 +18,8 @@ def joined(pieces: Iterable[str | memoryview]) -> str:
     for piece in pieces:
         for start in range(0, len(piece), STEP_CHARS):
             step = piece[start : start + STEP_CHARS]
-            text += (
-                step if isinstance(step, str) else str(step, "ascii")
-            )  # CPython grows it in place
+            # CPython grows the string in place, so this copies only the step.
+            text += step if isinstance(step, str) else str(step, "ascii")
     return text
 
 
@@ -36,7 +35,8 @@ class Skeleton:
             block, end = body[start : start + BLOCK_BYTES], start + BLOCK_BYTES
             # A run must not begin inside an escape such as \u00e9.
             may_begin = in_run or b"\\" not in body[max(0, start - LONGEST_ESCAPE) : start]
-            was_in_run, in_run = in_run, may_begin and not block.translate(None, BASE64)
+            was_in_run = in_run
+            in_run = may_begin and not block.translate(None, BASE64)  # only base64 in the block
             if not in_run:
                 kept.append(bytes(block))
             elif was_in_run:
@@ -50,5 +50,6 @@ class Skeleton:
         """Puts the base64 back into a string that was parsed from the skeleton."""
         if not self._runs or self._mark not in text:
             return text
+        # The split alternates between text and the number of a run.
         pieces = enumerate(re.split(rf"{self._mark}(\d+)>", text))
         return joined(self._view[self._runs[int(p)]] if n % 2 else p for n, p in pieces)

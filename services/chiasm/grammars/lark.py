@@ -98,10 +98,10 @@ class _Writer:
             raise OtherFormat
         steps: list[str] = []
         for is_plain, group in groupby(nodes, lambda node: node["type"] in PLAIN):
-            run = list(group)
-            steps += (
-                [self._terminal(" ".join(map(_plain, run)))] if is_plain else map(self.rule, run)
-            )
+            if is_plain:
+                steps.append(self._terminal(" ".join(map(_plain, group))))
+            else:
+                steps.extend(map(self.rule, group))
         return " ".join(steps)
 
     def _schema(self, node: Format) -> str:

@@ -31,7 +31,8 @@ def rewrite(root: Schema, part: Schema) -> None:
     name = part.get("format")
     if isinstance(name, str) and name in PYDANTIC_FORMATS and "pattern" not in part:
         del part["format"]
-        part |= {"pattern": PYDANTIC_FORMATS[name]} if PYDANTIC_FORMATS[name] else {}
+        if pattern := PYDANTIC_FORMATS[name]:
+            part["pattern"] = pattern
     if name == "ipvanyaddress" and "anyOf" not in part:
         del part["format"]
         part["anyOf"] = [{"format": "ipv4"}, {"format": "ipv6"}]

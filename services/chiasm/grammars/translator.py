@@ -31,24 +31,24 @@ class Translator:
     """A pool of workers, which start when first needed and end when this process does."""
 
     def __init__(self) -> None:
-        self._known: LRUCache[bytes, Outcome] = LRUCache(CACHE_BYTES, _size)
+        self._cache: LRUCache[bytes, Outcome] = LRUCache(CACHE_BYTES, _size)
         self._running: dict[bytes, asyncio.Task[Outcome]] = {}
-        self._turns = Budget(NUM_WORKERS)
+        self._slots = Budget(NUM_WORKERS)
         self._idle: list[Process] = []
 
     async def translate(self, tag: str) -> Grammar | None:
         """The tag's grammar, or None if only xgrammar can read it. Raises InvalidRequest."""
         # The key holds the tenant, since a fast cache hit would reveal another tenant's schemas.
         key = digest(owner.get().name, tag)
-        if key not in self._known and key not in self._running:
+        if key not in self._cache and key not in self._running:
             # Wait for a worker before starting the task, so a cancelled caller leaves no work.
-            turn = await self._turns.wait_for(1)
-            if key in self._known or key in self._running:
-                turn.release()
+            slot = await self._slots.wait_for(1)
+            if key in self._cache or key in self._running:
+                slot.release()
             else:
-                self._running[key] = asyncio.create_task(self._run(key, tag, turn))
+                self._running[key] = asyncio.create_task(self._run(key, tag, slot))
         running = self._running.get(key)
-        outcome = await asyncio.shield(running) if running else self._known[key]
+        outcome = await asyncio.shield(running) if running else self._cache[key]
         if isinstance(outcome, InvalidRequest):
             raise outcome.detached()
         return outcome
@@ -58,13 +58,13 @@ class Translator:
         while self._idle:
             await _end(self._idle.pop())
 
-    async def _run(self, key: bytes, tag: str, turn: Hold) -> Outcome:
+    async def _run(self, key: bytes, tag: str, slot: Hold) -> Outcome:
         try:
-            outcome = self._known[key] = await self._ask(tag)
+            outcome = self._cache[key] = await self._ask(tag)
             return outcome
         finally:
             del self._running[key]
-            turn.release()
+            slot.release()
 
     async def _ask(self, tag: str) -> Outcome:
         self._idle = [process for process in self._idle if process.returncode is None]

@@ -83,9 +83,11 @@ class XmlArguments:
         """Terminals for the strings that the schema accepts, and for null, also written bare."""
         schema = resolved(self._root, schema)
         if not isinstance(schema, dict) or not depth:
-            yield from [ANY_TEXT] * (schema is True)
+            if schema is True:
+                yield ANY_TEXT
             return
-        for keyword in schema.keys() & {"allOf", "anyOf", "oneOf"}:
+        if combinators := schema.keys() & {"allOf", "anyOf", "oneOf"}:
+            keyword = combinators.pop()  # any others stay in `beside`, for the recursive call
             beside = {key: value for key, value in schema.items() if key != keyword}
             options = [resolved(self._root, option) for option in schema[keyword]]
             options = [

@@ -52,7 +52,7 @@ class Language:
     unadaptable: tuple[str, ...] = ("conv1d",)
 
     def engine_name(self, name: str) -> str | None:
-        """None for a name outside the language model."""
+        """A tensor's name in the engine, or None if it is outside the language model."""
         for published, own in self.prefixes.items():
             if name.startswith(published):
                 return own + name.removeprefix(published)
@@ -60,7 +60,7 @@ class Language:
 
     @property
     def has_grid_positions(self) -> bool:
-        """M-RoPE: a picture's tokens are numbered by row and column."""
+        """Whether a picture's tokens are numbered by row and column (M-RoPE)."""
         rope = self.config.get("rope_parameters") or self.config.get("rope_scaling") or {}
         return "mrope_section" in rope
 
@@ -71,7 +71,7 @@ class Language:
 
     @property
     def num_experts(self) -> int:
-        """In one layer. 0 for a dense model."""
+        """The number of experts in one layer, which is 0 for a dense model."""
         names = ("n_routed_experts", "num_experts", "num_local_experts")
         return int(next(filter(None, map(self.config.get, names)), 0))
 

@@ -13,7 +13,7 @@ SAMPLED_BYTES = 4096
 
 
 def config_id(family: Family) -> str:
-    """A release that changed this for a model would split the fleet in a rolling upgrade."""
+    """A hash of the model's settings. Rolling upgrades need it the same in every release."""
     media, vision = family.media, family.vision
     settings = [media.identity, vision.config.identity, list(vision.mean), list(vision.std)]
     return digest(
@@ -60,7 +60,7 @@ def _quantized_tower(checkpoint: Checkpoint, tensor: str) -> StartupError:
 
 
 def embedding_fingerprint(checkpoint: Checkpoint, family: Family, dtype: str) -> str:
-    """Covers every byte of the tower and the projector."""
+    """A hash of all that decides an embedding, with every byte of the tower and projector."""
     tensors = [
         digest(name, header.dtype, checkpoint.tensor_bytes(header))
         for name, (_, header) in sorted(vision_headers(checkpoint, family).items())

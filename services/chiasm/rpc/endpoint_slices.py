@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 from collections.abc import AsyncIterator, Callable, Iterable
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +70,8 @@ class EndpointSlices:
                 last_problem = None
             except Exception as error:  # the client lets urllib3's and ssl's errors through
                 problem = getattr(error, "status", None) or type(error).__name__
-                if problem not in (last_problem, 410):  # 410: our version is too old; list again
+                # GONE is routine: our resource version has expired, and the next list renews it.
+                if problem not in (last_problem, HTTPStatus.GONE):
                     log.warning("cannot watch the endpoints of %s: %s", self._service, problem)
                 last_problem = problem
                 closed.wait(RETRY_INTERVAL_S)

@@ -157,7 +157,8 @@ class Pool:
                 if error.peer_role != self.role:
                     raise
                 SPILLS.labels(self.role, error.default_code).inc()
-                num_lost += isinstance(error, Unavailable)
+                if isinstance(error, Unavailable):
+                    num_lost += 1
                 if not isinstance(failure, Overloaded):
                     failure = error.detached()
 
@@ -186,7 +187,8 @@ class Pool:
                     watchers[address] = group.create_task(self._keep_watching(peer))
                 for address in self._peers.keys() - addresses:
                     watchers.pop(address).cancel()
-                    self._set_state(peer := self._peers.pop(address), "down")
+                    peer = self._peers.pop(address)
+                    self._set_state(peer, "down")
                     group.create_task(peer.retire())
 
         self._publish()
@@ -195,15 +197,15 @@ class Pool:
                 group.create_task(follow(index))
 
     async def _keep_watching(self, peer: Peer) -> None:
-        complaint = ""
+        last_logged = ""
         while True:
             try:
                 await first_of(self._watch(peer), self._until_silent(peer))
             except grpc.aio.AioRpcError as failure:
                 details = failure.details() or ""
-                if self._tls and TLS_FAULT.search(details) and details != complaint:
+                if self._tls and TLS_FAULT.search(details) and details != last_logged:
                     log.error("no TLS with the %s at %s: %s", self.role, peer.address, details)
-                    complaint = details
+                    last_logged = details
             self._set_state(peer, "down")
             await asyncio.sleep(RETRY_INTERVAL_S)
             if not peer.num_calls:
@@ -219,7 +221,8 @@ class Pool:
                 await peer.describe()
                 misses = 0
             except grpc.aio.AioRpcError as failure:
-                misses += failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+                if failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                    misses += 1
         for stream in peer.streams:
             stream.fail(peer_lost(self.role, f"The {self.role} has stopped answering."))
 

@@ -42,6 +42,10 @@ LIVENESS = "liveness"
 CLOSE_TIMEOUT_S = 30
 
 
+def _wait_forever() -> Awaitable[None]:
+    return asyncio.get_running_loop().create_future()
+
+
 @dataclass(frozen=True)
 class Service:
     """A loaded service: what it is, and the handler of its one streaming method."""
@@ -49,7 +53,7 @@ class Service:
     description: peer_pb2.DescribeResponse
     handle: Callable[[ServerStream[Any, Any]], Awaitable[None]]
     # A background job that runs as long as the service. If it raises, the server stops.
-    keep_running: Callable[[], Awaitable[None]] = asyncio.Future
+    keep_running: Callable[[], Awaitable[None]] = _wait_forever
     # True if the service's work comes through another process. After SIGTERM it then keeps running
     # while that process drains.
     drains_with_others: bool = False

@@ -60,7 +60,8 @@ class LogWriter(TextIOBase):
                 DROPPED.inc()
             with self._changed:
                 self._num_bytes -= len(self._queue.popleft())
-                self._is_stalled &= bool(self._queue)
+                if not self._queue:
+                    self._is_stalled = False
                 self._changed.notify_all()
 
 

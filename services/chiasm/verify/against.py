@@ -10,7 +10,7 @@ RESIZING_TOLERANCE = 0.1
 
 
 def check_against(report: Report, ours: Server, other: Server, tolerance: float | None) -> None:
-    """The requests hold only fields of OpenAI's own API."""
+    """Compares two servers' answers. The requests hold only fields of OpenAI's own API."""
     wide, tall = drawings.shapes((640, 160), 1), drawings.shapes((200, 700), 2)
     questions = {
         "text": [user("Name three rivers of Europe.")],

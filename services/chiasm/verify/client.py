@@ -70,7 +70,7 @@ class Server:
             return Answer(_read_json(reply), {name: int(count) for name, count in counts})
 
     def stream(self, messages: Sequence[Json], **fields: Any) -> Answer:
-        """The chunks, put together."""
+        """Streams an answer, and joins its chunks."""
         body = self._body(messages, fields | {"stream": True})
         with self._open("/v1/chat/completions", body) as reply:
             events = re.findall(rb"^data: (.*)$", reply.read(MAX_REPLY_BYTES), re.MULTILINE)
@@ -120,7 +120,7 @@ def user(*parts: str | Image, detail: str = "auto") -> Json:
 
 
 def distance(one: Answer, other: Answer) -> tuple[float, int]:
-    """The mean difference between their log-probabilities, and how many first tokens they share.
+    """Two answers' mean difference in log-probability, and how many first tokens they share.
 
     Rounding may tip a near tie, after which two right answers go their own ways. So they are
     compared up to and with the first step at which they part.

@@ -36,7 +36,7 @@ DIRECT: Json = {
 
 
 class Deployment:
-    """Each `salt` is a cache of its own, so a check decides what its requests find there."""
+    """The checks of a running server. Each controls what is cached through its cache salt."""
 
     def __init__(self, report: Report, server: Server, tolerance: float | None) -> None:
         self._report, self._server = report, server
@@ -66,7 +66,7 @@ class Deployment:
 
     @cached_property
     def _cold(self) -> list[Answer]:
-        """Each question alone, with nothing cached."""
+        """Asks each question alone, with nothing cached."""
         return [self._server.ask([question], cache_salt=self._salt) for question in self._questions]
 
     def _sight(self, name: str) -> None:

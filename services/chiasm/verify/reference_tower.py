@@ -83,7 +83,7 @@ class ReferenceTower:
         return rows
 
     def _qwen(self, picture: Tensor) -> Tensor:
-        """It takes patches square by square, and each twice, as the frames of a pair."""
+        """Qwen's patches go square by square, and each twice, as the frames of a pair."""
         (patches, grid), side = self._patches(picture), self._vision.spatial_merge_size
         squares = patches.unflatten(1, (-1, side)).unflatten(0, (-1, side)).transpose(1, 2)
         pairs = torch.stack([squares.flatten(0, 3)] * self._vision.temporal_patch_size, 2)
@@ -105,7 +105,7 @@ def reference_embeddings(
     device: torch.device,
     dtype: torch.dtype,
 ) -> list[Tensor]:
-    """Of each unit's uint8 pixels, one unit at a time. `normalisation` is a mean and a std."""
+    """Encodes each unit's uint8 pixels alone. `normalisation` is a mean and a std."""
     mean, std = (torch.tensor(values).view(3, 1, 1) for values in normalisation)
     tower, embeddings = ReferenceTower(config, tensors, device, dtype), []
     # cuDNN would round a float32 convolution's inputs to ten bits.
@@ -117,20 +117,20 @@ def reference_embeddings(
 
 
 def exact_dtype(dtype: torch.dtype) -> torch.dtype:
-    """One whose rounding is nothing beside this dtype's."""
+    """A dtype whose rounding is negligible beside that of the given one."""
     return torch.float64 if dtype == torch.float32 else torch.float32
 
 
 def error_limit(rounding: float) -> float:
-    """For our tower, given the reference's relative error in the same dtype. If the reference
-    overflows there, nothing is known of its rounding."""
+    """The error that our tower may have, given the reference's own in the same dtype. If the
+    reference overflows there, nothing is known of its rounding."""
     if not math.isfinite(rounding):
         return math.nan
     return min(max(ROUNDING_FACTOR * rounding, LEAST_LIMIT), GREATEST_LIMIT)
 
 
 def relative_error(actual: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
-    """That of the worst unit."""
+    """The relative error of the unit that is furthest from its reference."""
     if [x.shape for x in actual] != [x.shape for x in exact]:
         return math.inf
     pairs = ((x.cpu().double(), y.cpu().double()) for x, y in zip(actual, exact, strict=True))

@@ -52,7 +52,7 @@ class Report:
         print(f"{name:{NAME_WIDTH}} {shown:6} {detail}", flush=True)
 
     def within(self, name: str, what: str, value: float, limit: float, more: str = "") -> None:
-        """A value or a limit that is not a number fails."""
+        """Adds a row that passes if the value is within the limit. NaN fails."""
         detail = f"{what} {value:.2g}, limit {limit:.2g}{more and f'; {more}'}"
         self.add(name, "pass" if value <= limit < math.inf else "fail", detail, value, limit)
 
@@ -61,7 +61,7 @@ class Report:
 
     @contextmanager
     def attempt(self, name: str) -> Iterator[None]:
-        """A check that cannot be carried out has failed, and the others still run."""
+        """Records an exception in the block as a failed check, so that the others still run."""
         try:
             yield
         except Exception as error:
@@ -79,5 +79,5 @@ class Report:
 
 
 def _finite(number: float | None) -> float | None:
-    """JSON has no other kind."""
+    """Replaces NaN and infinity, which JSON cannot hold."""
     return number if number is not None and math.isfinite(number) else None

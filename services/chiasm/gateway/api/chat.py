@@ -50,7 +50,10 @@ async def handle(pipeline: Pipeline, exchange: Client, body: dict[str, Any]) -> 
     request = await exchange.work_on_body(ChatRequest.parse, body)
     name = model_name(pipeline.model, request.model)
     job = await exchange.work_on_body(request.job, pipeline.model)
-    await (_stream if request.stream else _answer)(pipeline, exchange, request, job, name)
+    if request.stream:
+        await _stream(pipeline, exchange, request, job, name)
+    else:
+        await _answer(pipeline, exchange, request, job, name)
 
 
 async def _answer(
@@ -59,8 +62,8 @@ async def _answer(
     result = await pipeline.run(job, exchange.visit)
 
     def choice(output: Output) -> dict[str, Any]:
-        silent = not output.content and (output.tool_calls or output.reasoning)
-        message = {"role": "assistant", "content": None if silent else output.content}
+        omits_content = not output.content and (output.tool_calls or output.reasoning)
+        message = {"role": "assistant", "content": None if omits_content else output.content}
         message |= {"refusal": None} | _reasoning(request, output)
         calls = {"tool_calls": list(map(_call, output.tool_calls))} if output.tool_calls else {}
         return _choice(request, output) | {"message": message | calls}
@@ -81,14 +84,14 @@ async def _stream(
     fields = replies.head("chatcmpl", "chat.completion.chunk", name)
     chunks = replies.Chunks(exchange, fields, request.stream_options)
     text_senders: dict[int, Callable[[str], Awaitable[None]] | None] = {}
-    scored = request.logprobs or request.return_token_ids
+    has_token_details = request.logprobs or request.return_token_ids
 
     async def open_choices(started: Started) -> None:
         result = Result(started.prompt_token_ids, [], started.num_cached_tokens)
         for index in range(job.num_choices):
             opening = {"index": index, "logprobs": None, "finish_reason": None}
             plain = opening | {"delta": {"content": replies.TEXT}}
-            text_senders[index] = None if scored else chunks.text_sender(plain)
+            text_senders[index] = None if has_token_details else chunks.text_sender(plain)
             role = {"delta": {"role": "assistant", "content": ""}}
             await chunks.send(opening | role, [result], **_prompt_ids(request, result))
 
@@ -102,7 +105,7 @@ async def _stream(
             delta["content"] = output.content
         if output.tool_calls:
             delta["tool_calls"] = [{"index": c.index} | _call(c) for c in output.tool_calls]
-        if delta or output.finish_reason or scored:
+        if delta or output.finish_reason or has_token_details:
             await chunks.send(_choice(request, output) | {"delta": delta}, [result])
 
     async with exchange.keeping_alive(), aclosing(pipeline.generate(job, exchange.visit)) as events:

@@ -52,13 +52,15 @@ class StructuredOutputs(Fields):
     choice: list[Annotated[str, Field(min_length=1)]] = []
 
     def formats(self) -> list[grammar.Format]:
-        for name in (name for name, value in (self.model_extra or {}).items() if value):
-            param = f"structured_outputs.{name[:40]}"
+        if unknown := [name for name, value in (self.model_extra or {}).items() if value]:
+            param = f"structured_outputs.{unknown[0][:40]}"
             advice = "Send json, json_object, regex or choice."
             raise InvalidRequest(
                 f"{param} is not supported. {advice}", param, "unsupported_parameter"
             )
-        formats = [grammar.json_value(ANY_OBJECT)] * self.json_object
+        formats = []
+        if self.json_object:
+            formats.append(grammar.json_value(ANY_OBJECT))
         if self.json_ is not None:
             formats.append(grammar.json_value(self.json_, "structured_outputs.json"))
         if self.regex:
@@ -195,7 +197,8 @@ class DialogueFields(FormatFields):
             "thinking.budget_tokens": self.thinking and self.thinking.budget_tokens,
             "reasoning.max_tokens": self.reasoning.max_tokens,
         }
-        hints |= {} if _thinks(model) else self._switches()
+        if not _thinks(model):
+            hints |= self._switches()
         return [name for name, value in hints.items() if value]
 
     def _switches(self) -> dict[str, object]:
@@ -214,8 +217,9 @@ class DialogueFields(FormatFields):
         for name in THINKING_SWITCHES:
             asked[f"chat_template_kwargs.{name}"] = self.chat_template_kwargs.get(name)
         given = {name: value for name, value in asked.items() if value is not None}
-        for name in (name for name, value in given.items() if not isinstance(value, bool)):
-            raise InvalidRequest(f"{name} must be true or false.", name)
+        for name, value in given.items():
+            if not isinstance(value, bool):
+                raise InvalidRequest(f"{name} must be true or false.", name)
         if len(set(given.values())) > 1:
             raise InvalidRequest(f"{' and '.join(given)} disagree.", next(iter(given)))
         defaults = model.options.default_chat_template_kwargs

@@ -60,9 +60,9 @@ class ResponsesRequest(DialogueFields):
     def job(self, model: ServedModel) -> Job:
         answer_format = self.answer_format(read_format(self.text.format, "text.format"))
         dialogue = self.dialogue(model, self._turns(), answer_format=answer_format)
-        scored = self.top_logprobs or "message.output_text.logprobs" in self.include
+        wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         limit = self.max_output_tokens or self.max_tokens
-        sampling = self.sampling(model, limit, self.top_logprobs if scored else None)
+        sampling = self.sampling(model, limit, self.top_logprobs if wants_logprobs else None)
         job = dialogue.job(model, sampling, self.output_rules(model))
         if self.text.verbosity != "medium":
             job = replace(job, ignored=(*job.ignored, "text.verbosity"))

@@ -14,7 +14,7 @@ class ThoughtSplitter:
         marker, such as a tool call's opener, which stays part of the answer."""
         self._markup = markup
         self._opened = opened
-        self._ends = [markup.end, *[f"\n{markup.end}"] * markup.on_own_lines]
+        self._ends = [markup.end, f"\n{markup.end}"] if markup.on_own_lines else [markup.end]
         self._end = MarkerScanner([*self._ends, also_ends_at])
         self._after_marker = False
         self._start = ""

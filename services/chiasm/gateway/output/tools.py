@@ -65,9 +65,11 @@ class ToolCallSplitter:
             if converted := self._xml.convert(text):
                 yield ToolCall(self.num_calls - 1, converted)
             self._in_string = self._sound_json and self._xml.in_value
-        elif self._state == "arguments" and (
-            text := text if self._has_arguments else text.lstrip()
-        ):
+        elif self._state == "arguments":
+            if not self._has_arguments:
+                text = text.lstrip()
+            if not text:
+                return
             self._has_arguments = True
             if self._sound_json:
                 self._follow_strings(text)

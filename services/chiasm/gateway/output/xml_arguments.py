@@ -48,7 +48,7 @@ class XmlArguments:
         return last + ("}" if self._opened else "{}")
 
     @property
-    def _flowing(self) -> bool:
+    def _streams_value(self) -> bool:
         return self.in_value and self._types == {"string"} and not self._padded
 
     def _enter(self, state: Literal["between", "name", "value"]) -> None:
@@ -60,7 +60,7 @@ class XmlArguments:
     def _take(self, text: str) -> str:
         if text and self._at_start:
             self._at_start, text = False, text.removeprefix("\n")
-        if self._flowing:
+        if self._streams_value:
             return _quoted(text)[1:-1]
         if self._state != "between":
             self._held.append(text)
@@ -72,13 +72,15 @@ class XmlArguments:
             self._enter("name")
             return ""
         if self._state == "value":
-            ending = '"' if self._flowing else self._typed(text)
+            ending = '"' if self._streams_value else self._typed(text)
             self._enter("between")
             return ending
         self._look_up(text.strip())
         self._enter("value")
-        separator, self._opened = ", " if self._opened else "{", True
-        return f"{separator}{_quoted(text.strip())}: " + '"' * self._flowing
+        separator = ", " if self._opened else "{"
+        self._opened = True
+        quote = '"' if self._streams_value else ""
+        return f"{separator}{_quoted(text.strip())}: {quote}"
 
     def _look_up(self, name: str) -> None:
         """Finds the types that the schema allows for this parameter."""
@@ -93,7 +95,7 @@ class XmlArguments:
     def _typed(self, text: str) -> str:
         """The value as JSON. One of a wrong type is passed on, for the client to refuse."""
         written = text.strip()
-        if "string" not in self._types or self._types != ANY_TYPE:
+        if self._types != ANY_TYPE:
             written = PYTHON_WORDS.get(written, written)
         try:
             kind = _type_of(json.loads(written, parse_constant=_not_json))

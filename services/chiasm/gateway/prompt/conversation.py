@@ -85,16 +85,16 @@ def _media(turns: Sequence[Turn]) -> tuple[Media, ...]:
 
 def _check_media(model: ServedModel, media: Sequence[Media]) -> None:
     limits = {"image": model.options.max_images, "video": model.options.max_videos}
-    for kind, most in limits.items():
+    for kind, limit in limits.items():
         params = [item.param for item in media if _shown_as(item) == kind]
         if kind == "video" and params and not model.family.media.takes_video:
             raise InvalidRequest(
                 f"{params[0]}: This model does not take video.", params[0], "unsupported_media"
             )
-        if len(params) > most:
+        if len(params) > limit:
             raise InvalidRequest(
-                f"The request has {len(params)} {kind}s; the limit is {most}.",
-                params[most],
+                f"The request has {len(params)} {kind}s; the limit is {limit}.",
+                params[limit],
                 f"too_many_{kind}s",
             )
 

@@ -50,20 +50,20 @@ class Dialogue:
     ignored: Sequence[str] = ()  # the request's hints that this model cannot use
 
     def prompt(self, model: ServedModel) -> Prompt:
-        for name in self.variables.keys() & model.template.reserved_names:
+        if reserved := self.variables.keys() & model.template.reserved_names:
+            name = min(reserved)
             raise InvalidRequest(f"chat_template_kwargs cannot set {name}.", "chat_template_kwargs")
         variables = {**self.variables, "add_generation_prompt": self.add_generation_prompt}
         if self.thinking is not None:
             variables |= {"thinking": self.thinking, "enable_thinking": self.thinking}
         declarations = [tool.declaration for tool in self.tools]
         if (native := model.family.chat.tools) and native.declare:
-            variables |= native.declare(declarations) if declarations else {}
-            show_ids = native.numbered
-            turns = (
-                tool_history.with_native_ids(self.turns, native)
-                if show_ids
-                else tool_history.in_call_order(self.turns)
-            )
+            if declarations:
+                variables |= native.declare(declarations)
+            if native.numbered:
+                turns = tool_history.with_native_ids(self.turns, native)
+            else:
+                turns = tool_history.in_call_order(self.turns)
         else:
             offered = [tool.declaration for tool in self._callable()]
             optional = self.tool_choice.mode == "auto"
@@ -89,7 +89,7 @@ class Dialogue:
         if answer and thought and (opened or thought.expected):
             answer = grammar.after_thought(answer, thought, markup, opened=opened)
         elif answer:
-            thought = None
+            thought = None  # the grammar leaves no room for reasoning, so none is parsed
         if answer:
             # The grammar does not end free text, so the model's end markers must still do that.
             may_be_text = self.tool_choice.mode == "auto" and markup and not self.answer_format
@@ -159,17 +159,17 @@ class Dialogue:
         required = choice.mode == "required"
         # Even optional calls get a grammar, which keeps them to the tools' names. It cannot be
         # combined with ignore_eos or min_tokens, so it gives way unless the request needs it.
-        insisted = choice.only is not None or any(tool.strict for tool in tools)
+        restricted = choice.only is not None or any(tool.strict for tool in tools)
         if (sampling.ignore_eos or sampling.min_tokens) and not (
-            required or insisted or self.answer_format
+            required or restricted or self.answer_format
         ):
             return None
         # A schema fixes the order of arguments, which a model trained on tools may not follow. So
         # its optional calls get their schemas only if they are strict.
-        held = [tool for tool in tools if required or tool.strict or not native]
+        enforced = [tool for tool in tools if required or tool.strict or not native]
         arguments = {tool.name: grammar.json_value(ANY_OBJECT) for tool in tools}
-        shown = self._parameters_as_shown(markup) if held else {}
-        for tool in held:
+        shown = self._parameters_as_shown(markup) if enforced else {}
+        for tool in enforced:
             schema = shown[tool.name] or NO_ARGUMENTS
             arguments[tool.name] = grammar.json_value(schema, tool.param, strict=tool.strict)
         calls = grammar.calls_with(markup, arguments, several=choice.several)

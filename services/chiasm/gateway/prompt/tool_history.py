@@ -46,7 +46,8 @@ def as_plain_text(turns: Sequence[Turn], tools: Tools, *, optional: bool = False
     if tools:
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         text = f"You can call these tools:\n{listing}\nWrite a call as {_call('NAME', '{...}')}"
-        text += "\nIf you need no tool, or have its result, answer in plain words." * optional
+        if optional:
+            text += "\nIf you need no tool, or have its result, answer in plain words."
         if turns[0].role == "system":
             yield replace(turns[0], parts=[*turns[0].parts, f"\n\n{text}"])
             turns = turns[1:]

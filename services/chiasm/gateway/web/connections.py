@@ -30,8 +30,8 @@ class Connections:
         self._idle: dict[Client, asyncio.TimerHandle] = {}
         self._capacity = options.max_connections or 2 * options.max_requests + SPARE_CONNECTIONS
 
-    def protocol(self, **uvicorns: Any) -> asyncio.Protocol:
-        connection = Connection(self, **uvicorns)
+    def protocol(self, **uvicorn_args: Any) -> asyncio.Protocol:
+        connection = Connection(self, **uvicorn_args)
         return Handshake(self, connection) if self.https else connection
 
     def add(self, client: Client) -> None:
@@ -67,30 +67,31 @@ class Handshake(asyncio.Protocol):
     connection and uses the newest certificate."""
 
     def __init__(self, connections: Connections, following: "Connection") -> None:
-        self._all, self._following = connections, following
+        self._connections, self._following = connections, following
 
     def connection_made(self, transport: Any) -> None:
-        if transport.get_extra_info("sockname")[1] == self._all.options.probe_port:
+        if transport.get_extra_info("sockname")[1] == self._connections.options.probe_port:
             transport.set_protocol(self._following)
             self._following.connection_made(transport)
             return
         # Take the socket from this transport, or uvloop would read the first bytes before TLS.
         self._socket = transport.get_extra_info("socket").dup()
         transport.abort()
-        self._task = asyncio.create_task(self._shake_hands())
+        self._task = asyncio.create_task(self._handshake())
         self._task.add_done_callback(self._finish)
-        self._all.add(self)
+        self._connections.add(self)
 
-    async def _shake_hands(self) -> None:
-        assert self._all.https
+    async def _handshake(self) -> None:
+        assert self._connections.https
         await asyncio.get_running_loop().connect_accepted_socket(
-            lambda: self._following, self._socket, ssl=self._all.https.current()
+            lambda: self._following, self._socket, ssl=self._connections.https.current()
         )
 
     def _finish(self, task: "asyncio.Task[None]") -> None:
-        self._all.remove(self)
+        self._connections.remove(self)
         if task.cancelled() or task.exception():
-            DROPPED.labels("handshake").inc(not task.cancelled())
+            if not task.cancelled():  # `drop` has counted a cancelled one
+                DROPPED.labels("handshake").inc()
             self._socket.close()
 
     def abort(self) -> None:
@@ -100,14 +101,14 @@ class Handshake(asyncio.Protocol):
 class Connection(HttpToolsProtocol):
     """uvicorn's HTTP protocol, with idle tracking and a limit on the size of headers."""
 
-    def __init__(self, connections: Connections, **uvicorns: Any) -> None:
-        super().__init__(**uvicorns)
-        self._all = connections
+    def __init__(self, connections: Connections, **uvicorn_args: Any) -> None:
+        super().__init__(**uvicorn_args)
+        self._connections = connections
         self._header_bytes = 0  # bytes received since the last whole headers or piece of a body
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._all.add(self)
+        self._connections.add(self)
 
     def data_received(self, data: bytes) -> None:
         self._header_bytes += len(data)
@@ -120,7 +121,7 @@ class Connection(HttpToolsProtocol):
         if len(self.url) + sum(len(k) + len(v) for k, v in self.headers) > MAX_HEADER_BYTES:
             self._refuse_headers()
         if not self.transport.is_closing():
-            self._all.note_busy(self)
+            self._connections.note_busy(self)
             super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
@@ -134,11 +135,13 @@ class Connection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         if not self.pipeline:
-            self._all.note_idle(self, self.timeout_keep_alive + self._all.options.client_timeout)
+            self._connections.note_idle(
+                self, self.timeout_keep_alive + self._connections.options.client_timeout
+            )
         super().on_response_complete()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._all.remove(self)
+        self._connections.remove(self)
         super().connection_lost(exc)
 
     def abort(self) -> None:

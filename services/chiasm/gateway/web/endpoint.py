@@ -41,9 +41,9 @@ class Admission:
 
     @contextmanager
     def admit(self, tenant: Tenant) -> Iterator[None]:
-        name, most = tenant.owner.name, tenant.max_requests
-        if most and self._num_open[name] >= most:
-            message = f"Your tenant is at its limit of {most} open requests. Try again shortly."
+        name, limit = tenant.owner.name, tenant.max_requests
+        if limit and self._num_open[name] >= limit:
+            message = f"Your tenant is at its limit of {limit} open requests. Try again shortly."
             raise Overloaded(message, code="tenant_limit")
         with self.requests.take(1):
             self._num_open[name] += 1
@@ -71,7 +71,8 @@ class Endpoint:
             visit.wants_inline = Headers(scope=scope).get(INLINE, "").lower() in ("true", "1")
             exchange = Exchange(scope, receive, send, self.admission.options, visit)
             with suppress(ClientGone):
-                await exchange.end(error := await self._serve(exchange))
+                error = await self._serve(exchange)
+                await exchange.end(error)
                 status, outcome = (error.http_status, error.code) if error else (200, "ok")
             traces.note_outcome(span, outcome)
         note_request(scope, self.route, status, outcome, visit)

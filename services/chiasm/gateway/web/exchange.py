@@ -11,7 +11,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from chiasm.concurrency import in_background, off_loop
+from chiasm.concurrency import in_background, in_thread_if
 from chiasm.errors import InvalidRequest, RequestError, TooLarge
 from chiasm.gateway.api.anthropic import replies as anthropic
 from chiasm.gateway.api.client import error_body, to_json
@@ -21,8 +21,8 @@ from chiasm.gateway.web.body import parse_body
 from chiasm.gateway.web.headers import visit_headers
 
 T = TypeVar("T")
-PARSING_COST = 16  # a byte of a body takes about as long as hashing this many
-VALUE_COST = 100  # and a value in a reply this many
+LARGE_BODY_BYTES = 16 * 1024  # a larger body is parsed in a thread
+LARGE_REPLY_VALUES = 2600  # a reply with more JSON values is built in a thread
 STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -97,22 +97,23 @@ class Exchange:
 
     async def work_on_body(self, work: Callable[..., T], *args: object) -> T:
         """Runs work whose cost grows with the body, in a thread if the body is large."""
-        return await off_loop(self.visit.held_bytes.amount * PARSING_COST, work, *args)
+        return await in_thread_if(self.visit.held_bytes.amount > LARGE_BODY_BYTES, work, *args)
 
     async def watch_client(self) -> None:
         """Raises ClientGone when the client has left or stopped reading. It polls, since a timeout
         around every send would take a tenth of the gateway's CPU time."""
-        patience_s = self._options.client_timeout
-        while time.monotonic() - (self._sending_since or math.inf) < patience_s:
+        timeout_s = self._options.client_timeout
+        while time.monotonic() - (self._sending_since or math.inf) < timeout_s:
             with suppress(TimeoutError):
-                async with asyncio.timeout(patience_s / 4):
+                async with asyncio.timeout(timeout_s / 4):
                     if (await self._receive())["type"] == "http.disconnect":
                         break
         raise ClientGone
 
     async def send_built(self, build: Callable[[], object], num_values: int) -> None:
         """Builds a JSON reply, in a thread if it is large, and sends it."""
-        body = await off_loop(num_values * VALUE_COST, lambda: to_json(build()).encode())
+        is_large = num_values > LARGE_REPLY_VALUES
+        body = await in_thread_if(is_large, lambda: to_json(build()).encode())
         await self._send_whole(body, 200, {})
 
     async def send_event(self, value: object, name: str | None = None) -> None:
@@ -140,7 +141,8 @@ class Exchange:
             if self._sending_since:  # a send is blocked, so a keep-alive would not help
                 await asyncio.sleep(interval_s)
             elif time.monotonic() - self._last_sent >= interval_s:
-                self._headers_were_early |= not self._streaming
+                if not self._streaming:
+                    self._headers_were_early = True
                 await self._send_to_stream(": keep-alive\n\n")
 
     async def _send_to_stream(self, text: str) -> None:

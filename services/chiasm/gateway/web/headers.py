@@ -29,6 +29,6 @@ def visit_headers(visit: Visit) -> dict[str, str]:
 def _listed(names: Sequence[str]) -> str:
     """Joins names for a header. They are percent-encoded, since a schema's keys can be any text."""
     text = ", ".join(quote(name, safe="[]#/$") for name in names)
-    return (
-        text if len(text) <= MAX_LIST_CHARS else f"{text[:MAX_LIST_CHARS].rpartition(',')[0]}, ..."
-    )
+    if len(text) <= MAX_LIST_CHARS:
+        return text
+    return f"{text[:MAX_LIST_CHARS].rpartition(',')[0]}, ..."

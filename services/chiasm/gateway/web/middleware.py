@@ -30,7 +30,7 @@ class RequestIds:
         chosen = given if USABLE_ID.fullmatch(given) else uuid.uuid4().hex
         request_id.set(chosen)
 
-        names = [b"x-request-id", *[b"request-id"] * is_anthropics(scope)]
+        names = [b"x-request-id", b"request-id"] if is_anthropics(scope) else [b"x-request-id"]
 
         def send_with_id(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
@@ -67,7 +67,9 @@ class ApiKeys:
 
 def _given_keys(headers: Headers) -> list[bytes]:
     scheme, _, key = headers.get("authorization", "").partition(" ")
-    keys = [*[key] * (scheme.lower() == "bearer"), *headers.getlist("x-api-key")[:1]]
+    keys = [key] if scheme.lower() == "bearer" else []
+    if "x-api-key" in headers:
+        keys.append(headers["x-api-key"])
     return [key.strip().encode("latin-1") for key in keys]
 
 
@@ -80,6 +82,8 @@ class ProbePort:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path, app = scope["path"], self.app
-        if path not in PROBE_PATHS if scope["server"][1] == self.port else path == "/metrics":
+        on_probe_port = scope["server"][1] == self.port
+        belongs_here = path in PROBE_PATHS if on_probe_port else path != "/metrics"
+        if not belongs_here:
             app = error_response(NotFound("That route is on the gateway's other port."), scope)
         await app(scope, receive, send)

@@ -117,7 +117,9 @@ class Message(Container):
             return
         for index, block in enumerate(self.content):
             if block.type == "tool_result":
-                result = [*["Error: "] * block.is_error, *block.parts(f"{param}.content[{index}]")]
+                result = block.parts(f"{param}.content[{index}]")
+                if block.is_error:
+                    result.insert(0, "Error: ")
                 yield Turn("tool", result, tool_call_id=block.tool_use_id)
         if parts or not self.content:
             yield Turn("user", parts)

@@ -1,6 +1,7 @@
 """A choice's output, as a message or as its events."""
 
 import json
+import math
 import uuid
 from collections.abc import Iterator
 from typing import Any, TypeAlias
@@ -106,7 +107,7 @@ def _input(arguments: str) -> Any:
 
 
 def _finite_or_text(number: str) -> float | str:
-    return float(number) if abs(float(number)) < float("inf") else number
+    return float(number) if math.isfinite(float(number)) else number
 
 
 def _ending(output: Output) -> dict[str, Any]:

@@ -75,7 +75,8 @@ class MessagesRequest(DialogueFields):
             variables["reasoning_effort"] = level
         elif self.output_config.effort:
             ignored.append("output_config.effort")
-        ignored += ["context_management"] * bool(self.context_management)
+        if self.context_management:
+            ignored.append("context_management")
         # In this API a model thinks only when it is asked to.
         thinking = bool(dialogue.thinking) if model.thought else dialogue.thinking
         return replace(dialogue, variables=variables, ignored=ignored, thinking=thinking)
