@@ -1,6 +1,7 @@
 """PDFs, TIFFs and lists of frames, through the real preprocessor and encoder."""
 
 import base64
+from dataclasses import replace
 
 import pytest
 
@@ -82,7 +83,7 @@ def test_vllms_list_of_frames_is_a_clip_of_one_frame_a_second(smol):
 def test_a_clip_that_is_cut_in_several_jobs_is_the_whole_clip(scripted, tiny, family):
     stack, clip = scripted(family), Video.noise((64, 64), 37, 1)
     keys = seen(stack, clip)[1]
-    recipe = Recipe("video", family_of(tiny(family)).media, 10**7, 256)
+    recipe = Recipe("video", replace(family_of(tiny(family)).media, resizer="fast"), 10**7, 256)
     start = stack.decoder.starts[-1]
     whole = Cut(recipe, recipe.open(clip.file)[0].layout, start.fingerprint, "")
     assert len(list(whole.split())) == 3
