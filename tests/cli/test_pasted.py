@@ -129,7 +129,7 @@ def test_overrides_reach_the_text_model_and_engine_arguments_win(parse, tiny, tm
     assert (args.hf_overrides, args.tensor_parallel_size) == ({"max_position_embeddings": 9}, 1)
 
 
-def test_all_that_cannot_be_honoured_is_refused_before_anything_starts(tiny):
+def test_all_that_cannot_be_honoured_is_refused_in_one_line(tiny):
     faults = "--root-path k --max-modle-len 9 --limit-mm-per-prompt.audio 1 --tokenizer t"
     result = run_chiasm("serve", tiny("aria"), "--port", free_port(), *faults.split())
     assert result.returncode == 1

@@ -79,10 +79,15 @@ def _run(settings: ServeSettings, processes: Processes, finish_check: Callable[[
         else:
             console.print(NO_REDIS)
     waves = children.services(settings, usable_gpus(), processes.folder)
-    for wave in [[*caches, *waves[0]], *waves[1:]]:
+    first_wave = [*caches, *waves[0]]
+    with processes.holding_output():  # so that a refusal of the arguments is the only message
+        for child in first_wave:
+            processes.start(child)
+        finish_check()
+    _wait_until_ready(processes, first_wave)
+    for wave in waves[1:]:
         for child in wave:
             processes.start(child)
-        finish_check()  # it has run beside the first wave's imports
         _wait_until_ready(processes, wave)
     log_writer().drain()
     with suppress(OSError):

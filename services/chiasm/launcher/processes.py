@@ -7,8 +7,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -38,6 +38,8 @@ class Processes:
     def __init__(self, show: Callable[[str, str], None]) -> None:
         """`show` takes a child's name and a line of its output."""
         self._show = show
+        self._output_allowed = threading.Event()
+        self._output_allowed.set()
         self.folder = Path(tempfile.mkdtemp(prefix="chiasm-"))
         self.running: list[Child] = []
         self._reaper = subprocess.Popen(
@@ -67,6 +69,13 @@ class Processes:
         child.reader = threading.Thread(target=self._forward, args=(child,), daemon=True)
         child.reader.start()
         self.running.append(child)
+
+    @contextmanager
+    def holding_output(self) -> Iterator[None]:
+        """Shows the children's lines only after the block, and never if it raises."""
+        self._output_allowed.clear()
+        yield
+        self._output_allowed.set()
 
     def collect_dead(self) -> list[Child]:
         """The children that have exited. What they left running is killed."""
@@ -119,4 +128,5 @@ class Processes:
                 if line.startswith("chiasm: "):
                     child.complaint = line.removeprefix("chiasm: ").strip()
                 elif line.strip() and not line.startswith(NOISE):
+                    self._output_allowed.wait()
                     self._show(child.name, line.rstrip())
