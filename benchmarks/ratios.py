@@ -43,14 +43,13 @@ def spread(values):
 
 
 def row(label, theirs, ours, *more, higher_is_better=False):
-    """Each ratio is from one round, and is over 1 where Chiasm is ahead."""
-    ratios = [b / a if higher_is_better else a / b for a, b in zip(theirs, ours, strict=True)]
-    print(
-        "|",
-        " | ".join([label, spread(theirs), spread(ours), spread(ratios), *more]),
-        "|",
-        flush=True,
-    )
+    """The ratio is that of the two medians, and is over 1 where Chiasm is ahead. Its range is
+    that of the rounds' own ratios."""
+    above, below = (ours, theirs) if higher_is_better else (theirs, ours)
+    rounds = [a / b for a, b in zip(above, below, strict=True)]
+    ratio = statistics.median(above) / statistics.median(below)
+    cell = f"{ratio:.2f} ({min(rounds):.2f} to {max(rounds):.2f})"
+    print("|", " | ".join([label, spread(theirs), spread(ours), cell, *more]), "|", flush=True)
 
 
 def heading(*columns):
