@@ -7,7 +7,6 @@ from typing import get_args
 import pytest
 import typer.main
 
-from chiasm import settings
 from chiasm.cli import commands
 from chiasm.encoder.settings import EncoderOptions
 from chiasm.models.registry import FAMILIES, THOUGHT_FORMATS
@@ -56,9 +55,6 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 def test_every_flag_is_described_by_a_sentence():
     descriptions = {p.help or p.name for p in parameters(typer.main.get_command(commands.app))}
-    # Shared settings are still described by labels.
-    for kind in (settings.NamingSettings, settings.CacheSettings, settings.DeviceSettings):
-        descriptions -= {field.description for field in kind.model_fields.values()}
     assert sorted(text for text in descriptions if not is_sentence(text)) == []
 
 
