@@ -74,7 +74,7 @@ def test_int8_answers_nearly_as_the_original(reference, tmp_path):
 
 
 @pytest.mark.engine
-@pytest.mark.slow
+@pytest.mark.large
 def test_a_skip_list_that_misses_a_layer_stops_the_start(tmp_path):
     path = write_quantized("qwen3-vl", tmp_path, "int8", first_mlp) / "config.json"
     config = json.loads(path.read_text())

@@ -86,7 +86,7 @@ def test_a_hub_id_starts_offline_from_a_filled_cache(smolvlm, offline):
     assert "cat" in reply.choices[0].message.content.lower()
 
 
-@pytest.mark.slow
+@pytest.mark.large
 @pytest.mark.parametrize("family", ["kimi-k2.5", "aria", "qwen3-vl-moe", "qwen3.5-moe"])
 def test_a_resaved_checkpoint_answers_as_the_original(tiny, reference, family, tmp_path):
     with Serve(resave(tiny(family), tmp_path), resizer="pillow", max_model_len=1024) as stack:

@@ -90,6 +90,7 @@ def test_a_rank_on_each_of_two_nodes_of_which_one_starts_late(tiny, reference, r
         assert first.process.wait(60) == 0
 
 
+@pytest.mark.large
 def test_a_restart_finds_its_compile_cache_and_the_log_tells_of_the_start(tiny):
     logs = []
     for _ in range(2):

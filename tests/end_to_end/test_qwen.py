@@ -19,8 +19,11 @@ from tests.support.processes import Serve
 pytestmark = pytest.mark.engine
 IN_MAIN_SUITE = [("qwen3-vl-moe", "cpu runner"), ("qwen3.5-moe", "cpu runner")]
 ALL = [(family, runner) for runner in ("cpu runner", "gpu runner") for family in QWEN_NAMES]
+# CI has time for the dense models on one runner only.
+OUTSIDE_CI = [("qwen3-vl", "gpu runner"), ("qwen3.5", "gpu runner")]
+MARKS = dict.fromkeys(IN_MAIN_SUITE, ()) | dict.fromkeys(OUTSIDE_CI, pytest.mark.large)
 CASES = [
-    pytest.param(case, id=", ".join(case), marks=() if case in IN_MAIN_SUITE else pytest.mark.slow)
+    pytest.param(case, id=", ".join(case), marks=MARKS.get(case, pytest.mark.slow))
     for case in dict.fromkeys(IN_MAIN_SUITE + ALL)
 ]
 # Flat frames, since transformers resizes video only with torchvision, which rounds otherwise.

@@ -224,6 +224,7 @@ def assert_serves_split(model, reference, parts, **options):
         )
 
 
+@pytest.mark.large
 def test_real_smolvlm(smolvlm, smolvlm_reference):
     parts = [photo("chelsea"), photo("rocket"), "What do these show?"]
     assert_serves_split(smolvlm, smolvlm_reference, parts, do_image_splitting=False)

@@ -54,6 +54,8 @@ LAYOUTS = {
     "one stage on two nodes": Layout(options=TENSOR, nodes=2),
 }
 IN_MAIN_SUITE = ("one worker", "gpu runner")
+# CI has time for each kind of parallelism once: tensor on one node, and pipeline on two.
+OUTSIDE_CI = ("pipeline parallel", "one stage on two nodes")
 
 
 class Stack:
@@ -157,12 +159,15 @@ class Stack:
         return [name for name in names if name.startswith("/memfd:chiasm")]
 
 
+def _suite_of(layout):
+    if layout in IN_MAIN_SUITE:
+        return []
+    return [pytest.mark.large if layout in OUTSIDE_CI else pytest.mark.slow]
+
+
 def with_layouts(*names):
     """Runs a module's tests in these layouts. By default, in all."""
-    params = [
-        pytest.param(name, marks=[] if name in IN_MAIN_SUITE else [pytest.mark.slow])
-        for name in names or LAYOUTS
-    ]
+    params = [pytest.param(name, marks=_suite_of(name)) for name in names or LAYOUTS]
     return pytest.mark.parametrize("running_stack", params, indirect=True)
 
 

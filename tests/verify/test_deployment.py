@@ -41,12 +41,9 @@ def verify(tmp_path):
     return run
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(
-    "model",
-    [
-        "HuggingFaceTB/SmolVLM2-256M-Video-Instruct",
-        pytest.param("ibm-granite/granite-docling-258M", marks=pytest.mark.large),
-    ],
+    "model", ["HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "ibm-granite/granite-docling-258M"]
 )
 def test_real_weights_pass(verify, model):
     with Serve(model, max_model_len=2048) as stack:
