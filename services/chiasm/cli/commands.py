@@ -16,6 +16,7 @@ from chiasm.cli.settings import DecoderCommandSettings
 from chiasm.encoder.settings import EncoderSettings
 from chiasm.errors import StartupError
 from chiasm.gateway.settings import GatewaySettings
+from chiasm.imports import large_import
 from chiasm.launcher.settings import ServeSettings
 from chiasm.nvidia import require_driver
 from chiasm.preprocessor.settings import PreprocessorSettings
@@ -79,7 +80,8 @@ def encoder(settings: EncoderSettings) -> None:
     require_torch()
     if settings.encoder_device != "cpu":
         require_driver()
-    from chiasm.encoder.main import run
+    with large_import():
+        from chiasm.encoder.main import run
 
     run_service("encoder", settings, run)
 
@@ -87,18 +89,21 @@ def encoder(settings: EncoderSettings) -> None:
 @settings_command(app)
 def decoder(settings: DecoderCommandSettings) -> None:
     """Run the language model on vLLM."""
+    from chiasm.decoder.engine_imports import run_first_in_children
     from chiasm.decoder.environment import prepare_environment
 
     require_engine()
     require_driver()
     prepare_environment(settings)
+    run_first_in_children()
+    with large_import():
+        from chiasm.decoder.main import run
+
     if settings.with_encoder:
         from chiasm.cli import shared_gpu
 
         run_service(settings.peer_role, settings, shared_gpu.run)
     else:
-        from chiasm.decoder.main import run
-
         run_service(settings.peer_role, settings, run)
 
 
