@@ -9,6 +9,8 @@ CONTAINER ?= docker
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 BIN := .venv/bin
+# Two workers, as a test mostly waits for one process to start. tests/parallel.py makes the groups.
+PARALLEL := -n 2 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: serve setup tools test test-quick test-slow test-large test-cluster soak chaos bench \
   bench-stages bench-scale bench-split bench-plan gpu-check test-crds images lint format stubs reference lock
@@ -28,13 +30,13 @@ tools: setup
 	@scripts/get-chromium
 
 test: lint tools
-	$(BIN)/pytest -m "not (slow or large or cluster)" $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m "not (slow or large or cluster)" $(ARGS)
 
 # Everything that needs no engine, Kubernetes or browser.
 test-quick: lint
 	@scripts/get-redis
 	@scripts/get-valkey
-	$(BIN)/pytest -m "not (slow or large or cluster or engine or kubernetes or browser)" $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m "not (slow or large or cluster or engine or kubernetes or browser)" $(ARGS)
 
 test-slow: tools
 	$(BIN)/pytest -m "slow and not large" $(ARGS)

@@ -14,6 +14,8 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.kubernetes import control_plane
 from tests.support.processes import RedisServer
 
+pytest_plugins = ["tests.parallel"]
+
 # The references run in this process, beside the services that they check.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
