@@ -39,7 +39,7 @@ test-quick: lint
 	$(BIN)/pytest $(PARALLEL) -m "not (slow or large or cluster or engine or kubernetes or browser)" $(ARGS)
 
 test-slow: tools
-	$(BIN)/pytest -m "slow and not large" $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m "slow and not large" $(ARGS)
 
 test-large: tools
 	$(BIN)/pytest -m large $(ARGS)

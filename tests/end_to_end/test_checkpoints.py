@@ -39,6 +39,7 @@ def offline():
     assert not calls
 
 
+@pytest.mark.slow
 def test_real_smolvlm_resaved_offline_and_with_adapters(
     smolvlm, smolvlm_reference, offline, tmp_path
 ):

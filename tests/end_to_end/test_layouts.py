@@ -21,6 +21,7 @@ def assert_serves(model, reference, decoder, encoder_address):
             assert_matches(ask(gateway.wait_ready(), parts), reference, parts)
 
 
+@pytest.mark.slow
 def test_a_decoder_with_its_encoder(tiny, reference, redis):
     model, port = tiny("kimi-vl"), free_port()
     options = {"with_encoder": True, "encoder_port": port, "redis_url": redis.url}

@@ -111,6 +111,7 @@ def test_another_image_of_the_same_size_gets_its_own_answer(stack, smolvlm_refer
     assert replies[0][1] != replies[1][1]
 
 
+@pytest.mark.slow
 def test_eight_concurrent_requests_get_their_own_answers(stack, smolvlm_reference):
     images = [photo(name, (200, 200)) for name in ("chelsea", "rocket", "coffee", "astronaut")]
     images += [
@@ -124,6 +125,7 @@ def test_eight_concurrent_requests_get_their_own_answers(stack, smolvlm_referenc
     assert list(map(ids, replies)) == expected
 
 
+@pytest.mark.slow
 def test_five_turns_about_several_photos_cost_only_their_new_ones(stack, smolvlm_reference):
     questions = [
         [photo("chelsea", (360, 240)), "What animal is this?"],

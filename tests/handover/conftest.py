@@ -53,7 +53,7 @@ LAYOUTS = {
     "a stage on each node": Layout(options=PIPELINE, nodes=2),
     "one stage on two nodes": Layout(options=TENSOR, nodes=2),
 }
-IN_MAIN_SUITE = ("one worker", "gpu runner")
+IN_MAIN_SUITE = ("one worker",)
 # CI has time for each kind of parallelism once: tensor on one node, and pipeline on two.
 OUTSIDE_CI = ("pipeline parallel", "one stage on two nodes")
 

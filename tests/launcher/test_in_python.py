@@ -18,6 +18,7 @@ def test_a_failed_start_raises_with_the_cause(tiny):
 
 
 @pytest.mark.engine
+@pytest.mark.slow
 def test_a_batch_starts_its_own_server_and_leaves_nothing_running(tiny, tmp_path):
     line = {"custom_id": "a", "body": {"messages": HELLO, "max_tokens": 3, "ignore_eos": True}}
     (tmp_path / "in").write_text(json.dumps(line))

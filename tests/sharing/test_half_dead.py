@@ -20,6 +20,7 @@ from tests.support.replies import CHAT, HELLO, error_of
 from tests.support.scripted import ScriptedDecoder, scripted_stack
 
 
+@pytest.mark.slow
 def test_a_slow_encoder_gets_less_work(tiny):
     model, port = tiny("kimi-vl"), free_port()
     with (
@@ -47,6 +48,7 @@ def test_a_slow_encoder_gets_less_work(tiny):
             assert share(range(50, 90)) <= 0.15
 
 
+@pytest.mark.slow
 def test_a_slow_decoder_gets_less_work(tiny):
     with ScriptedDecoder(tiny("smolvlm")) as slow, ScriptedDecoder(tiny("smolvlm")) as quick:
         for decoder, pause_s in ((slow, 0.1), (quick, 0.005)):
@@ -59,6 +61,7 @@ def test_a_slow_decoder_gets_less_work(tiny):
     assert 3 <= len(slow.starts) <= 12
 
 
+@pytest.mark.slow
 def test_a_call_to_a_peer_whose_loop_hangs_ends(tiny):
     release = threading.Event()
 
