@@ -114,18 +114,22 @@ def test_a_reader_that_stalls_holds_the_decoder_back_and_is_dropped(stack):
 
 
 def test_a_file_that_kills_its_worker_fails_only_its_own_request(stack):
-    """No known file crashes the decoders, so the worker that holds this one is sent the signal."""
-    heavy = image_part(file_of(noise((9000, 9000)).convert("L"), "JPEG"))
-    workers = stack.preprocessor.descendants()
-    sizes = {worker: worker.memory_info().rss for worker in workers}
+    """No known file crashes the decoders, so a worker is sent the signal. Both are stopped first,
+    so that each still holds its request's file when the signal comes."""
+    doomed, spared = workers = stack.preprocessor.descendants()
+    bodies = [{"messages": [user(noise((90, 90), seed))]} for seed in (996, 998)]
+    for worker in workers:
+        worker.suspend()
     with ThreadPoolExecutor(2) as pool:
-        doomed = pool.submit(stack.http.post, CHAT, json={"messages": [user(heavy)]})
-        grown = lambda: [w for w in workers if w.memory_info().rss > sizes[w] + 5e7]  # noqa: E731
-        (worker,) = wait_until(grown)
-        other = pool.submit(stack.chat, user(noise((900, 900), 998)))
-        worker.send_signal(signal.SIGSEGV)
-        assert "crashed its decoder" in error_of(doomed.result())["message"]
-        assert other.result().choices[0].message.content == "ok"
+        replies = pool.map(lambda body: stack.http.post(CHAT, json=body), bodies)
+        wait_until(lambda: used(stack.preprocessor, "max-media-requests") == 2)
+        time.sleep(1)  # no metric says that an admitted file has reached its worker
+        doomed.send_signal(signal.SIGSEGV)
+        doomed.resume()
+        spared.resume()
+        answered, refused = sorted(replies, key=lambda reply: reply.status_code)
+    assert answered.json()["choices"][0]["message"]["content"] == "ok"
+    assert "crashed its decoder" in error_of(refused)["message"]
     assert stack.preprocessor.metric("chiasm_decode_worker_deaths_total") >= 1
     assert stack.chat(user(*LARGE[:4])).choices[0].message.content == "ok"
 
