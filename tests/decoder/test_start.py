@@ -7,6 +7,11 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from vllm.platforms.cpu import CpuPlatform
+from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.attention.selector import AttentionSelectorConfig
 
 from chiasm.decoder.engine_args import build_engine_args
 from chiasm.decoder.folder import engine_folder
@@ -96,6 +101,16 @@ def test_which_nodes_take_requests_and_for_how_many_ranks(node, sizes, ranks_by_
 def test_the_engines_own_sizes_win(node):
     _, args = node("kimi-vl", "-dp 8 --tensor-parallel-size 1", tensor_parallel_size=8)
     assert (args.data_parallel_size, args.tensor_parallel_size) == (8, 1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_on_a_cpu_with_amx_kimis_attention_kernel_takes_the_dtype(node, monkeypatch, dtype):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
+    _, args = node("kimi-vl", "", dtype=dtype)
+    wanted = args.attention_backend and AttentionBackendEnum[args.attention_backend]
+    layer = AttentionSelectorConfig(576, getattr(torch, dtype), "auto", None, use_mla=True)
+    backend = resolve_obj_by_qualname(CpuPlatform.get_attn_backend_cls(wanted, layer))
+    assert layer.dtype in backend.supported_dtypes
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from chiasm.settings import DEFAULT_MODEL
 from tests.support.checkpoints import write_checkpoint
 from tests.support.documents import file_part, pdf
 from tests.support.finetunes import PROJECTIONS, resave, write_adapter, write_eagle3
-from tests.support.parity import ask, assert_matches
+from tests.support.parity import ask, assert_greedy_within_rounding, assert_matches
 from tests.support.photos import noise, photo, user
 from tests.support.processes import Serve
 from tests.support.references import REFERENCES, Idefics3Reference, SmolVlmReference
@@ -135,12 +135,20 @@ def test_speculation_from_ngrams_changes_no_answer(tiny, reference):
 @pytest.mark.large
 def test_speculation_with_qwens_own_draft_head(tiny, reference):
     with speculating(tiny("qwen3.5"), "bfloat16", method="mtp") as stack:
-        (choice,) = ask(stack.wait_ready(), PARTS).choices
+        reply = ask(stack.wait_ready(), PARTS)
         assert stack.metric("vllm:spec_decode_num_draft_tokens_total") > 0
-    # Rounding to bfloat16 may swap two tokens that are nearly as likely.
-    _, expected = reference("qwen3.5").score(PARTS, choice.token_ids)
-    chosen = expected[range(len(expected)), choice.token_ids]
-    assert (expected.max(-1).values - chosen).max() < 0.2
+    assert_greedy_within_rounding(reply, reference("qwen3.5"), PARTS)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_kimi_in_half_precision(tiny, reference, dtype):
+    """On a CPU with AMX, bfloat16 has an attention kernel of its own, and a prefix cache."""
+    parts = [noise((460, 350)), "Describe this."]
+    with Serve(tiny("kimi-vl"), resizer="pillow", dtype=dtype, max_model_len=1024) as stack:
+        replies = [ask(stack.wait_ready(), parts) for _ in range(2)]
+    for reply in replies:
+        assert_greedy_within_rounding(reply, reference("kimi-vl"), parts)
 
 
 @pytest.mark.large

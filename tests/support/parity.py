@@ -33,3 +33,11 @@ def assert_matches(reply, reference, parts, tolerance=TOLERANCE, **options):
     print(f"largest error in log-probabilities: {error:.1e}")
     assert error < tolerance, "the log-probabilities differ"
     assert choice.token_ids == expected.argmax(-1).tolist()
+
+
+def assert_greedy_within_rounding(reply, reference, parts):
+    """Half precision may swap two tokens that are nearly as likely."""
+    (choice,) = reply.choices
+    _, expected = reference.score(parts, choice.token_ids)
+    chosen = expected[range(len(expected)), choice.token_ids]
+    assert (expected.max(-1).values - chosen).max() < 0.2

@@ -173,7 +173,10 @@ def _adapt_to_cpu(args: AsyncEngineArgs, options: DecoderOptions, family: Family
     if "kv_lora_rank" in config:
         # The compiled rotary op silently gives wrong results for latent attention.
         args.compilation_config.custom_ops = ["all", "-rotary_embedding"]
-        # Without chunked prefill, which it also lacks here, buffers grow with the context.
+        # On a CPU with AMX, vLLM picks a kernel that takes only bfloat16, whatever the dtype.
+        if args.dtype != "bfloat16" and not args.attention_config.backend:
+            args.attention_backend = args.attention_backend or "CPU_MLA"
+        # CPU_MLA has no chunked prefill, so its buffers grow with the context.
         args.max_model_len = args.max_model_len or min(
             CPU_MAX_MODEL_LEN, config["max_position_embeddings"]
         )
