@@ -12,10 +12,12 @@ from chiasm.launcher.settings import ServeSettings
 from chiasm.machine import num_cores
 from tests.support.processes import Process, wait_until
 
-# For each line that it reads, it runs a step and prints whether OpenMP's second thread is running.
+# For each line that it reads, it runs a step. It prints whether OpenMP's second thread is running,
+# and whether vLLM would split attention among threads, which also makes them spin.
 ENGINE = """
 import sys, time, threading, psutil, torch
 from chiasm.decoder.cpu_sharing import CoreSharing
+from vllm import envs
 
 def threads():
     return {thread.id for thread in psutil.Process().threads()}
@@ -29,7 +31,7 @@ for _ in sys.stdin:
         time.sleep(0.1)
         values.add_(1)
         time.sleep(0.1)
-        print(psutil.Process(second).status(), flush=True)
+        print(psutil.Process(second).status(), envs.VLLM_CPU_ATTN_SPLIT_KV, flush=True)
 """
 ENCODER = """
 import time
@@ -52,17 +54,17 @@ def test_an_engine_spins_only_while_no_encoder_works_and_again_once_one_has_died
         text=True,
     ) as engine:
 
-        def second_thread():
+        def step():
             print(file=engine.stdin, flush=True)
             state = engine.stdout.readline().strip()
             assert state, "the engine has died"
             return state
 
-        assert second_thread() == "running"
+        assert step() == "running True"
         with Process([sys.executable, "-c", ENCODER], shared) as encoder:
             wait_until(lambda: "encoding" in encoder.log)
-            wait_until(lambda: second_thread() == "sleeping")
-        wait_until(lambda: second_thread() == "running")
+            wait_until(lambda: step() == "sleeping False")
+        wait_until(lambda: step() == "running True")
 
 
 @pytest.mark.parametrize(("threads", "shared"), [(None, True), (1, False)])
