@@ -18,6 +18,9 @@ from chiasm.launcher import reaper
 MAX_MISSED_PROBES = 6
 # vLLM's CPU build prints this before its logging can be set, and nothing is wrong.
 NOISE = "Triton is installed, but doesn't include CPU backend."
+# Each child tells the reaper its own group before its command runs, through a standard input that
+# is the reaper's pipe. The launcher could be killed before it told, and leave the child running.
+TELL_REAPER = ["/bin/sh", "-c", 'echo "+$$" >&0 && exec "$@" </dev/null', "sh"]
 
 
 @dataclass(eq=False)
@@ -51,19 +54,18 @@ class Processes:
 
     def start(self, child: Child) -> None:
         child.process = subprocess.Popen(
-            child.command,
+            [*TELL_REAPER, *child.command],
             env={
                 **child.environment,
                 "TMPDIR": str(self.folder),
                 LASTING_TMPDIR: str(self.folder.parent),
             },
-            stdin=subprocess.DEVNULL,
+            stdin=self._reaper.stdin,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
             start_new_session=True,
         )
-        self._tell_reaper(f"+{child.process.pid}")
         child.started, child.complaint = time.monotonic(), ""
         child.num_missed_probes = None
         child.reader = threading.Thread(target=self._forward, args=(child,), daemon=True)

@@ -1,7 +1,7 @@
 """Ends the launcher's process groups when the launcher is gone, however it went.
 
-The launcher writes +GROUP and -GROUP lines to this process's standard input. The kernel closes
-that pipe even after SIGKILL. The argument is a folder to remove at the end.
+Its standard input gets a +GROUP line when a child starts, and -GROUP when it has ended. The kernel
+closes that pipe even after SIGKILL. The argument is a folder to remove at the end.
 """
 
 import os
