@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from chiasm.cores import cores_are_shared
@@ -14,6 +15,10 @@ class SeedKeepingWorker(CPUWorker):
     CPU's cannot be rewound, and trying kills the engine. So it sits those steps out."""
 
     def load_model(self, *args: Any, **kwargs: Any) -> Any:
+        if self.model_config.dtype == torch.float32:
+            # vLLM picks its AMX kernels for quantised layers by the CPU alone, but they take only
+            # half-precision inputs. The engine would die at its first request.
+            torch.cpu._is_amx_tile_supported = lambda: False
         cpu_latent_attention.install()
         cpu_experts.install()
         self._sharing = CoreSharing() if cores_are_shared() else None
