@@ -11,7 +11,8 @@ from tests.support.photos import user
 
 NUM_PAGES, REVISED_PAGE = 10, 4
 PAGE_POINTS = (612, 792)
-LONG_SIDE = 2048  # as Chiasm draws a page for SmolVLM2, so that both sides see the same pixels
+# This gives 1582x2048 pixels, as Chiasm draws a page for SmolVLM2, so both sides see the same.
+PIXELS_PER_POINT = 2.5848
 QUESTION = "What is this report about?"
 
 
@@ -34,5 +35,5 @@ def as_pdf(file):
 
 def as_pictures(file):
     pages = pypdfium2.PdfDocument(file)
-    drawn = [page.render(scale=LONG_SIDE / max(PAGE_POINTS)).to_pil() for page in pages]
+    drawn = [page.render(scale=PIXELS_PER_POINT).to_pil() for page in pages]
     return [user(*drawn, QUESTION)]
