@@ -55,9 +55,11 @@ def test_vllm_quantises_just_the_layers_that_the_checkpoint_does(tmp_path):
 
 @pytest.mark.engine
 @pytest.mark.slow
-def test_int8_answers_nearly_as_the_original(reference, tmp_path):
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float16", marks=pytest.mark.large)])
+def test_int8_answers_nearly_as_the_original(reference, tmp_path, dtype):
     parts = [noise((260, 150)), "Describe this."]
-    with Serve(write_quantized("qwen3-vl", tmp_path, "int8", first_mlp), resizer="pillow") as stack:
+    folder = write_quantized("qwen3-vl", tmp_path, "int8", first_mlp)
+    with Serve(folder, resizer="pillow", dtype=dtype) as stack:
         (choice,) = ask(stack.wait_ready(), parts).choices
     actual = torch.tensor([step.logprob for step in choice.logprobs.content])
 

@@ -15,9 +15,9 @@ class SeedKeepingWorker(CPUWorker):
     CPU's cannot be rewound, and trying kills the engine. So it sits those steps out."""
 
     def load_model(self, *args: Any, **kwargs: Any) -> Any:
-        if self.model_config.dtype == torch.float32:
+        if self.model_config.dtype != torch.bfloat16:
             # vLLM picks its AMX kernels for quantised layers by the CPU alone, but they take only
-            # half-precision inputs. The engine would die at its first request.
+            # bfloat16 inputs. The engine would die at its first request.
             torch.cpu._is_amx_tile_supported = lambda: False
         cpu_latent_attention.install()
         cpu_experts.install()
