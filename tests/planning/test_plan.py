@@ -156,6 +156,18 @@ def test_the_chart_takes_the_values(large, tiny, tmp_path, arguments, pools):
         assert accepted(containers(documents)[pool]).model == str(model)
 
 
+def test_a_plan_for_cpus_speaks_of_machines_and_of_float32(tiny):
+    model = tiny("smolvlm")
+    arguments = "--card cpu --detail low --rate 0.1 --load-test tests/loadtest/version-1.json"
+    printed = run_chiasm("plan", model, *arguments.split()).stdout
+    assert "1 CPU machine" in printed
+    assert "GPU" not in printed
+    text = json.loads((model / "config.json").read_text())["text_config"]
+    head_size = text["hidden_size"] // text["num_attention_heads"]
+    values = 2 * text["num_hidden_layers"] * text["num_key_value_heads"] * head_size
+    assert f"{4 * values / 1024:.1f} KiB" in printed
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [

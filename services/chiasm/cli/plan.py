@@ -1,6 +1,7 @@
 """`chiasm plan`: reads its arguments, and prints the plan."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -67,13 +68,12 @@ def plan(
             f"The load test was of {measured['model_id']}, and is taken to be on these cards."
         )
     console.print()
-    console.print(_comparison(made))
+    console.print(_comparison(made, hardware.card))
     if not made.sizing:
         raise StartupError("no number of Chiasm's replicas meets these limits")
     values = chart_values(made.sizing, model, revision)
-    console.print(
-        f"\nChiasm for {work.rate:g} a second, as {made.sizing.system.layout} (estimated):"
-    )
+    layout = _layout_name(made.sizing.system.layout, hardware.card)
+    console.print(f"\nChiasm for {work.rate:g} a second, as {layout} (estimated):")
     console.print(_pools(made.sizing, values))
     for line in _expectations(made.sizing):
         console.print(line)
@@ -89,12 +89,12 @@ def plan(
         except OSError as error:
             raise StartupError(f"cannot write {output}: {error.strerror}") from None
     if made.advice is None:
-        raise StartupError(f"{hardware.num_cards} {hardware.card.name} are too few")
+        raise StartupError(f"{_counted(hardware.num_cards, hardware.card)} are too few")
 
 
 def _advice(made: Plan, work: Workload, hardware: Hardware) -> str:
     if made.advice is None:
-        cards = f"{hardware.num_cards} {hardware.card.name}"
+        cards = _counted(hardware.num_cards, hardware.card)
         return f"No layout reaches {work.rate:g} a second on {cards}."
     best = made.highest[made.advice]
     assert best
@@ -104,20 +104,28 @@ def _advice(made: Plan, work: Workload, hardware: Hardware) -> str:
             "no layout of Chiasm's is clearly ahead."
         )
     assert made.sizing
-    return f"Deploy Chiasm as {made.advice}, on {_cards(made.sizing)}."
+    return f"Deploy Chiasm as {_layout_name(made.advice, hardware.card)}, on {_cards(made.sizing)}."
+
+
+def _layout_name(layout: Layout, card: Card) -> str:
+    return "shared cores" if card.is_cpu and layout is Layout.SHARED else layout
+
+
+def _counted(count: int | None, card: Card) -> str:
+    if card.is_cpu:
+        return f"{count} CPU {'machine' if count == 1 else 'machines'}"
+    return f"{count} {card.name}"
 
 
 def _cards(sizing: Sizing) -> str:
     system, replicas = sizing.system, sizing.replicas
-    counts = {
-        system.card.name: (replicas["decoder"] + replicas.get("prefill", 0)) * system.engine_cards
-    }
-    name = system.encoder_card.name
-    counts[name] = counts.get(name, 0) + replicas.get("encoder", 0)
-    return " and ".join(f"{count} {name}" for name, count in counts.items() if count)
+    engines = replicas["decoder"] + replicas.get("prefill", 0)
+    counts = Counter({system.card: engines * system.engine_cards})
+    counts[system.encoder_card] += replicas.get("encoder", 0)
+    return " and ".join(_counted(count, card) for card, count in counts.items() if count)
 
 
-def _comparison(made: Plan) -> Table:
+def _comparison(made: Plan, card: Card) -> Table:
     table = Table(
         "On equal hardware",
         "Highest rate (estimated)",
@@ -137,7 +145,7 @@ def _comparison(made: Plan) -> Table:
             if found
             else ["none"]
         )
-        table.add_row(layout, *cells)
+        table.add_row(_layout_name(layout, card), *cells)
     return table
 
 
@@ -149,9 +157,10 @@ def _pools(sizing: Sizing, values: dict[str, Any]) -> Table:
     tokens = sizing.rate * system.work.output_tokens
     used = sizing.outcome.utilisation | {"redis": redis_utilisation(sizing)}
     used["gateway"] = 0.6 * tokens / GATEWAY_TOKENS_S / values["gateway"]["replicas"]
-    engine = f"{system.engine_cards} {system.card.name}"
-    each = {"encoder": f"1 {system.encoder_card.name}", "prefill": engine, "decoder": engine}
-    each["preprocessor"] = f"{values['preprocessor']['cpu']} cores"
+    engine = _counted(system.engine_cards, system.card)
+    each = {"encoder": _counted(1, system.encoder_card), "prefill": engine, "decoder": engine}
+    cores = values["preprocessor"]["cpu"]
+    each["preprocessor"] = "1 core" if cores == 1 else f"{cores} cores"
     for pool in ("gateway", "preprocessor", "encoder", "prefill", "decoder", "redis"):
         if own := values.get(pool):
             share = f"{used[pool]:.0%}" if pool in used else "with the decoder"
@@ -192,10 +201,11 @@ def _costs(sizing: Sizing) -> Table:
     for stage, (label, value) in seconds.items():
         source = "measured, and scaled" if stage in speeds.measured else "estimated"
         table.add_row(label, f"{1000 * value:,.1f} ms", source)
+    scale = 2 if system.card.is_cpu else 1  # the sizes are of bfloat16, and a CPU runs float32
     sizes = {
-        "An embedding": f"{image.embedding_bytes / MIB:.1f} MiB",
-        "The language model": f"{model.weight_bytes / GIB:.1f} GiB",
-        "A token's KV cache": f"{model.kv_bytes / 1024:.1f} KiB",
+        "An embedding": f"{scale * image.embedding_bytes / MIB:.1f} MiB",
+        "The language model": f"{scale * model.weight_bytes / GIB:.1f} GiB",
+        "A token's KV cache": f"{scale * model.kv_bytes / 1024:.1f} KiB",
     }
     for label, size in sizes.items():
         table.add_row(label, size, "estimated from the configuration")
