@@ -1,7 +1,6 @@
 """Builds long strings in steps. A copy holds the GIL, so copying a file's 60 MB of base64 at once
 would pause every stream."""
 
-import re
 import secrets
 import string
 from collections.abc import Iterable
@@ -50,6 +49,10 @@ class Skeleton:
         """Puts the base64 back into a string that was parsed from the skeleton."""
         if not self._runs or self._mark not in text:
             return text
-        # The split alternates between text and the number of a run.
-        pieces = enumerate(re.split(rf"{self._mark}(\d+)>", text))
-        return joined(self._view[self._runs[int(p)]] if n % 2 else p for n, p in pieces)
+        # A regular expression with the mark in it would be compiled and cached for every request.
+        first, *marked = text.split(self._mark)
+        pieces: list[str | memoryview] = [first]
+        for part in marked:
+            number, _, after = part.partition(">")
+            pieces += [self._view[self._runs[int(number)]], after]
+        return joined(pieces)
