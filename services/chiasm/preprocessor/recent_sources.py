@@ -1,24 +1,60 @@
 """The source entries that this preprocessor has used last, for when Redis has lost them.
 
 Without its entry a file looks new, and would be encoded though the prefix cache covers it.
+
+The entries are in SQLite's pages, because as Python objects they would lie among those of requests.
+Python frees small objects' memory only in whole mebibytes, so an idle process would keep room for
+both the entries and its largest burst of requests.
 """
 
+import pickle
+import sqlite3
 from collections.abc import Iterable
-
-from cachetools import LRUCache
 
 from chiasm.cache.store import SourceEntry
 
-MAX_UNITS = 16384  # about 10 MiB of entries
+MAX_UNITS = 16384  # about 7 MiB of entries
+
+# A new row gets the highest rowid, so the lowest is the entry that was used longest ago.
+SCHEMA = """
+PRAGMA page_size = 65536;  -- few allocations, so that they pin little of malloc's heap
+CREATE TABLE entries (key BLOB UNIQUE, num_units INTEGER, entry BLOB);
+"""
 
 
 class RecentSources:
     def __init__(self, max_units: int = MAX_UNITS) -> None:
-        self._entries = LRUCache[bytes, SourceEntry](max_units, lambda entry: len(entry.unit_keys))
+        self._max_units = max_units
+        self._num_units = 0
+        self._table = sqlite3.connect(":memory:", isolation_level=None)
+        self._table.executescript(SCHEMA)
 
     def get(self, keys: Iterable[bytes]) -> dict[bytes, SourceEntry]:
-        return {key: self._entries[key] for key in keys if key in self._entries}
+        found = {}
+        for key in keys:
+            if row := self._remove(key):
+                self._append(key, *row)
+                found[key] = pickle.loads(row[1])
+        return found
 
     def put(self, key: bytes, entry: SourceEntry) -> None:
-        if len(entry.unit_keys) <= self._entries.maxsize:  # LRUCache raises for a larger one
-            self._entries[key] = entry
+        if len(entry.unit_keys) > self._max_units:
+            return
+        self._remove(key)
+        self._append(key, len(entry.unit_keys), pickle.dumps(entry))
+        while self._num_units > self._max_units:
+            oldest = self._table.execute("SELECT key FROM entries ORDER BY rowid LIMIT 1")
+            self._remove(*oldest.fetchone())
+
+    def _append(self, key: bytes, num_units: int, entry: bytes) -> None:
+        self._table.execute("INSERT INTO entries VALUES (?, ?, ?)", (key, num_units, entry))
+        self._num_units += num_units
+
+    def _remove(self, key: bytes) -> tuple[int, bytes] | None:
+        """The removed entry's number of units and its pickle, if there was one."""
+        query = "SELECT num_units, entry FROM entries WHERE key = ?"
+        row: tuple[int, bytes] | None = self._table.execute(query, (key,)).fetchone()
+        if row:
+            self._table.execute("DELETE FROM entries WHERE key = ?", (key,))
+            self._num_units -= row[0]
+        return row
