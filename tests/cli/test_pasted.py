@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 from operator import attrgetter
 from unittest.mock import patch
 
@@ -129,13 +130,20 @@ def test_overrides_reach_the_text_model_and_engine_arguments_win(parse, tiny, tm
     assert (args.hf_overrides, args.tensor_parallel_size) == ({"max_position_embeddings": 9}, 1)
 
 
-def test_all_that_cannot_be_honoured_is_refused_in_one_line(tiny):
-    faults = "--root-path k --max-modle-len 9 --limit-mm-per-prompt.audio 1 --tokenizer t"
-    result = run_chiasm("serve", tiny("aria"), "--port", free_port(), *faults.split())
+@pytest.mark.parametrize("has_weights", [True, False], ids=["weights at hand", "before fetching"])
+def test_all_that_cannot_be_honoured_is_refused_in_one_line(tiny, tmp_path, has_weights):
+    left_out = shutil.ignore_patterns(*[] if has_weights else ["*.safetensors"])
+    model = shutil.copytree(tiny("aria"), tmp_path / "model", ignore=left_out)
+    faults = (
+        "--root-path k --max-modle-len 9 --limit-mm-per-prompt.audio 1 --tokenizer t "
+        "--max-imagse 2 --engine-args=--trust-remote-code"
+    )
+    result = run_chiasm("serve", model, "--port", free_port(), *faults.split())
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
     for part in ("--root-path", "is it --max-model-len?", "--limit-mm-per-prompt", "--tokenizer"):
         assert part in line
+    assert "is it --max-images?" in line  # a flag that vLLM does not have
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from vllm.utils.network_utils import get_ip
 from chiasm.decoder.engine_link import SOCKET_NAME
 from chiasm.decoder.engine_parser import parse_engine_args as parse_engine_args
 from chiasm.decoder.nodes import num_local_ranks, spread_ranks
-from chiasm.decoder.settings import DecoderOptions, split_settings
+from chiasm.decoder.settings import SUGGESTED_FLAGS, DecoderOptions, split_settings
 from chiasm.decoder.shared_memory import open_files_folder
 from chiasm.decoder.vllm_connector import HandoverSettings, StagingConnector
 from chiasm.decoder.vllm_flags import REFUSED, note_unneeded, read_flags
@@ -46,7 +46,8 @@ CPU_PREFILL_STEP = 64  # tokens of one prompt in a step, while other requests ar
 
 def parallel_args(options: DecoderOptions) -> AsyncEngineArgs:
     """The operator's arguments, with our sizes where they name none: the chart always sets ours."""
-    args, given = parse_engine_args(options.engine_args), _given_flags(options)
+    suggested = tuple(os.environ.get(SUGGESTED_FLAGS, "").split())
+    args, given = parse_engine_args(options.engine_args, suggested), _given_flags(options)
     for name in ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"):
         if name.replace("_", "-") not in given:
             setattr(args, name, max(getattr(args, name), getattr(options, name)))

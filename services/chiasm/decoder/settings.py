@@ -16,6 +16,8 @@ from chiasm.settings import (
 
 # `chiasm serve` gives its children a new TMPDIR each time, and the usual one in this variable.
 LASTING_TMPDIR = "CHIASM_LASTING_TMPDIR"
+# It names its own flags in this one, so that a decoder can suggest one for a misspelt flag.
+SUGGESTED_FLAGS = "CHIASM_SUGGESTED_FLAGS"
 
 
 class DecoderOptions(CacheSettings, DeviceSettings, NamingSettings):

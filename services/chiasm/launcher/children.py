@@ -18,7 +18,7 @@ from pydantic import SecretStr
 
 from chiasm import nvidia
 from chiasm.cores import LOCK_FILE
-from chiasm.decoder.settings import DecoderOptions
+from chiasm.decoder.settings import SUGGESTED_FLAGS, DecoderOptions
 from chiasm.encoder.settings import EncoderOptions
 from chiasm.errors import StartupError
 from chiasm.gateway.settings import GatewayOptions
@@ -32,6 +32,7 @@ from chiasm.settings import Settings
 LOOPBACK = "127.0.0.1"
 PROBE_TIMEOUT_S = 1
 SPLIT_ROLES = {"decoder": "decode", "prefiller": "prefill"}
+SERVE_FLAGS = [f"--{name.replace('_', '-')}" for name in ServeSettings.model_fields]
 # The engine's start-up advice would bury the progress lines. --log-level debug shows it.
 QUIET = {
     "VLLM_LOGGING_LEVEL": "ERROR",
@@ -158,9 +159,12 @@ def _environment(
     inherited = {k: v for k, v in os.environ.items() if not k.upper().startswith("CHIASM_")}
     given = {f"CHIASM_{k.upper()}": _text(v) for k, v in values.items() if v not in (None, [])}
     quiet = {} if settings.log_level == "debug" else QUIET
-    return (
-        quiet | inherited | given | {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "PYTHONUNBUFFERED": "1"}
-    )
+    fixed = {
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "PYTHONUNBUFFERED": "1",
+        SUGGESTED_FLAGS: " ".join(SERVE_FLAGS),
+    }
+    return quiet | inherited | given | fixed
 
 
 def _text(value: object) -> str:

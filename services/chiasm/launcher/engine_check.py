@@ -1,46 +1,39 @@
-"""Checks --engine-args with vLLM's parser, in another process: importing vLLM takes seconds."""
+"""Two ways to learn early that vLLM's parser refuses --engine-args. Each raises its reason."""
 
 import functools
-import os
 import subprocess
 import sys
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import time
 
 from chiasm.decoder.vllm_flags import REFUSED_STATUS
 from chiasm.errors import StartupError
-from chiasm.launcher.settings import ServeSettings
+from chiasm.launcher.children import SERVE_FLAGS
+from chiasm.launcher.processes import Child
+
+POLL_INTERVAL_S = 0.25
 
 
-@contextmanager
-def checking_engine_args(settings: ServeSettings) -> Iterator[Callable[[], None]]:
-    """Starts the check, and yields a function that waits for it and raises if it refuses.
+@functools.cache
+def check_in_new_process(engine_args: str) -> None:
+    """Costs an import of vLLM, so it is for when a decoder would start only after a long wait.
 
     Any other failure of the check will be the decoder's too, which reports it better.
     """
-    if not settings.engine_args.strip():
-        yield lambda: None
+    if not engine_args.strip():
         return
-    own_flags = [f"--{name.replace('_', '-')}" for name in ServeSettings.model_fields]
-    command = [sys.executable, "-P", "-m", "chiasm.decoder.engine_parser", *own_flags]
-    with tempfile.TemporaryFile("w+") as arguments:  # anyone could read them on a command line
-        arguments.write(settings.engine_args)
-        arguments.seek(0)
-        check = subprocess.Popen(
-            command, stdin=arguments, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
-        )
-    # At a low priority, so that it does not slow the decoder's own import of vLLM.
-    os.setpriority(os.PRIO_PROCESS, check.pid, os.getpriority(os.PRIO_PROCESS, 0) + 10)
+    command = [sys.executable, "-P", "-m", "chiasm.decoder.engine_parser", *SERVE_FLAGS]
+    # By standard input, since anyone could read the arguments on a command line.
+    check = subprocess.run(command, input=engine_args, capture_output=True, text=True)
+    if check.returncode == REFUSED_STATUS:
+        raise StartupError(check.stdout.strip().splitlines()[-1])
 
-    @functools.cache
-    def finish() -> None:
-        output, _ = check.communicate()
-        if check.returncode == REFUSED_STATUS:
-            raise StartupError(output.strip().splitlines()[-1])
 
-    with check:
-        try:
-            yield finish
-        finally:
-            check.kill()
+def wait_for_check_by(decoder: Child) -> None:
+    """A decoder parses its arguments before it answers its first probe."""
+    while decoder.process.poll() is None:
+        if decoder.is_alive():
+            return
+        time.sleep(POLL_INTERVAL_S)
+    decoder.reader.join(timeout=1)
+    if decoder.complaint:
+        raise StartupError(decoder.complaint)

@@ -4,7 +4,7 @@ import json
 import shlex
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import IO, cast
 
@@ -16,7 +16,7 @@ from chiasm.gateway.model import ServedModel
 from chiasm.gateway.tenants import Tenants
 from chiasm.gateway.web.https import https_context
 from chiasm.launcher import children
-from chiasm.launcher.engine_check import checking_engine_args
+from chiasm.launcher.engine_check import check_in_new_process, wait_for_check_by
 from chiasm.launcher.gpus import usable_gpus
 from chiasm.launcher.processes import Child, Processes
 from chiasm.launcher.settings import ServeSettings
@@ -48,14 +48,13 @@ def serve(settings: ServeSettings) -> None:
         listen(settings.host, settings.port).close()
         for read_files in (Tenants, https_context, PeerTls.of):  # before the long wait
             read_files(settings)
-        finish_check = cleanup.enter_context(checking_engine_args(settings))
-        settings = _download(settings, finish_check)
+        settings = _download(settings)
         show = _show if settings.log_format == "text" else _show_bare
         with closing(Processes(show)) as processes:
-            _run(settings, processes, finish_check)
+            _run(settings, processes)
 
 
-def _download(settings: ServeSettings, finish_check: Callable[[], None]) -> ServeSettings:
+def _download(settings: ServeSettings) -> ServeSettings:
     """Fetches the model once, where progress bars can be seen. The services read its folder."""
     checkpoint = Checkpoint(settings.model, settings.revision)
     family = load_family(checkpoint)
@@ -63,13 +62,13 @@ def _download(settings: ServeSettings, finish_check: Callable[[], None]) -> Serv
     load_adapters(settings.lora_modules, family, names)
     ServedModel.load(settings)  # its settings are checked before the long wait, too
     if not all(map(checkpoint.has, checkpoint.shards)):
-        finish_check()
+        check_in_new_process(settings.engine_args)
         console.print(f"Fetching the weights of {settings.model}")
     checkpoint.fetch(checkpoint.shards)
     return settings.model_copy(update={"model": str(checkpoint.folder), "served_model_name": names})
 
 
-def _run(settings: ServeSettings, processes: Processes, finish_check: Callable[[], None]) -> None:
+def _run(settings: ServeSettings, processes: Processes) -> None:
     caches = []
     if settings.redis_url is None:
         if program := children.find_redis_server():
@@ -83,7 +82,7 @@ def _run(settings: ServeSettings, processes: Processes, finish_check: Callable[[
     with processes.holding_output():  # so that a refusal of the arguments is the only message
         for child in first_wave:
             processes.start(child)
-        finish_check()
+        _check_engine_args(settings, first_wave)
     _wait_until_ready(processes, first_wave)
     for wave in waves[1:]:
         for child in wave:
@@ -97,6 +96,14 @@ def _run(settings: ServeSettings, processes: Processes, finish_check: Callable[[
     console.print("Stopping when running requests end. Press Ctrl-C again to stop now.")
     processes.stop(waves[-1][-1:], settings.shutdown_timeout + EXIT_ALLOWANCE_S)
     processes.stop(processes.running, EXIT_ALLOWANCE_S)
+
+
+def _check_engine_args(settings: ServeSettings, started: Sequence[Child]) -> None:
+    decoders = [child for child in started if child.name.startswith("decoder")]
+    if not decoders:  # on GPUs, they wait for the encoders
+        check_in_new_process(settings.engine_args)
+    elif settings.engine_args.strip():
+        wait_for_check_by(decoders[0])
 
 
 def _wait_until_ready(processes: Processes, starting: Sequence[Child]) -> None:

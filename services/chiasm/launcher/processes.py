@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from chiasm.decoder.settings import LASTING_TMPDIR
 from chiasm.launcher import reaper
 
 MAX_MISSED_PROBES = 6
+MAX_HELD_LINES = 10_000
 # vLLM's CPU build prints this before its logging can be set, and nothing is wrong.
 NOISE = "Triton is installed, but doesn't include CPU backend."
 # Each child tells the reaper its own group before its command runs, through a standard input that
@@ -41,8 +43,8 @@ class Processes:
     def __init__(self, show: Callable[[str, str], None]) -> None:
         """`show` takes a child's name and a line of its output."""
         self._show = show
-        self._output_allowed = threading.Event()
-        self._output_allowed.set()
+        self._held: deque[tuple[str, str]] | None = None
+        self._output_lock = threading.Lock()
         self.folder = Path(tempfile.mkdtemp(prefix="chiasm-"))
         self.running: list[Child] = []
         self._reaper = subprocess.Popen(
@@ -75,9 +77,12 @@ class Processes:
     @contextmanager
     def holding_output(self) -> Iterator[None]:
         """Shows the children's lines only after the block, and never if it raises."""
-        self._output_allowed.clear()
+        self._held = deque(maxlen=MAX_HELD_LINES)
         yield
-        self._output_allowed.set()
+        with self._output_lock:
+            for name, line in self._held:
+                self._show(name, line)
+            self._held = None
 
     def collect_dead(self) -> list[Child]:
         """The children that have exited. What they left running is killed."""
@@ -130,5 +135,11 @@ class Processes:
                 if line.startswith("chiasm: "):
                     child.complaint = line.removeprefix("chiasm: ").strip()
                 elif line.strip() and not line.startswith(NOISE):
-                    self._output_allowed.wait()
-                    self._show(child.name, line.rstrip())
+                    self._show_or_hold(child.name, line.rstrip())
+
+    def _show_or_hold(self, name: str, line: str) -> None:
+        with self._output_lock:
+            if self._held is None:
+                self._show(name, line)
+            else:
+                self._held.append((name, line))
