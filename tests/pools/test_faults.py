@@ -147,6 +147,14 @@ def test_a_hung_engine_is_noticed_and_its_requests_move(cluster):
     wait_until(lambda: all_gone([engine]))
 
 
+def test_an_engine_ends_when_its_decoder_alone_is_killed(cluster):
+    """As by the kernel when memory runs out. An engine left running would keep its GPUs."""
+    victim = cluster.decoders[0]
+    engine = engine_of(victim)
+    victim.process.kill()
+    wait_until(lambda: all_gone([engine]), 20)
+
+
 def test_a_dead_engine_turns_its_decoder_red(running_cluster):
     decoder = next(d for d in running_cluster.decoders if d.process.poll() is None).wait_ready()
     engine_of(decoder).send_signal(signal.SIGKILL)
