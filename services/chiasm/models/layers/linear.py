@@ -1,5 +1,6 @@
 """Linear layers, by the quickest matrix product that their device has."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -7,6 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 TYPICAL_ROWS = 1024
+GELU_ROWS = 128  # at a time, so that the steps between stay in the CPU's cache
+GELU_SCALE, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
+MIN_GATE_LOGIT = -40  # far lower ones would give denormal numbers, which slow the next product
 
 
 @dataclass(frozen=True)
@@ -38,9 +42,23 @@ class OneDnnLinear(Linear):
         return output
 
 
+class Avx2Linear(OneDnnLinear):
+    """With AVX2 alone, oneDNN's GELU takes half as long as the product that it follows."""
+
+    def then_gelu(self, x: Tensor) -> Tensor:
+        """The tanh form, by (1 + tanh(u)) / 2 = sigmoid(2u), since a sigmoid is far quicker."""
+        output = self(x)
+        for rows in output.split(GELU_ROWS):
+            logits = rows.square().mul_(GELU_SCALE * GELU_CUBIC).add_(GELU_SCALE).mul_(rows)
+            rows.mul_(logits.clamp_(min=MIN_GATE_LOGIT).sigmoid_())
+        return output
+
+
 def linear_layer(weight: Tensor, bias: Tensor | None) -> Linear:
-    on_x86 = weight.is_cpu and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    instructions = torch.backends.cpu.get_cpu_capability()
+    on_x86 = weight.is_cpu and instructions.startswith("AVX")
     # Half precision must round as the references do, and a fused activation would not.
     if on_x86 and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        return OneDnnLinear(torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS), bias)
+        kind = Avx2Linear if instructions == "AVX2" else OneDnnLinear
+        return kind(torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS), bias)
     return Linear(weight, bias)
