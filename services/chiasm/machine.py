@@ -6,6 +6,7 @@ import os
 import random
 import resource
 import socket
+from collections.abc import Container
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -57,19 +58,21 @@ def listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def free_port() -> int:
+def free_port(reserved: Container[int | None] = ()) -> int:
     """A port for a process that has yet to start. Left to choose, the kernel may give one out
-    twice, or to someone else meanwhile."""
+    twice, or to someone else meanwhile. `reserved` are other ports that will be listened on."""
     for _ in QUIET_PORTS:
         port = QUIET_PORTS[next(_port_numbers) % len(QUIET_PORTS)]
+        if port in reserved:
+            continue
         with suppress(StartupError), listen("127.0.0.1", port):
             return port
     raise StartupError(f"no port from {QUIET_PORTS[0]} to {QUIET_PORTS[-1]} is free")
 
 
-def free_ports(count: int) -> int:
+def free_ports(count: int, reserved: Container[int | None] = ()) -> int:
     """Finds `count` free ports in a row, and returns the first."""
     while True:
-        first, *others = (free_port() for _ in range(count))
+        first, *others = (free_port(reserved) for _ in range(count))
         if others == list(range(first + 1, first + count)):
             return first

@@ -89,20 +89,21 @@ def services(
         settings = settings.model_copy(update={"encoder_device": "cpu"})
     peers: dict[str, list[str]] = {}
     merged_metrics: list[str] = []
+    gateway_ports = {settings.port, settings.probe_port}
 
     def replicas(role: str, options: type[Settings], count: int, **wiring: object) -> list[Child]:
         children = []
         for index in range(count):
-            port, metrics_port = free_port(), free_port()
+            port, metrics_port = free_port(gateway_ports), free_port(gateway_ports)
             peers.setdefault(role, []).append(f"{LOOPBACK}:{port}")
             merged_metrics.append(f"{role}={LOOPBACK}:{metrics_port}")
-            probe_port = free_port() if settings.peer_tls_dir else None
+            probe_port = free_port(gateway_ports) if settings.peer_tls_dir else None
             own = {"host": LOOPBACK, "port": port, "metrics_port": metrics_port}
             own["probe_port"] = probe_port
             command = _command(role)
             if settings.prefillers and role in SPLIT_ROLES:
                 command = [*_command("decoder"), "--role", SPLIT_ROLES[role]]
-                own["transfer_port"] = free_ports(settings.data_parallel_size)
+                own["transfer_port"] = free_ports(settings.data_parallel_size, gateway_ports)
             environment = _environment(settings, options, wiring | own)
             name = f"{role}-{index}" if count > 1 else role
             probes = (partial(_serving, probe_port or port, of) for of in ("", "liveness"))
