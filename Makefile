@@ -120,8 +120,6 @@ reference: setup
 # Keeps the pinned versions where it can; ARGS=--upgrade moves them.
 lock:
 	@test -x $(BIN)/uv || scripts/setup
-	for extra in cpu gpu; do \
-	  $(BIN)/uv pip compile pyproject.toml --extra $$extra --extra nixl --group dev --quiet $(ARGS) \
-	    --override requirements/overrides.txt --universal --python-version 3.11 \
-	    --generate-hashes --no-header --no-annotate --output-file requirements/$$extra.txt || exit; \
-	done
+	$(BIN)/uv pip compile pyproject.toml --extra gpu --extra nixl --group dev --quiet $(ARGS) \
+	  --universal --python-version 3.11 --generate-hashes --no-header --no-annotate \
+	  --output-file requirements/lock.txt

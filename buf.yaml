@@ -3,5 +3,3 @@ modules:
   - path: protos
 lint:
   use: [STANDARD]
-breaking:
-  use: [FILE]

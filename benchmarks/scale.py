@@ -25,7 +25,6 @@ from chiasm_loadtest import pictures
 from tests.support.checkpoints import tower_sizes, write_checkpoint
 from tests.support.photos import image_part, user
 from tests.support.processes import Gateway, RedisServer, Service, wait_until
-from tests.support.released import unpack_release
 from tests.support.replies import CHAT
 
 ROWS, WIDTH, DTYPE = 2691, 7168, "bfloat16"
@@ -70,7 +69,7 @@ class Stack:
     """Every budget has its default. All but the decoder service and its probe run at a low
     priority, so that the probe times the loop and not the wait for one of two cores."""
 
-    def __init__(self, model, env, running):
+    def __init__(self, model, running):
         start = running.enter_context
         self.redis = start(RedisServer(maxmemory="4gb"))
         shared = {"redis_url": self.redis.url, "log_level": "warning"}
@@ -78,7 +77,7 @@ class Stack:
             Service(
                 "decoder",
                 model,
-                env | {"VLLM_MLA_DISABLE": "1"},
+                {"VLLM_MLA_DISABLE": "1"},
                 dtype=DTYPE,
                 decoder_threads=1,
                 max_model_len=LANGUAGE["max_position_embeddings"],
@@ -86,12 +85,12 @@ class Stack:
                 **shared,
             )
         )
-        self.encoder = start(Service("encoder", model, env, dtype=DTYPE, **shared))
+        self.encoder = start(Service("encoder", model, dtype=DTYPE, **shared))
         preprocessor = start(
-            Service("preprocessor", model, env, encoder_peers=self.encoder.address, **shared)
+            Service("preprocessor", model, encoder_peers=self.encoder.address, **shared)
         )
         peers = {"preprocessor_peers": preprocessor.address, "decoder_peers": self.decoder.address}
-        self.gateway = start(Gateway(model, env, **peers))
+        self.gateway = start(Gateway(model, **peers))
         for service in (self.decoder, self.encoder, preprocessor, self.gateway):
             service.wait_ready()
         wait_until(lambda: preprocessor.metric("chiasm_peers", state="ready"))
@@ -133,12 +132,12 @@ class Stack:
 
 
 @contextmanager
-def running_stack(released):
+def running_stack():
     with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
         sizes = tower_sizes(num_hidden_layers=0, hidden_size=16, num_attention_heads=1)
         config = sizes | {"text_config": LANGUAGE}
         model = write_checkpoint("kimi-k2.5", Path(folder, "model"), config=config)
-        yield Stack(model, unpack_release(folder) if released else {}, running)
+        yield Stack(model, running)
 
 
 def with_screenshot(messages, name):
@@ -158,10 +157,9 @@ def show(label, turn):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=100)
-    parser.add_argument("--released", action="store_true", help="measure the released commit")
     options = parser.parse_args()
     print(ratios.processor())
-    with running_stack(options.released) as stack, ratios.reporting_steal():
+    with running_stack() as stack, ratios.reporting_steal():
         # The first warms every service up. The others give turn 1 a median.
         _, *firsts = [stack.turn(with_screenshot([], f"alone {n}")) for n in range(4)]
         ratios.heading(

@@ -62,7 +62,7 @@ class StockServer(Process):
             environment |= threads | {
                 "VLLM_CPU_OMP_THREADS_BIND": "nobind",
                 "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-                "TORCHDYNAMO_DISABLE": "1",
+                "CHIASM_CPU_OPERATORS": "1",  # the official wheel has none of its own
             }
         server = [sys.executable, "-m", "vllm.entrypoints.openai.api_server"]
         super().__init__([*server, *flags(**options)], environment)

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
+from chiasm.decoder.plugin import CPU_OPERATORS
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.settings import DEFAULT_MODEL
 from tests.support.checkpoints import write_checkpoint
@@ -18,6 +19,8 @@ pytest_plugins = ["tests.parallel"]
 
 # The references run in this process, beside the services that they check.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Some tests use vLLM's layers and parser in this process. `processes` keeps it from children.
+os.environ[CPU_OPERATORS] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

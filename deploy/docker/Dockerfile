@@ -1,5 +1,5 @@
 # The small image, for the gateway, the preprocessor and the load test. With EXTRA=cpu it also has
-# torch and vLLM's CPU build, for encoders and decoders without a GPU.
+# torch and vLLM, for encoders and decoders without a GPU.
 # The base must be Debian or Ubuntu, with Python 3.11 or newer and venv.
 ARG BASE_IMAGE=python:3.12-slim-bookworm
 FROM ${BASE_IMAGE}
@@ -10,16 +10,15 @@ COPY pyproject.toml ./
 COPY requirements requirements
 # The lock holds the development tools too, so it only constrains what the package asks for.
 RUN python3 -m venv /opt/uv \
-    && /opt/uv/bin/pip install --quiet --no-cache-dir "$(grep -o '^uv==[0-9.]*' requirements/cpu.txt)" \
+    && /opt/uv/bin/pip install --quiet --no-cache-dir "$(grep -o '^uv==[0-9.]*' requirements/lock.txt)" \
     && /opt/uv/bin/uv venv --quiet --no-cache --python python3 /opt/chiasm \
     && /opt/uv/bin/uv pip install --quiet --no-cache --python /opt/chiasm --compile-bytecode \
-        --constraint requirements/cpu.txt --override requirements/overrides.txt \
+        --constraint requirements/lock.txt \
         --requirement pyproject.toml ${EXTRA:+--extra "$EXTRA" --extra nixl}
 
-# The font is for PDFs that do not embed their Chinese, Japanese or Korean one. vLLM's CPU kernels
-# link to libnuma.
+# The font is for PDFs that do not embed their Chinese, Japanese or Korean one.
 RUN apt-get update -qq \
-    && apt-get install -y -qq --no-install-recommends fonts-wqy-zenhei ${EXTRA:+libnuma1} \
+    && apt-get install -y -qq --no-install-recommends fonts-wqy-zenhei \
     && rm -r /var/lib/apt/lists/*
 
 COPY . .

@@ -1,4 +1,4 @@
-from chiasm.cache.keys import digest, fingerprint, source_key, unit_key
+from chiasm.cache.keys import digest, source_key, unit_key
 from chiasm.units import UnitShape
 
 PIXELS = memoryview(bytes(range(48)))
@@ -22,7 +22,7 @@ def test_every_input_changes_a_unit_key():
     assert len(set(keys)) == len(keys)
 
 
-def test_every_input_changes_a_source_key_and_a_fingerprint():
-    for make, base in [(source_key, ["f", "s", "o", b"x"]), (fingerprint, ["w", "float32", "c"])]:
-        changed = [make(*base[:i], base[i] * 2, *base[i + 1 :]) for i in range(len(base))]
-        assert len({make(*base), *changed}) == len(base) + 1
+def test_every_input_changes_a_source_key():
+    base = ["f", "s", "o", b"x"]
+    changed = [source_key(*base[:i], base[i] * 2, *base[i + 1 :]) for i in range(len(base))]
+    assert len({source_key(*base), *changed}) == len(base) + 1

@@ -12,7 +12,8 @@ from typer.testing import CliRunner
 
 from chiasm.cli import commands
 from chiasm.cli.flags import flag
-from chiasm.decoder.engine_args import build_engine_args, parse_engine_args
+from chiasm.decoder.engine_args import build_engine_args
+from chiasm.decoder.engine_parser import parse_engine_args
 from chiasm.decoder.vllm_flags import note_unneeded
 from chiasm.errors import StartupError
 from chiasm.launcher import main as launcher

@@ -14,6 +14,7 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.model_loader.utils import initialize_model
 
+from chiasm.decoder.cpu import refusals
 from chiasm.decoder.engine_args import build_engine_args
 from chiasm.decoder.folder import write_engine_folder
 from chiasm.decoder.settings import DecoderOptions
@@ -46,6 +47,6 @@ def quantized_layers(model, folder):
     return sorted(chosen)
 
 
-with tempfile.TemporaryDirectory() as scratch:
+with tempfile.TemporaryDirectory() as scratch, patch.object(refusals, "check_config"):
     found = [quantized_layers(m, Path(tempfile.mkdtemp(dir=scratch))) for m in sys.argv[1:]]
 print(json.dumps(found))

@@ -1,6 +1,6 @@
 """Loads an int4 checkpoint into vLLM's parameters, and saves them: load_int4.py MODEL OUTPUT
 
-No int4 MoE kernel runs on an ordinary CPU, so vLLM is told that it has its Triton one. Nothing is
+No int4 MoE kernel runs on a CPU, so vLLM is told that it has its Triton one. Nothing is
 computed with it.
 """
 
@@ -19,6 +19,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 )
 from vllm.model_executor.model_loader.utils import initialize_model
 
+from chiasm.decoder.cpu import refusals
 from chiasm.decoder.engine_args import build_engine_args
 from chiasm.decoder.folder import write_engine_folder
 from chiasm.decoder.settings import DecoderOptions
@@ -27,7 +28,7 @@ from chiasm.models.registry import load_family
 
 checkpoint = Checkpoint(sys.argv[1])
 family = load_family(checkpoint)
-with tempfile.TemporaryDirectory() as scratch:
+with tempfile.TemporaryDirectory() as scratch, patch.object(refusals, "check_config"):
     folder = Path(scratch)
     write_engine_folder(folder, checkpoint, family)
     options = DecoderOptions(max_model_len=256)

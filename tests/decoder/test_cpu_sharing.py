@@ -12,12 +12,10 @@ from chiasm.launcher.settings import ServeSettings
 from chiasm.machine import num_cores
 from tests.support.processes import Process, wait_until
 
-# For each line that it reads, it runs a step. It prints whether OpenMP's second thread is running,
-# and whether vLLM would split attention among threads, which also makes them spin.
+# For each line that it reads, it runs a step. It prints whether OpenMP's second thread is running.
 ENGINE = """
 import sys, time, threading, psutil, torch
 from chiasm.decoder.cpu_sharing import CoreSharing
-from vllm import envs
 
 def threads():
     return {thread.id for thread in psutil.Process().threads()}
@@ -31,7 +29,7 @@ for _ in sys.stdin:
         time.sleep(0.1)
         values.add_(1)
         time.sleep(0.1)
-        print(psutil.Process(second).status(), envs.VLLM_CPU_ATTN_SPLIT_KV, flush=True)
+        print(psutil.Process(second).status(), flush=True)
 """
 ENCODER = """
 import time
@@ -60,11 +58,11 @@ def test_an_engine_spins_only_while_no_encoder_works_and_again_once_one_has_died
             assert state, "the engine has died"
             return state
 
-        assert step() == "running True"
+        assert step() == "running"
         with Process([sys.executable, "-c", ENCODER], shared) as encoder:
             wait_until(lambda: "encoding" in encoder.log)
-            wait_until(lambda: step() == "sleeping False")
-        wait_until(lambda: step() == "running True")
+            wait_until(lambda: step() == "sleeping")
+        wait_until(lambda: step() == "running")
 
 
 @pytest.mark.parametrize(("threads", "shared"), [(None, True), (1, False)])

@@ -7,12 +7,8 @@ import subprocess
 import sys
 
 import pytest
-import torch
-from vllm.platforms.cpu import CpuPlatform
-from vllm.utils.import_utils import resolve_obj_by_qualname
-from vllm.v1.attention.backends.registry import AttentionBackendEnum
-from vllm.v1.attention.selector import AttentionSelectorConfig
 
+from chiasm.decoder import engine_args
 from chiasm.decoder.engine_args import build_engine_args
 from chiasm.decoder.folder import engine_folder
 from chiasm.decoder.nodes import num_local_ranks, takes_requests
@@ -75,8 +71,8 @@ async def test_nodes_go_on_only_when_all_are_there():
 def node(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
 
-    def role(family, engine_args, **options):
-        options = DecoderOptions(engine_args=engine_args, **options)
+    def role(family, flags, **options):
+        options = DecoderOptions(engine_args=flags, **options)
         args = build_engine_args(options, family_of(tiny(family)), tmp_path)
         return takes_requests(args) and num_local_ranks(args), args
 
@@ -103,14 +99,32 @@ def test_the_engines_own_sizes_win(node):
     assert (args.data_parallel_size, args.tensor_parallel_size) == (8, 1)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-def test_on_a_cpu_with_amx_kimis_attention_kernel_takes_the_dtype(node, monkeypatch, dtype):
-    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
-    _, args = node("kimi-vl", "", dtype=dtype)
-    wanted = args.attention_backend and AttentionBackendEnum[args.attention_backend]
-    layer = AttentionSelectorConfig(576, getattr(torch, dtype), "auto", None, use_mla=True)
-    backend = resolve_obj_by_qualname(CpuPlatform.get_attn_backend_cls(wanted, layer))
-    assert layer.dtype in backend.supported_dtypes
+@pytest.mark.parametrize(
+    ("flags", "options", "share"),
+    [
+        ("", {}, 0.92),
+        ("", {"gpu_memory_utilization": 0.5}, 0.5),
+        ("--gpu-memory-utilization 0.7", {"gpu_memory_utilization": 0.5}, 0.7),
+    ],
+)
+def test_an_engine_never_takes_all_of_a_gpu_unasked(node, monkeypatch, flags, options, share):
+    monkeypatch.setattr(engine_args.current_platform, "is_cpu", lambda: False)
+    _, args = node("smolvlm", flags, dtype="bfloat16", **options)
+    assert args.gpu_memory_utilization == share
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "complaint"),
+    [
+        ("aria", {"enable_expert_parallel": True}, "neither expert nor data"),
+        ("qwen3.5", {"dtype": "float32"}, "needs --dtype bfloat16"),
+    ],
+)
+def test_what_vllms_cpu_build_gets_wrong_is_refused(node, monkeypatch, family, options, complaint):
+    node(family, "", **options)
+    monkeypatch.setattr(engine_args, "vllm_is_built_for_cpu", lambda: True)
+    with pytest.raises(StartupError, match=complaint):
+        node(family, "", **options)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import tomllib
 import pytest
 import yaml
 
-import chiasm.decoder.engine_args
+from chiasm.decoder.engine_parser import parse_engine_args
 from chiasm.rpc.discovery import SPEC
 from tests.support.chart import (
     CHART,
@@ -34,8 +34,10 @@ def test_the_programs_accept_what_each_values_file_gives_them(file, values):
     found = {name: accepted(c) for name, c in containers(documents).items() if name != "redis"}
 
     decoder = found["decoder"]
-    engine = chiasm.decoder.engine_args.parse_engine_args(decoder.engine_args)
-    gpus = containers(documents)["decoder"]["resources"]["limits"].get("nvidia.com/gpu", 1)
+    engine = parse_engine_args(decoder.engine_args)
+    limits = containers(documents)["decoder"]["resources"]["limits"]
+    gpus = limits.get("nvidia.com/gpu", 1)
+    assert decoder.decoder_device == ("cuda" if "nvidia.com/gpu" in limits else "cpu")
     workers = decoder.tensor_parallel_size * decoder.pipeline_parallel_size
     assert workers * decoder.data_parallel_size == gpus * engine.nnodes
     assert ("encoder" in found) != decoder.with_encoder

@@ -1,14 +1,15 @@
 """The chart's layouts for large models: their sizes, their names and their pods' extras."""
 
 import json
+import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 import yaml
 
 from tests.support.chart import CHART, EVERYTHING_ON, containers, helm, of_kind, pods, render
 from tests.support.kubernetes import tool
-from tests.support.released import COMMIT
 
 pytestmark = pytest.mark.kubernetes
 
@@ -111,13 +112,13 @@ def test_what_cannot_work_is_refused(decoder, complaint):
     )
 
 
-def test_the_released_values_alone_still_render(tmp_path):
+def test_the_first_releases_values_alone_still_render(tmp_path):
     """As after `helm upgrade --reuse-values`, which leaves out every default that is new."""
     subprocess.run(["cp", "-r", CHART, tmp_path], check=True)
-    old = subprocess.check_output(["git", "show", f"{COMMIT}:./values.yaml"], cwd=CHART)
-    (tmp_path / "chiasm/values.yaml").write_bytes(old)
+    first = Path(__file__).with_name("first-values")
+    shutil.copy(first / "values.yaml", tmp_path / "chiasm")
     for file in ("values.yaml", "values-multi-node.yaml"):
-        given = subprocess.check_output(["git", "show", f"{COMMIT}:./{file}"], cwd=CHART)
+        given = (first / file).read_bytes()
         command = [tool("helm"), "template", "chiasm", tmp_path / "chiasm", "-f", "-"]
         text = subprocess.check_output([*command, "--set", "image.registry=r"], input=given)
         assert containers(list(filter(None, yaml.safe_load_all(text))))["verify"]["args"] == [

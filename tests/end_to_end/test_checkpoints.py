@@ -12,6 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 from chiasm.settings import DEFAULT_MODEL
 from tests.support.checkpoints import write_checkpoint
 from tests.support.documents import file_part, pdf
+from tests.support.engines import GPU_RUNNER
 from tests.support.finetunes import PROJECTIONS, resave, write_adapter, write_eagle3
 from tests.support.parity import ask, assert_greedy_within_rounding, assert_matches
 from tests.support.photos import noise, photo, user
@@ -115,11 +116,10 @@ def test_qwen_with_tied_embeddings_and_an_adapter(family, layers, tmp_path):
         assert_matches(reply, base, PARTS)
 
 
-def speculating(folder, dtype="float32", **config):
-    config = json.dumps({"num_speculative_tokens": 2} | config)
-    return Serve(
-        folder, resizer="pillow", dtype=dtype, max_model_len=1024, speculative_config=config
-    )
+def speculating(folder, **config):
+    """Only the GPU's model runner speculates."""
+    options = {"speculative_config": json.dumps({"num_speculative_tokens": 2} | config)}
+    return Serve(folder, env=GPU_RUNNER, resizer="pillow", max_model_len=1024, **options)
 
 
 @pytest.mark.slow
@@ -127,28 +127,41 @@ def test_speculation_from_ngrams_changes_no_answer(tiny, reference):
     parts = [noise((260, 150)), "one two one two one two"]
     ngrams = {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3}
     with speculating(tiny("qwen3-vl"), **ngrams) as stack:
-        reply = ask(stack.wait_ready(), parts, max_tokens=100)
+        reply = ask(stack.wait_ready(), parts, max_tokens=40)
         assert stack.metric("vllm:spec_decode_num_draft_tokens_total") > 0
     assert_matches(reply, reference("qwen3-vl"), parts)
 
 
-@pytest.mark.large
+@pytest.mark.slow
 def test_speculation_with_qwens_own_draft_head(tiny, reference):
-    with speculating(tiny("qwen3.5"), "bfloat16", method="mtp") as stack:
+    with speculating(tiny("qwen3.5"), method="mtp") as stack:
         reply = ask(stack.wait_ready(), PARTS)
         assert stack.metric("vllm:spec_decode_num_draft_tokens_total") > 0
-    assert_greedy_within_rounding(reply, reference("qwen3.5"), PARTS)
+    assert_matches(reply, reference("qwen3.5"), PARTS)
 
 
 @pytest.mark.large
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_kimi_in_half_precision(tiny, reference, dtype):
-    """On a CPU with AMX, bfloat16 has an attention kernel of its own, and a prefix cache."""
     parts = [noise((460, 350)), "Describe this."]
     with Serve(tiny("kimi-vl"), resizer="pillow", dtype=dtype, max_model_len=1024) as stack:
         replies = [ask(stack.wait_ready(), parts) for _ in range(2)]
     for reply in replies:
         assert_greedy_within_rounding(reply, reference("kimi-vl"), parts)
+
+
+@pytest.mark.slow
+def test_qwen_in_bfloat16_goes_on_from_a_state_that_was_saved_within_a_step(tiny, reference):
+    """In this dtype alone, vLLM leaves it to the operator to save such states."""
+    words = " ".join(f"word {n * n}" for n in range(40))
+    options = {"dtype": "bfloat16", "max_model_len": 2048, "long_prefill_token_threshold": 2048}
+    with Serve(tiny("qwen3.5"), **options) as stack:
+        cold, warm = (ask(stack.wait_ready(), [words], max_tokens=4) for _ in range(2))
+    assert warm.usage.prompt_tokens_details.cached_tokens
+    for reply in (cold, warm):
+        assert_greedy_within_rounding(reply, reference("qwen3.5"), [words])
+    first, second = ([t.logprob for t in r.choices[0].logprobs.content] for r in (cold, warm))
+    assert first[0] == pytest.approx(second[0], abs=0.03)
 
 
 @pytest.mark.large

@@ -104,3 +104,9 @@ def test_options_are_part_of_the_source_key(tiny_stack, reference):
     for options in ({}, {"max_image_size": 490}):
         reply = ask(tiny_stack("aria"), parts, mm_processor_kwargs=options)
         assert_matches(reply, reference("aria"), parts, **options)
+
+
+def test_the_engine_watches_for_encoders_that_need_its_cores(tiny_stack):
+    ask(stack := tiny_stack("smolvlm"), ["Hello."])
+    engine = stack.child("decoder").children(recursive=True)
+    assert any(f.path.endswith("cores.lock") for process in engine for f in process.open_files())

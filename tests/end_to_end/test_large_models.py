@@ -2,11 +2,10 @@
 
 import pytest
 
-from chiasm.machine import free_port
 from tests.support.checkpoints import tower_sizes, write_checkpoint
 from tests.support.parity import ask, assert_matches
 from tests.support.photos import noise, photo
-from tests.support.processes import RedisServer, Serve, run_chiasm
+from tests.support.processes import RedisServer, Serve
 
 pytestmark = [pytest.mark.engine, pytest.mark.large]
 
@@ -27,13 +26,6 @@ def test_two_workers_give_the_references_answer(tiny, reference, family, options
     parts = [photo("chelsea"), "Describe this."]
     with Serve(tiny(family), resizer="pillow", max_model_len=1024, **options) as stack:
         assert_matches(ask(stack.wait_ready(), parts), reference(family), parts)
-
-
-def test_expert_parallelism_is_refused_for_quantised_experts_on_a_cpu(tmp_path):
-    run_chiasm("tiny-model", "kimi-k2.5", tmp_path, "--int4")
-    ports = ["--port", free_port(), "--metrics-port", free_port()]
-    result = run_chiasm("decoder", tmp_path, "--enable-expert-parallel", *ports)
-    assert "cannot take --enable-expert-parallel" in result.stderr
 
 
 def test_eight_of_the_largest_units_at_kimi_k25s_width(tmp_path):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from chiasm.gateway.job import Job, Output, OutputRules, Prompt
 from chiasm.gateway.output.choice import ChoiceReader
+from chiasm.gateway.sampling import SamplingParams
 from chiasm.models.kimi.markup import K25_THOUGHT, K25_TOOLS, VL_THOUGHT
 from chiasm.models.markup import PLAIN_TOOLS
 from chiasm.v1 import decoder_pb2 as pb
@@ -40,7 +41,7 @@ def read(text, cuts, rules, *, constrained=False, reason=pb.FINISH_REASON_STOP):
     bounds = sorted({0, len(data), *(cut for cut in cuts if cut < len(data))})
     pieces = [data[start:end] for start, end in pairwise(bounds)] + [b""]
     tokenizer = SimpleNamespace(token_bytes=pieces.__getitem__, special_ids=())
-    job = Job(Prompt(""), pb.Sampling(structural_tag="x" * constrained), rules)
+    job = Job(Prompt(""), SamplingParams(structural_tag="x" * constrained), rules)
     reader, whole = ChoiceReader(tokenizer, job, 0), Output(0)
     for token_id in range(len(pieces)):
         finish = reason if token_id == len(pieces) - 1 else None

@@ -1,4 +1,4 @@
-"""The Generate call, as a program of someone else's would make it."""
+"""The Generate call, made directly, with what no gateway would send."""
 
 from contextlib import contextmanager
 from queue import SimpleQueue
@@ -10,23 +10,20 @@ import pytest
 from chiasm.v1 import decoder_pb2 as pb
 from chiasm.v1.common_pb2 import TensorChunk
 from chiasm.v1.decoder_pb2_grpc import DecoderServiceStub
-from tests.handover.conftest import ROWS, with_layouts
+from tests.handover.conftest import with_layouts
 from tests.support.encoders import describe
 
 pytestmark = [pytest.mark.engine, with_layouts("one worker")]
 
-both_exchanges = pytest.mark.parametrize("on_demand", [False, True], ids=["released", "on demand"])
-
 
 @contextmanager
-def generate(stack, spans, on_demand, num_tokens=10):
+def generate(stack, spans=(), tokens=(5,) * 10, **sampling):
     """Yields a function that sends a step, and the replies."""
     start = pb.GenerateStart(
-        token_ids=[5] * num_tokens,
+        token_ids=tokens,
         spans=spans,
         fingerprint=describe(stack.decoder).fingerprint,
-        sampling=pb.Sampling(max_tokens=1, temperature=0, top_logprobs=0),
-        on_demand=on_demand,
+        sampling=pb.Sampling(**{"max_tokens": 1, "temperature": 0, "top_logprobs": 0} | sampling),
     )
     requests = SimpleQueue()
     requests.put(pb.GenerateRequest(start=start))
@@ -38,8 +35,8 @@ def generate(stack, spans, on_demand, num_tokens=10):
             requests.put(None)
 
 
-def answer(stack, spans, chunks, on_demand, **options):
-    with generate(stack, spans, on_demand, **options) as (send, replies):
+def answer(stack, spans, chunks):
+    with generate(stack, spans) as (send, replies):
         for reply in replies:
             for key in reply.wanted.unit_keys:
                 send(ready=key)
@@ -61,7 +58,6 @@ def chunk(values, key=b"k", part=slice(None), first=True):
     return TensorChunk(unit_key=key, **shape, data=values.tobytes()[part], first=first)
 
 
-@both_exchanges
 @pytest.mark.parametrize(
     ("spans", "values", "problem"),
     [
@@ -76,30 +72,22 @@ def chunk(values, key=b"k", part=slice(None), first=True):
         ([span(0, 4, grid_rows=2, grid_columns=3)], None, "does not hold"),
     ],
 )
-def test_an_unsound_span_never_reaches_the_engine(stack, spans, values, problem, on_demand):
+def test_an_unsound_span_never_reaches_the_engine(stack, spans, values, problem):
     with pytest.raises(grpc.RpcError, match=problem):
-        answer(stack, spans, [] if values is None else [chunk(values)], on_demand)
+        answer(stack, spans, [] if values is None else [chunk(values)])
 
 
-def test_both_exchanges_give_one_answer_and_a_tensor_may_begin_again(stack):
+def test_a_tensor_may_come_in_pieces_and_begin_again(stack):
     values, other = np.random.default_rng(0).standard_normal((2, 4, 128), "float32")
-
-    def halves(key, first):
-        return [chunk(values, key, slice(999), first), chunk(values, key, slice(999, None), False)]
-
-    released = answer(stack, [span(2, 4, b"a")], halves(b"a", first=False), False)
+    whole = answer(stack, [span(2, 4, b"a")], [chunk(values, b"a")])
     cut_off = chunk(other, b"b", slice(1500))
-    assert answer(stack, [span(2, 4, b"b")], [cut_off, *halves(b"b", True)], True) == released
-    assert answer(stack, [span(2, 4, b"c")], [chunk(other, b"c")], True) != released
+    halves = [chunk(values, b"b", slice(999)), chunk(values, b"b", slice(999, None), first=False)]
+    assert answer(stack, [span(2, 4, b"b")], [cut_off, *halves]) == whole
+    assert answer(stack, [span(2, 4, b"c")], [chunk(other, b"c")]) != whole
 
 
-def test_the_released_exchange_is_refused_where_it_was(stack):
-    spans = [span(ROWS * index, ROWS, b"%d" % index) for index in range(2)]
-    with pytest.raises(grpc.RpcError, match="--max-embedding-bytes") as error:
-        answer(stack, spans, [], False, num_tokens=200)
-    assert error.value.code() == grpc.StatusCode.OUT_OF_RANGE
-    with generate(stack, spans[:1], False, num_tokens=200) as (_, first):
-        assert next(first).HasField("missing")
-        with pytest.raises(grpc.RpcError, match="--max-embedding-bytes") as error:
-            answer(stack, spans[1:], [], False, num_tokens=200)
-        assert error.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+@pytest.mark.parametrize("tag", ["{", '{"format": {"type": "of a later release"}}'])
+def test_a_grammar_that_cannot_be_read_is_refused(stack, tag):
+    with generate(stack, structural_tag=tag) as (_, replies), pytest.raises(grpc.RpcError) as error:
+        next(replies)
+    assert error.value.code() == grpc.StatusCode.INVALID_ARGUMENT

@@ -37,7 +37,7 @@ def test_text_and_images_in_any_order(stack):
     for parts in (["Only text."], [first, "What?"], ["Is", second, "like", first, second]):
         stack.ask_and_check(parts)
     if stack.layout.env:
-        assert "Using V2 Model Runner" in stack.decoder.log
+        assert "[model_runner.py" in stack.decoder.log  # and not standalone_model_runner.py
         assert "on demand in AsyncScheduler" in stack.decoder.log
 
 

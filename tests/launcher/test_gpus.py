@@ -1,16 +1,14 @@
 """Only the arithmetic, and a stand-in for nvidia-smi: none of this has met a GPU."""
 
-import os
-import shutil
-import subprocess
-from pathlib import Path
-
 import pytest
 
 from chiasm import nvidia
 from chiasm.errors import StartupError
 from chiasm.launcher import children
+from chiasm.launcher.gpus import usable_gpus
 from chiasm.launcher.settings import ServeSettings
+from chiasm.machine import free_port
+from tests.support.processes import flags, run_chiasm, users_environment
 
 
 def started(gpus, **options):
@@ -73,7 +71,7 @@ def card(tmp_path, monkeypatch):
         program.chmod(0o755)
 
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
-    monkeypatch.setattr(nvidia, "engine_is_for_cpu", lambda: False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     return plug_in
 
 
@@ -98,14 +96,49 @@ def test_a_card_that_is_in_use_is_refused(card):
     assert started("0", gpu_memory_utilization=0.05)[1] == {"decoder": ("0", 0.05)}
 
 
-def test_an_old_driver_is_named_before_anything_is_downloaded(card, tmp_path):
+def test_an_old_driver_is_named(card):
     card()
     nvidia.require_driver()
     card(driver="550.54.15", cuda="12.4")
     with pytest.raises(StartupError, match=r"550\.54\.15.*install driver 580"):
         nvidia.require_driver()
-    (tmp_path / "scripts").mkdir()  # a copy, which could not touch this checkout's .venv
-    script = shutil.copy(Path(__file__).parents[2] / "scripts/setup", tmp_path / "scripts")
-    setup = subprocess.run([script], capture_output=True, text=True, env=os.environ | {"EXTRA": ""})
-    assert setup.returncode == 1
-    assert "Install driver 580" in setup.stderr
+
+
+@pytest.mark.parametrize(
+    ("visible", "device", "gpus"),
+    [(None, "auto", ["0"]), ("3,1", "cuda", ["3", "1"]), ("", "auto", []), (None, "cpu", [])],
+)
+def test_which_gpus_serve_takes(card, monkeypatch, visible, device, gpus):
+    card()
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert usable_gpus(ServeSettings(decoder_device=device)) == gpus
+
+
+def test_a_hidden_or_broken_gpu_is_not_replaced_by_the_cpu(card, tmp_path, monkeypatch):
+    card()
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\nexit 18")  # after a driver's upgrade
+    with pytest.raises(StartupError, match=r"driver is installed, but no GPU.*-device cpu"):
+        usable_gpus(ServeSettings())
+    card()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(StartupError, match="--decoder-device is cuda, but no GPU"):
+        usable_gpus(ServeSettings(decoder_device="cuda"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arguments", "variables", "complaint"),
+    [
+        ("decoder --decoder-device cuda", {}, "--decoder-device is cuda"),
+        ("decoder", {"CUDA_VISIBLE_DEVICES": "99"}, "CUDA_VISIBLE_DEVICES names a GPU"),
+        ("encoder", {"CUDA_VISIBLE_DEVICES": "99"}, "CUDA_VISIBLE_DEVICES names a GPU"),
+    ],
+)
+def test_a_service_whose_gpu_is_missing_does_not_start(tiny, arguments, variables, complaint):
+    ports = flags(port=free_port(), metrics_port=free_port())
+    env = users_environment({"CUDA_VISIBLE_DEVICES": ""} | variables)
+    result = run_chiasm(*arguments.split(), tiny("smolvlm"), *ports, env=env)
+    assert result.returncode == 1
+    assert f"{complaint}, but no GPU can be used" in result.stderr
+    assert "Traceback" not in result.stderr

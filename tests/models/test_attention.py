@@ -2,15 +2,20 @@ import pytest
 import torch
 from torch.profiler import profile
 
-from chiasm.models.layers.attention import KERNELS, Segments, choose_kernel, sdpa
+from chiasm.models.layers.attention import KERNELS, Segments, sdpa
+from chiasm.models.layers.tuning import Bench, quickest, try_kernels
 
 CPU = torch.device("cpu")
+
+
+def choose_kernel(kernels, head_size, dtype):
+    return quickest(try_kernels(kernels, Bench(CPU, dtype, head_size, ())))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("head_size", [64, 72])
 def test_gpu_kernels_fall_back_with_a_log_line(head_size, dtype, caplog):
-    assert choose_kernel(KERNELS, head_size, CPU, dtype) == "sdpa"
+    assert choose_kernel(KERNELS, head_size, dtype) == "sdpa"
     assert "not using the attention kernel flash-attn" in caplog.text
     assert "not using the attention kernel torch-varlen" in caplog.text
 
@@ -20,13 +25,12 @@ def test_a_kernel_that_attends_across_units_is_refused(dtype, caplog):
     def leaky(query, key, value, *_):
         return sdpa(query, key, value, *(Segments.of([len(x)], CPU) for x in (query, key)))
 
-    assert choose_kernel({"leaky": leaky, "sdpa": sdpa}, 72, CPU, dtype) == "sdpa"
+    assert choose_kernel({"leaky": leaky, "sdpa": sdpa}, 72, dtype) == "sdpa"
     assert "leaky: it is off by" in caplog.text
 
 
 def test_a_kernel_that_returns_nan_is_refused():
-    with pytest.raises(RuntimeError, match="no attention kernel"):
-        choose_kernel({"nan": lambda query, *_: query * torch.nan}, 72, CPU, torch.float32)
+    assert not choose_kernel({"nan": lambda query, *_: query * torch.nan}, 72, torch.float32)
 
 
 def test_no_score_matrix_is_allocated():

@@ -33,8 +33,9 @@ def test_whole_numbers_may_be_written_with_a_point(tiny, family, tmp_path):
     original, changed = (
         ServedModel.load(GatewayOptions(model=str(f))) for f in (tiny(family), folder)
     )
-    assert changed.family.media.identity == original.family.media.identity
-    assert changed.family.vision.config.identity == original.family.vision.config.identity
+    # As text, since 14.0 equals 14.
+    assert repr(changed.family.media) == repr(original.family.media)
+    assert repr(changed.family.vision.config) == repr(original.family.vision.config)
     assert changed.family.language.tensors() == original.family.language.tensors()
 
 

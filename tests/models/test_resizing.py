@@ -52,11 +52,10 @@ def test_processors_without_vector_instructions_give_the_same_pixels(monkeypatch
 
 
 @pytest.mark.parametrize("name", [*FAMILY_NAMES, "qwen3-vl"])
-def test_every_family_takes_the_choice_and_keeps_its_identity(tiny, name):
+def test_every_family_takes_the_choice(tiny, name):
     exact, image = family_of(tiny(name)).media, photo("astronaut", (1901, 1803))
     fast = replace(exact, resizer="fast").with_options({})
     assert fast.cheapest().resizer == "fast"
-    assert fast.identity == exact.identity
     ours, pillows = (cut(rules.plan_image(image.size), image) for rules in (fast, exact))
     gaps = [np.abs(a.astype(int) - b) for (_, a), (_, b) in zip(ours, pillows, strict=True)]
     assert 0 < max(gap.mean() for gap in gaps) < 0.05

@@ -27,7 +27,8 @@ class Cluster:
         self.decoders = pair(
             "decoder",
             max_model_len=1024,
-            engine_args=TIGHT_ENGINE,
+            # With this flag vLLM wraps its queues, which must still keep the tenants' order.
+            engine_args=f"{TIGHT_ENGINE} --enable-logging-iteration-details",
             max_sequences=24,
             decoder_threads=1,
             stall_timeout=10,

@@ -8,7 +8,6 @@ GPU_RUNNER = {
         [str(Path(__file__).with_name("gpu_runner")), *filter(None, [os.environ.get("PYTHONPATH")])]
     ),
     "TRITON_INTERPRET": "1",
-    "VLLM_USE_V2_MODEL_RUNNER": "1",
 }
 
 _MOUNT_SHM = ["sh", "-c", 'mount -t tmpfs -o size=1g tmpfs /dev/shm && exec "$@"', "sh"]

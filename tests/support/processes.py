@@ -19,6 +19,7 @@ import redis
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
+from chiasm.decoder.plugin import CPU_OPERATORS
 from chiasm.launcher.children import find_redis_server
 from chiasm.machine import free_port
 
@@ -34,8 +35,13 @@ def wait_until(condition, timeout_s=30, what="the condition"):
     return result
 
 
+def users_environment(changes=None):
+    return {k: v for k, v in os.environ.items() if k != CPU_OPERATORS} | (changes or {})
+
+
 def run_chiasm(*arguments, timeout=300, program=CHIASM, **options):
     command = [program, *map(str, arguments)]
+    options.setdefault("env", users_environment())
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
 
 
@@ -51,7 +57,7 @@ class Process:
     """A child in a process group of its own, which is killed at the end of a `with` block."""
 
     def __init__(self, command, env=None):
-        self._command, self._env = command, os.environ | (env or {})
+        self._command, self._env = command, users_environment(env)
         self._log = tempfile.NamedTemporaryFile(prefix="chiasm-test-", suffix=".log")  # noqa: SIM115
         self.start()
 

@@ -28,7 +28,7 @@ from tests.support import processes
 class ScriptedDecoder:
     """`starts` holds each call's first message, and `num_active` counts the calls under way."""
 
-    def __init__(self, model, max_model_len=8192, on_demand=True, tls_dir=None, **description):
+    def __init__(self, model, max_model_len=8192, tls_dir=None, **description):
         self._tls_dir, self.pause_s = tls_dir, 0
         checkpoint = Checkpoint(str(model))
         family = load_family(checkpoint)
@@ -45,7 +45,6 @@ class ScriptedDecoder:
             fingerprint=identity.embedding_fingerprint(checkpoint, family, "float32"),
             dtype="float32",
             max_model_len=max_model_len,
-            on_demand=on_demand,
         )
         self._description.MergeFrom(DescribeResponse(**description))
         self.says("ok")

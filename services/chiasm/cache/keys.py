@@ -7,7 +7,7 @@ from blake3 import blake3
 from chiasm.units import UnitShape
 
 # Part of every Redis key. Raise it when an entry's format changes, or when the same file or
-# pixels would give another result. Two releases then share no entry, but still work together.
+# pixels would give another result.
 FORMAT_VERSION = 2
 
 
@@ -28,11 +28,6 @@ def _hasher(fields: Iterable[str | bytes | bytearray | memoryview]) -> blake3:
         hasher.update(data.nbytes.to_bytes(8, "little"))
         hasher.update(data)
     return hasher
-
-
-def fingerprint(vision_weights_id: str, dtype: str, config_id: str) -> str:
-    """Names a tower. Peers of all releases compare it, so the "1" is not FORMAT_VERSION."""
-    return digest("fingerprint", "1", vision_weights_id, dtype, config_id).hex()
 
 
 def unit_key(fingerprint: str, salt: str, shape: UnitShape, pixels: memoryview) -> bytes:

@@ -17,6 +17,7 @@ from chiasm.encoder.settings import EncoderSettings
 from chiasm.errors import StartupError
 from chiasm.gateway.settings import GatewaySettings
 from chiasm.imports import large_import
+from chiasm.launcher.gpus import usable_gpus
 from chiasm.launcher.settings import ServeSettings
 from chiasm.nvidia import require_driver
 from chiasm.preprocessor.settings import PreprocessorSettings
@@ -53,8 +54,8 @@ def serve(settings: ServeSettings) -> None:
     """Run every service on this machine."""
     from chiasm.launcher.main import serve
 
-    require_engine()
-    require_driver()
+    require_engine(settings.allow_untested_vllm)
+    usable_gpus(settings)  # a GPU's fault is named before any download
     serve(settings)
 
 
@@ -92,8 +93,7 @@ def decoder(settings: DecoderCommandSettings) -> None:
     from chiasm.decoder.engine_imports import run_first_in_children
     from chiasm.decoder.environment import prepare_environment
 
-    require_engine()
-    require_driver()
+    require_engine(settings.allow_untested_vllm)
     prepare_environment(settings)
     run_first_in_children()
     with large_import():

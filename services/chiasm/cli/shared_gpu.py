@@ -16,6 +16,7 @@ from chiasm.telemetry.metrics import serve_metrics
 async def run(settings: DecoderCommandSettings) -> None:
     """The encoder is capped and warmed first, and then stays idle until the engine has measured
     the device: vLLM fails if another user of the GPU frees memory meanwhile."""
+    decoder.require_device(settings)
     share = settings.encoder_gpu_memory_fraction or SHARED_ENCODER_FRACTION
     fitted = {
         "encoder_gpu_memory_fraction": share,

@@ -2,8 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeAlias
@@ -24,7 +23,7 @@ Stream: TypeAlias = ServerStream[pb.GenerateRequest, pb.GenerateResponse]
 @dataclass(eq=False)
 class _Incoming:
     tensor: SharedTensor
-    num_bytes: int | None  # received so far; None until the first chunk
+    num_bytes: int | None = None  # received so far; None until the first chunk
     whole: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -65,33 +64,13 @@ class Caller:
     async def receive(self, unit: PromptUnit, slot: Slot) -> None:
         """Asks the caller for the embedding itself, and fills the slot with it."""
         with self._area.draft(unit, slot) as tensor:
-            incoming = self._incoming[unit.key] = _Incoming(tensor, None)
+            incoming = self._incoming[unit.key] = _Incoming(tensor)
             self._missing.add(unit.key)
             try:
                 await self._wait(incoming.whole)
             finally:
                 del self._incoming[unit.key]
             await self._area.publish(tensor, slot)
-
-    async def receive_all(self, slots: Mapping[PromptUnit, Slot]) -> None:
-        """Fills all slots in one exchange. A caller without `on_demand` answers only one `missing`,
-        and sends nothing after that."""
-        missing = pb.Missing(unit_keys=[unit.key for unit in slots])
-        await self._stream.write(pb.GenerateResponse(missing=missing))
-        with ExitStack() as drafts:
-            awaited = {
-                unit.key: (slot, _Incoming(drafts.enter_context(self._area.draft(unit, slot)), 0))
-                for unit, slot in slots.items()
-            }
-            while awaited:
-                chunk = (await self._stream.read("tensor")).tensor
-                if chunk.unit_key not in awaited:
-                    raise InvalidRequest("An embedding arrived that was not asked for.")
-                slot, incoming = awaited[chunk.unit_key]
-                await self._add(incoming, chunk)
-                if incoming.whole.is_set():
-                    await self._area.publish(incoming.tensor, slot)
-                    del awaited[chunk.unit_key]
 
     async def _send_wanted(self) -> None:
         while keys := await self._wanted.take():

@@ -7,8 +7,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from vllm import envs
-
 from chiasm.cores import others_need_cores
 
 POLL_INTERVAL_S = 0.01
@@ -18,7 +16,6 @@ class CoreSharing:
     def __init__(self) -> None:
         self._stepping = threading.Event()
         self._rest_until = 0.0
-        self._may_split_attention = envs.VLLM_CPU_ATTN_SPLIT_KV
         threading.Thread(target=self._watch, name="core-sharing", daemon=True).start()
 
     @contextmanager
@@ -27,9 +24,6 @@ class CoreSharing:
         tokens is followed by a rest of the same length. Reading a prompt is never held back."""
         while not reads_a_prompt and time.monotonic() < self._rest_until and others_need_cores():
             time.sleep(POLL_INTERVAL_S)
-        # Threads that split one sequence's attention spin until all of them have finished. If an
-        # encoder has taken the core of one, that doubles the step's time.
-        envs.VLLM_CPU_ATTN_SPLIT_KV = self._may_split_attention and not others_need_cores()
         began = time.monotonic()
         self._stepping.set()
         try:

@@ -10,7 +10,8 @@ from typing import Any
 
 import psutil
 import torch
-from vllm import AsyncEngineArgs, ModelRegistry, SamplingParams, envs
+from vllm import AsyncEngineArgs, ModelRegistry, SamplingParams
+from vllm.compilation.caching import compute_env_and_config_hashes
 from vllm.exceptions import VLLMClientError
 from vllm.inputs.engine import mm_input, tokens_input
 from vllm.lora.request import LoRARequest
@@ -28,6 +29,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from chiasm.cache.keys import digest
 from chiasm.concurrency import first_of, off_loop
 from chiasm.decoder.engine_args import AS_A_SERVER
+from chiasm.decoder.engine_link import GRAMMAR_BACKEND
 from chiasm.decoder.nodes import num_local_ranks
 from chiasm.decoder.plugin import MODULES
 from chiasm.decoder.spans import span_grid, span_name
@@ -36,7 +38,6 @@ from chiasm.errors import InvalidRequest, RequestError, StartupError, Unavailabl
 from chiasm.grammars.lark import refusal
 from chiasm.models.adapters import Adapter
 from chiasm.stalls import unless_stalled
-from chiasm.units import Embedding
 from chiasm.v1 import decoder_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -82,18 +83,11 @@ class Engine:
         self._has_remote_ranks = self.num_ranks < args.data_parallel_size
         # Logged to explain a compile cache miss. It covers all of vLLM's cache key except the
         # source of vLLM and of the compiler.
-        key = digest(config.compute_hash(), str(sorted(envs.compile_factors().items())))
+        key = digest(*compute_env_and_config_hashes(config)[:2])
         log.info("the engine's compile key is %s", key.hex()[:10])
         self.staging_capacity = HandoverSettings.of(config).capacity
 
     async def warm_up(self) -> None:
-        config = self._llm.vllm_config
-        if (
-            config.device_config.device_type == "cpu"
-            and config.parallel_config.pipeline_parallel_size > 1
-        ):
-            # Later stages allocate their input buffers in the warm-up, which eager mode skips.
-            await self._llm.collective_rpc("execute_dummy_batch")
         # Load the adapters now: one that failed to load during a request would kill the engine.
         for name, adapter in self._adapters.items():
             try:
@@ -178,12 +172,6 @@ class Engine:
         self._llm.shutdown()
 
 
-def as_tensor(embedding: Embedding) -> torch.Tensor:
-    spec = embedding.spec
-    flat = torch.frombuffer(embedding.data, dtype=getattr(torch, spec.dtype))
-    return flat.view(spec.num_rows, spec.width)
-
-
 def _prompt(start: pb.GenerateStart) -> Any:
     token_ids, salt = start.token_ids[:], start.cache_salt or None
     if not start.spans:
@@ -208,10 +196,9 @@ def _sampling_params(sampling: pb.Sampling, choice: int, lark: str) -> SamplingP
     def given(name: str, default: Any = None) -> Any:
         return getattr(sampling, name) if sampling.HasField(name) else default  # type: ignore[arg-type]
 
-    tag, seed = sampling.structural_tag, given("seed")
+    seed = given("seed")
     if choice and seed is not None:  # one seed would make all choices the same
         seed = (seed + choice) % SEED_RANGE
-    grammar = {"grammar": lark} if lark else {"structural_tag": tag}
     return SamplingParams(
         max_tokens=given("max_tokens"),
         min_tokens=sampling.min_tokens,
@@ -227,10 +214,16 @@ def _sampling_params(sampling: pb.Sampling, choice: int, lark: str) -> SamplingP
         stop_token_ids=list(sampling.stop_token_ids),
         ignore_eos=sampling.ignore_eos,
         logprobs=given("top_logprobs"),
-        structured_outputs=StructuredOutputsParams(**grammar) if tag else None,
+        structured_outputs=_grammar(lark) if lark else None,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
     )
+
+
+def _grammar(lark: str) -> StructuredOutputsParams:
+    grammar = StructuredOutputsParams(grammar=lark)
+    grammar._backend = GRAMMAR_BACKEND  # vLLM's validation, which is off, would name one
+    return grammar
 
 
 def _messages(output: Any, num_alternatives: int, choice: int) -> Iterator[pb.Tokens]:

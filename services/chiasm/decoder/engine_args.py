@@ -14,22 +14,23 @@ from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.network_utils import get_ip
 
+from chiasm.cores import cores_are_shared
+from chiasm.decoder.device import vllm_is_built_for_cpu
 from chiasm.decoder.engine_link import SOCKET_NAME
-from chiasm.decoder.engine_parser import parse_engine_args as parse_engine_args
+from chiasm.decoder.engine_parser import parse_engine_args
 from chiasm.decoder.nodes import num_local_ranks, spread_ranks
 from chiasm.decoder.settings import SUGGESTED_FLAGS, DecoderOptions, split_settings
 from chiasm.decoder.shared_memory import open_files_folder
 from chiasm.decoder.vllm_connector import HandoverSettings, StagingConnector
-from chiasm.decoder.vllm_flags import REFUSED, note_unneeded, read_flags
+from chiasm.decoder.vllm_flags import note_unneeded, read_flags
 from chiasm.errors import StartupError
 from chiasm.machine import num_cores
 from chiasm.models.adapters import Adapter
 from chiasm.models.family import Family
 from chiasm.models.layers.runner import auto_dtype
-from chiasm.settings import GIB, MIB
+from chiasm.settings import GIB, MIB, engine_fraction
 from chiasm.units import TensorSpec
 
-RESERVED = tuple(name.replace("-", "_") for name in REFUSED)
 # vLLM sizes batches for the device only in this context: on an H100, four times its fallback.
 AS_A_SERVER = UsageContext.OPENAI_API_SERVER
 CPU_MAX_MODEL_LEN = 32768
@@ -37,10 +38,6 @@ CPU_LONGEST_UNCAPPED = 131072  # beyond it, a whole context would take tens of g
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM has buffers for
 USUAL_MAX_LORAS = 4  # adapters in one batch
 CPU_STATES = 32
-# Only the plain kernel is mended in `cpu_experts`. The others would give wrong answers.
-NO_EXPERT_PARALLEL = (
-    "on a CPU, quantised experts and other workers cannot take --enable-expert-parallel"
-)
 CPU_PREFILL_STEP = 64  # tokens of one prompt in a step, while other requests are running
 
 
@@ -87,8 +84,11 @@ def build_engine_args(
     if on_cpu:
         _adapt_to_cpu(args, options, family)
         return args
-    if args.gpu_memory_utilization == AsyncEngineArgs.gpu_memory_utilization:
-        args.gpu_memory_utilization = options.gpu_memory_utilization or args.gpu_memory_utilization
+    # vLLM's default takes all that is free. But it does not count the embeddings that we load into
+    # its cache, nor NIXL's buffers.
+    args.gpu_memory_utilization = (
+        args.gpu_memory_utilization or options.gpu_memory_utilization or engine_fraction(0)
+    )
     if options.decoder_threads:
         note_unneeded("decoder-threads", "workers on a GPU do not compute on the CPU")
     return args
@@ -101,11 +101,7 @@ def _make_room_for(adapters: Sequence[Adapter], args: AsyncEngineArgs, given: se
     if "max-lora-rank" not in given:
         rank = max(adapter.rank for adapter in adapters)
         args.max_lora_rank = next((size for size in LORA_RANKS if size >= rank), LORA_RANKS[-1])
-    if current_platform.is_cpu():
-        # In a mixed batch, vLLM's CPU kernels give requests for the model itself the adapter in
-        # the last slot. Slots fill from the first, so with one to spare that is always empty.
-        args.max_loras = max(args.max_loras, len(adapters) + 1)
-    elif "max-loras" not in given:
+    if "max-loras" not in given:
         args.max_loras = min(len(adapters), USUAL_MAX_LORAS)
     args.max_cpu_loras = max(args.max_cpu_loras or len(adapters), args.max_loras)
 
@@ -151,32 +147,16 @@ def _connect_to_peers(args: AsyncEngineArgs, options: DecoderOptions) -> None:
 
 def _adapt_to_cpu(args: AsyncEngineArgs, options: DecoderOptions, family: Family) -> None:
     config = family.language.config
-    if args.enable_expert_parallel and (args.quantization or args.worker_cls != "auto"):
-        raise StartupError(NO_EXPERT_PARALLEL)
-    speculating = args.speculative_config or args.spec_method or args.spec_model
-    if speculating and family.language.num_linear_layers:
-        # vLLM would copy cached states with a Triton kernel, and die at the first request.
-        if args.dtype != "bfloat16" or args.enable_prefix_caching:
-            raise StartupError(
-                "on a CPU, speculative decoding of this model needs --dtype bfloat16, "
-                "and cannot take --enable-prefix-caching"
-            )
-        args.enable_prefix_caching = False
+    if vllm_is_built_for_cpu():
+        _adapt_to_cpu_build(args, family)
     if options.gpu_memory_utilization:
         note_unneeded("gpu-memory-utilization", "on a CPU, --kv-cache-memory-bytes sizes the cache")
     if config["max_position_embeddings"] > CPU_LONGEST_UNCAPPED:
         args.max_model_len = args.max_model_len or CPU_MAX_MODEL_LEN
     args.enforce_eager = True
-    # Even so the expert router would be compiled, which needs a C++ compiler and 15 seconds.
-    os.environ["TORCHDYNAMO_DISABLE"] = "1"
-    if args.worker_cls == "auto":
-        args.worker_cls = "chiasm.decoder.vllm_worker.SeedKeepingWorker"
+    if args.worker_cls == "auto" and cores_are_shared():
+        args.worker_cls = "chiasm.decoder.vllm_worker.SharingWorker"
     if "kv_lora_rank" in config:
-        # The compiled rotary op silently gives wrong results for latent attention.
-        args.compilation_config.custom_ops = ["all", "-rotary_embedding"]
-        # On a CPU with AMX, vLLM picks a kernel that takes only bfloat16, whatever the dtype.
-        if args.dtype != "bfloat16" and not args.attention_config.backend:
-            args.attention_backend = args.attention_backend or "CPU_MLA"
         # CPU_MLA has no chunked prefill, so its buffers grow with the context.
         args.max_model_len = args.max_model_len or min(
             CPU_MAX_MODEL_LEN, config["max_position_embeddings"]
@@ -194,6 +174,19 @@ def _adapt_to_cpu(args: AsyncEngineArgs, options: DecoderOptions, family: Family
     if num_workers == 1 and not args.distributed_executor_backend:  # saves a worker process
         args.distributed_executor_backend = "uni"
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+
+
+def _adapt_to_cpu_build(args: AsyncEngineArgs, family: Family) -> None:
+    """Avoids what vLLM's own CPU kernels get wrong, or die of at the first request."""
+    if args.enable_expert_parallel or args.data_parallel_size > 1:
+        raise StartupError("vLLM's CPU build has neither expert nor data parallelism")
+    if family.language.num_linear_layers and args.dtype != "bfloat16":
+        raise StartupError("with vLLM's CPU build, this model needs --dtype bfloat16")
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"  # or the experts' router needs a C++ compiler
+    if "kv_lora_rank" in family.language.config:
+        args.compilation_config.custom_ops = ["all", "-rotary_embedding"]  # wrong for this layout
+        if args.dtype != "bfloat16":  # the only dtype of the AMX kernel that vLLM would pick
+            args.attention_backend = args.attention_backend or "CPU_MLA"
 
 
 def _cpu_kv_cache_bytes(args: AsyncEngineArgs, family: Family) -> int:

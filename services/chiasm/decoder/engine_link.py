@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 SOCKET_NAME = "staging.sock"  # in the engine's private folder
 # An extra argument of a request: the most prompt tokens that this engine may compute for it.
 MAX_UNCACHED = "chiasm_max_uncached"
+GRAMMAR_BACKEND = "chiasm"  # the engine's name for `vllm_grammar.Grammars`
 
 # Takes a request's id, a unit's name, and a function to call with the staged unit's path.
 ClaimHandler: TypeAlias = Callable[[str, str, Callable[[str], None]], Coroutine[Any, Any, None]]

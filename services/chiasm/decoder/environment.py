@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from chiasm.cores import LONG_SPIN, SHORT_SPIN, cores_are_shared, tune_cpu_libraries
-from chiasm.decoder.plugin import OUR_ENGINE
+from chiasm.decoder.device import engine_device, vllm_is_built_for_cpu
+from chiasm.decoder.plugin import CPU_OPERATORS, OUR_ENGINE
 from chiasm.decoder.settings import DecoderOptions
-from chiasm.nvidia import engine_is_for_cpu
 
 # Set if the start-up lines in `reports` are wanted.
 REPORTS = "CHIASM_ENGINE_REPORTS"
@@ -44,7 +44,12 @@ def prepare_environment(options: DecoderOptions) -> None:
             "GLOO_SOCKET_IFNAME": "lo",
             "UCX_NET_DEVICES": "lo",
         }
-    if engine_is_for_cpu():  # on a GPU, UCX finds the quickest way itself
-        defaults["UCX_TLS"] = "tcp,self"
+    on_cpu = engine_device(options.decoder_device) == "cpu"
+    os.environ[CPU_OPERATORS] = str(int(on_cpu))
+    if on_cpu:
+        defaults["UCX_TLS"] = "tcp,self"  # on a GPU, UCX finds the quickest way itself
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+        if not vllm_is_built_for_cpu():
+            os.environ.pop("VLLM_TARGET_DEVICE", None)  # with "cpu", vLLM would skip our platform
     for name, value in defaults.items():
         os.environ.setdefault(name, value)

@@ -3,11 +3,11 @@
 import asyncio
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 
 from prometheus_client import Counter
 
-from chiasm.concurrency import first_of, gather, in_background
+from chiasm.concurrency import first_of, in_background
 from chiasm.decoder.caller import Caller
 from chiasm.decoder.spans import PromptUnit
 from chiasm.decoder.staging import Slot, StagingArea
@@ -44,18 +44,6 @@ class CallUnits:
         except Exception as error:
             if not self._failure.done():
                 self._failure.set_result(error)
-
-    @asynccontextmanager
-    async def all_staged(self) -> AsyncIterator[None]:
-        """Stages every unit up front, since a caller without `on_demand` cannot be asked later."""
-        with ExitStack() as holds:
-            slots = {u: holds.enter_context(self._area.hold(u)) for u in self.by_name.values()}
-            await gather(self._read(unit, slot, "cache") for unit, slot in slots.items())
-            if missing := {unit: slot for unit, slot in slots.items() if not slot.tensor}:
-                await self._caller.receive_all(missing)
-            for unit in missing:
-                SPANS.labels("inline" if unit.inline else "repaired").inc()
-            yield
 
     @asynccontextmanager
     async def watched(self) -> AsyncIterator[None]:

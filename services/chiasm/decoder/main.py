@@ -8,11 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from vllm import AsyncEngineArgs
 from vllm.platforms import current_platform
 
 from chiasm.decoder.engine import Engine
-from chiasm.decoder.engine_args import NO_EXPERT_PARALLEL, build_engine_args, parallel_args
+from chiasm.decoder.engine_args import build_engine_args, parallel_args
 from chiasm.decoder.engine_link import serve_schedulers
 from chiasm.decoder.folder import engine_folder, write_engine_folder
 from chiasm.decoder.handover import Handover
@@ -22,13 +23,13 @@ from chiasm.decoder.service import DecoderService
 from chiasm.decoder.settings import DecoderOptions, DecoderSettings, split_settings
 from chiasm.decoder.staging import StagingArea
 from chiasm.decoder.worker_node import WorkerNode
-from chiasm.errors import StartupError, Unavailable
+from chiasm.errors import Unavailable
 from chiasm.models import identity
 from chiasm.models.adapters import Adapter, load_adapters
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.family import Family
-from chiasm.models.quantization import quantization_of
 from chiasm.models.registry import load_family
+from chiasm.nvidia import no_gpu
 from chiasm.rpc.server import RpcServer, Service
 from chiasm.telemetry.metrics import serve_metrics
 from chiasm.v1 import decoder_pb2
@@ -40,6 +41,7 @@ CONTRACT = decoder_pb2.DESCRIPTOR.services_by_name["DecoderService"]
 
 
 async def run(settings: DecoderSettings) -> None:
+    require_device(settings)
     serve_metrics(settings.host, settings.metrics_port)
     if not takes_requests(parallel_args(settings)):
         await RpcServer("decoder-worker", CONTRACT, settings, settings.port).run(
@@ -47,6 +49,12 @@ async def run(settings: DecoderSettings) -> None:
         )
     else:
         await RpcServer(settings.peer_role, CONTRACT, settings, settings.port).run(load(settings))
+
+
+def require_device(options: DecoderOptions) -> None:
+    """Counting devices does not initialise CUDA, which would take memory on one."""
+    if not current_platform.is_cpu() and not torch.cuda.device_count():
+        raise no_gpu("--decoder-device", options.decoder_device)
 
 
 @asynccontextmanager
@@ -87,12 +95,6 @@ async def _prepare(
         names = options.served_model_name or [options.model]
         adapters = await asyncio.to_thread(load_adapters, options.lora_modules, family, names)
         args = build_engine_args(options, family, folder, adapters)
-        if (
-            args.enable_expert_parallel
-            and current_platform.is_cpu()
-            and quantization_of(checkpoint)
-        ):
-            raise StartupError(NO_EXPERT_PARALLEL)
         await asyncio.to_thread(write_engine_folder, folder, checkpoint, family)
         _check_surroundings(options, args)
         await meet(args.node_rank, args.nnodes, args.master_addr, args.master_port)
@@ -118,5 +120,4 @@ def _describe(checkpoint: Checkpoint, family: Family, dtype: str) -> DescribeRes
         weights_id=identity.weights_id(checkpoint),
         fingerprint=identity.embedding_fingerprint(checkpoint, family, dtype),
         dtype=dtype,
-        on_demand=True,
     )

@@ -1,4 +1,4 @@
-"""vLLM calls `register` in each of its processes, through the vllm.general_plugins entry point."""
+"""vLLM calls `platform` and `register` in each of its processes, through entry points."""
 
 import os
 
@@ -14,6 +14,22 @@ MODULES = {
 }
 # Any vLLM in this environment loads the plugin. This variable marks a decoder's own.
 OUR_ENGINE = "CHIASM_OWNS_ENGINE"
+# A decoder sets this for its engine on a CPU. A user may set it for a stock `vllm serve`.
+CPU_OPERATORS = "CHIASM_CPU_OPERATORS"
+
+
+def platform() -> str | None:
+    """Our CPU operators, if they are asked for and this vLLM is not built for another device."""
+    if os.environ.get(CPU_OPERATORS) != "1":
+        return None
+    from vllm.platforms import builtin_platform_plugins
+
+    if any(detect() for name, detect in builtin_platform_plugins.items() if name != "cuda"):
+        return None
+    # vLLM takes the runner that our operators serve only if Triton finds no GPU. To vLLM an empty
+    # value means that one will come later.
+    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+    return "chiasm.decoder.cpu.platform.TorchCpuPlatform"
 
 
 def register() -> None:

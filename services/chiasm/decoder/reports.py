@@ -21,7 +21,6 @@ LOGGERS = [
     "vllm.model_executor.model_loader.default_loader",
     "vllm.compilation",  # whether its cache hit
     "vllm.v1.worker.gpu_worker",  # memory
-    "vllm.v1.worker.gpu_model_runner",
     "vllm.v1.worker.gpu.model_runner",
 ]
 

@@ -7,11 +7,10 @@ from contextlib import AsyncExitStack, aclosing
 from functools import partial
 from typing import Any
 
-from chiasm.budget import USED, Budget, Hold
+from chiasm.budget import CAPACITY, USED, Budget, Hold
 from chiasm.concurrency import gather, in_background
 from chiasm.decoder.caller import Caller, Stream
 from chiasm.decoder.engine import Engine
-from chiasm.decoder.grammar import check_grammar
 from chiasm.decoder.handover import CallUnits, Handover
 from chiasm.decoder.ranks import Ranks
 from chiasm.decoder.settings import DecoderOptions, split_settings
@@ -24,9 +23,6 @@ from chiasm.tenancy import FairOrder
 from chiasm.v1 import decoder_pb2 as pb
 from chiasm.v1.peer_pb2 import DescribeResponse
 
-# A call without `on_demand` keeps all of its units staged, beside the engine's window. Each of its
-# bytes counts this many times, so that such calls add at most a third to the budget.
-UP_FRONT_COST = 3
 CHOICE_COST = 256  # in the engine's queue, a choice counts as this many tokens of a prompt
 SUBMIT_INTERVAL_S = 0.001  # between a call's choices
 # A prefiller keeps its KV blocks for a decoder to read.
@@ -54,7 +50,8 @@ class DecoderService:
         self._ranks = Ranks(engine.num_ranks)
         self._sequences = Budget(options.max_sequences, "max-sequences")
         self._prefill_tokens = Budget(options.max_prefill_tokens, "max-prefill-tokens")
-        self._up_front_bytes = Budget(options.max_embedding_bytes, "max-embedding-bytes")
+        # The engine's scheduler keeps to this budget, so here it is only reported.
+        CAPACITY.labels("max-embedding-bytes").set(options.max_embedding_bytes)
         USED.labels("max-embedding-bytes").set_function(lambda: handover.area.num_bytes)
 
     async def handle(self, stream: Stream) -> None:
@@ -75,21 +72,15 @@ class DecoderService:
             call = CallUnits(units, caller, area)
             if units:
                 await held.enter_async_context(self._handover.offering(call))
-            if units and not start.on_demand:
-                num_bytes = sum(unit.spec.num_bytes for unit in units)
-                held.enter_context(self._up_front_bytes.take(num_bytes * UP_FRONT_COST))
-                await held.enter_async_context(call.all_staged())
-            elif units or num_choices > 1 or start.max_uncached_tokens:
+            if units or num_choices > 1 or start.max_uncached_tokens:
                 await held.enter_async_context(in_background(caller.converse()))
             await self._generate(stream, start, call.id, caller, prefill, lark)
 
     async def _grammar(self, stream: Stream, tag: str) -> str:
-        """The structural tag as a Lark grammar. Empty if there is no tag, or xgrammar takes it."""
+        """The structural tag as a Lark grammar. Empty if there is no tag."""
         if not tag:
             return ""
-        if not (grammar := await self._translator.translate(tag)):
-            await asyncio.to_thread(check_grammar, tag)
-            return ""
+        grammar = await self._translator.translate(tag)
         if grammar.unenforced:
             keywords = [keyword[:MAX_NAME_CHARS] for keyword in grammar.unenforced[:MAX_NAMED]]
             await stream.write(pb.GenerateResponse(unenforced=pb.Unenforced(keywords=keywords)))
@@ -148,12 +139,8 @@ class DecoderService:
             raise InvalidRequest("A prefiller takes calls with prefill_only, and a decoder others.")
         if start.prefill_only and (start.num_choices > 1 or start.sampling.max_tokens != 1):
             raise InvalidRequest("prefill_only needs one choice of one token.")
-        if start.max_uncached_tokens and not (
-            self._description.takes_transfers and start.on_demand
-        ):
-            raise InvalidRequest(
-                "max_uncached_tokens needs on_demand, and a decoder with --role decode."
-            )
+        if start.max_uncached_tokens and not self._description.takes_transfers:
+            raise InvalidRequest("max_uncached_tokens needs a decoder with --role decode.")
 
     def _check_fit(self, units: Sequence[PromptUnit]) -> None:
         sizes = [unit.spec.num_bytes for unit in units]

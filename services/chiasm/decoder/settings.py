@@ -21,6 +21,16 @@ SUGGESTED_FLAGS = "CHIASM_SUGGESTED_FLAGS"
 
 
 class DecoderOptions(CacheSettings, DeviceSettings, NamingSettings):
+    decoder_device: Literal["auto", "cuda", "cpu"] = Field(
+        "auto",
+        description="The language model runs on this device: cuda or cpu. With auto, it takes a "
+        "GPU if there is one, and refuses to start if one is meant but does not work.",
+    )
+    allow_untested_vllm: bool = Field(
+        False,
+        description="With this on, a decoder starts on a release of vLLM that Chiasm has not been "
+        "tested with. Schemas and tenants' priorities may then silently stop working.",
+    )
     max_model_len: Annotated[int | None, WITH_SUFFIX] = Field(
         None,
         gt=1,
@@ -47,7 +57,7 @@ class DecoderOptions(CacheSettings, DeviceSettings, NamingSettings):
         None,
         gt=0,
         le=1,
-        description="The engine takes this fraction of each GPU's memory. The default is vLLM's, "
+        description="The engine takes this fraction of each GPU's memory. The default is 0.92, "
         "or what an encoder on the same GPU leaves.",
     )
     engine_args: str = Field(

@@ -32,8 +32,7 @@ class Slot:
 
 
 class StagingArea:
-    """The slots, by unit name. Their size is bounded by those who hold them: the engine's window,
-    and the budget for calls without `on_demand`."""
+    """The slots, by unit name. The engine's window bounds their size."""
 
     def __init__(self, thread_loop: asyncio.AbstractEventLoop, store: CacheStore) -> None:
         self._thread_loop = thread_loop

@@ -1,15 +1,12 @@
-"""The engine's grammars: llguidance, and xgrammar for a structural tag that only it can read."""
+"""The engine's grammars, which llguidance enforces."""
 
 import json
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import llguidance.torch
 from llguidance import LLMatcher
 from vllm.v1.structured_output.backend_guidance import GuidanceGrammar
-from vllm.v1.structured_output.backend_types import StructuredOutputBackend, StructuredOutputOptions
-from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend
+from vllm.v1.structured_output.backend_types import StructuredOutputBackend
 
 from chiasm.grammars.vocabulary import grammar_tokenizer
 
@@ -25,20 +22,11 @@ class Grammars(StructuredOutputBackend):
         )
 
     def compile_grammar(self, request_type: Any, grammar_spec: str, **options: Any) -> Any:
-        if request_type == StructuredOutputOptions.STRUCTURAL_TAG:
-            return self._xgrammar.compile_grammar(request_type, grammar_spec, **options)
         matcher = LLMatcher(self._tokenizer, grammar_spec, log_level=0)
         return _Grammar(matcher, self._tokenizer, self.vocab_size)
 
-    def allocate_token_bitmask(self, max_num_seqs: int) -> Any:
-        return llguidance.torch.allocate_token_bitmask(max_num_seqs, self.vocab_size)
-
     def destroy(self) -> None:
         pass
-
-    @cached_property
-    def _xgrammar(self) -> Any:
-        return XgrammarBackend(self.vllm_config, self.tokenizer, self.vocab_size)
 
 
 class _Grammar(GuidanceGrammar):

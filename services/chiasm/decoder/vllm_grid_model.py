@@ -8,7 +8,6 @@ from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group
 from vllm.model_executor.models.interfaces import HasInnerState, IsHybrid, SupportsMRoPE
-from vllm.platforms import current_platform
 from vllm.sequence import IntermediateTensors
 
 from chiasm.decoder.vllm_model import ChiasmLanguageModel, language_class
@@ -83,13 +82,6 @@ class ChiasmGridModel(ChiasmLanguageModel, SupportsMRoPE):
 class ChiasmHybridModel(ChiasmGridModel, HasInnerState, IsHybrid):
     """A model with linear attention. vLLM sizes that state before there is an instance, so the
     class methods delegate to its own Qwen3.5 class."""
-
-    def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
-        if current_platform.is_cpu() and vllm_config.model_config.dtype != torch.bfloat16:
-            from chiasm.decoder import cpu_gated_delta
-
-            cpu_gated_delta.install()
-        super().__init__(vllm_config=vllm_config, prefix=prefix)
 
     @classmethod
     def get_mamba_state_dtype_from_config(cls, vllm_config: VllmConfig) -> Any:

@@ -2,7 +2,6 @@
 
 import os
 from bisect import insort
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +11,12 @@ from vllm.logger import init_logger
 from vllm.multimodal.utils import get_mm_features_in_window
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.request_queue import SchedulingPolicy, TalliedRequestQueue
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
 from chiasm.decoder.claims import Claims
-from chiasm.decoder.engine_link import MAX_UNCACHED
+from chiasm.decoder.engine_link import GRAMMAR_BACKEND, MAX_UNCACHED
 from chiasm.decoder.vllm_connector import HandoverSettings, Load
 from chiasm.decoder.vllm_grammar import Grammars
 from chiasm.decoder.window import Claim, Demand
@@ -36,7 +36,7 @@ def build_scheduler(*, vllm_config: VllmConfig, **arguments: Any) -> Any:
         base = resolve_obj_by_qualname(custom_class)
     log.info("Spans are loaded on demand in %s", base.__name__)
     manager = arguments["structured_output_manager"]  # vLLM has no setting for a backend of ours
-    manager.backend = Grammars(vllm_config, manager.tokenizer)
+    manager.backends[GRAMMAR_BACKEND] = Grammars(vllm_config, manager.tokenizer)
     return type(base.__name__, (OnDemandScheduler, base), {})(vllm_config=vllm_config, **arguments)
 
 
@@ -81,14 +81,18 @@ class OnDemandScheduler(Scheduler):
 
     def add_request(self, request: Request) -> None:
         max_uncached = (request.sampling_params.extra_args or {}).get(MAX_UNCACHED)
-        if max_uncached and request.num_tokens - self._num_cached_tokens(request) > max_uncached:
+        num_cached = self.kv_cache_manager.get_num_cached_tokens
+        if max_uncached and request.num_tokens - num_cached(request) > max_uncached:
             self._claims.decline(request.request_id)  # its service then aborts it
             return
         self._idle = False
         super().add_request(request)
         # Sort by priority here, since vLLM's priority policy would also change whom it preempts.
-        if isinstance(waiting := self.waiting, deque) and waiting and waiting[-1] is request:
-            insort(waiting, waiting.pop(), key=lambda other: other.priority)
+        if self.policy == SchedulingPolicy.FCFS:
+            for queue in (self.waiting, self.async_kv_waiting):
+                waiting = queue._queue if isinstance(queue, TalliedRequestQueue) else queue
+                if waiting and waiting[-1] is request:
+                    insort(waiting, waiting.pop(), key=lambda other: other.priority)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         # Data-parallel engines step together, so there an idle one must not hold the others up.
@@ -119,6 +123,7 @@ class OnDemandScheduler(Scheduler):
         num_new_tokens: int,
         encoder_compute_budget: int,
         shift_computed_tokens: int = 0,
+        **options: Any,
     ) -> Any:
         """vLLM's choice of the spans to load in this step, with the step ended at the first gap."""
         schedule_spans = super()._try_schedule_encoder_inputs
@@ -136,6 +141,7 @@ class OnDemandScheduler(Scheduler):
             num_new_tokens,
             encoder_compute_budget,
             shift_computed_tokens,
+            **options,
         )
         # Making room for one span may have evicted a later one from the engine's cache.
         if prompt and (gaps := [i for i in to_load if not self._claims.path(prompt.claims[i])]):
@@ -143,12 +149,6 @@ class OnDemandScheduler(Scheduler):
             to_load = [index for index in to_load if index < gaps[0]]
             repeated = [index for index in repeated if index < gaps[0]]
         return to_encode, num_new_tokens, budget, to_load, repeated
-
-    def _num_cached_tokens(self, request: Request) -> int:
-        if not self.kv_cache_manager.prefix_cache_lookup_enabled(request):
-            return 0
-        find = self.kv_cache_manager.coordinator.find_longest_cache_hit
-        return int(find(request.block_hashes, request.num_tokens - 1)[1])
 
     def _can_go_on(self, request: Request, position: int) -> bool:
         """Whether the request can compute at least one token. vLLM asks after a request's prefix
@@ -230,7 +230,3 @@ class OnDemandScheduler(Scheduler):
             needed = [prompt.claims[i] for i in at_hand if prompt.claims[i].name not in in_engine]
             urgent = needed or urgent[:1]
         return Demand(urgent, ahead)
-
-
-# A released name for --scheduler-cls. vLLM's own scheduler now serves in its place.
-SpanKeepingScheduler = Scheduler

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import torch
 
+from chiasm import nvidia
 from chiasm.encoder import metrics
 from chiasm.encoder.kernels import Kernels, pick_kernels
 from chiasm.encoder.settings import EncoderOptions
@@ -96,6 +97,8 @@ def device_and_dtype(options: EncoderOptions) -> tuple[torch.device, torch.dtype
 def _pick_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+        if name == "cpu" and torch.version.cuda and nvidia.why_a_gpu_is_meant():
+            raise nvidia.no_gpu("--encoder-device", "auto")
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:

@@ -1,10 +1,9 @@
 """One request's Generate call: its tokens, and the units that the decoder asks for meanwhile."""
 
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
 
 from chiasm.concurrency import Tasks
 from chiasm.errors import Overloaded, RequestError, Unavailable
@@ -16,15 +15,11 @@ from chiasm.gateway.model import ServedModel
 from chiasm.gateway.output.choice import ChoiceReader
 from chiasm.gateway.prefill import Prefillers
 from chiasm.gateway.prompt.tokens import PromptTokens
-from chiasm.gateway.supplier import Stream as Stream
-from chiasm.gateway.supplier import Supplier
+from chiasm.gateway.supplier import Stream, Supplier
 from chiasm.rpc.pool import Peer, Pool
 from chiasm.rpc.streams import open_stream
 from chiasm.v1 import decoder_pb2 as pb
 from chiasm.v1.decoder_pb2_grpc import DecoderServiceStub
-
-# A callback that takes the result so far, and the output that has just been added to it.
-Listener: TypeAlias = Callable[[Result, Output], Awaitable[None]]
 
 # What a token and a log-probability count against --max-held-bytes. As with a request's body, that
 # is about a quarter of the memory that each takes while the reply is built.
@@ -144,7 +139,6 @@ class Generation:
             cache_salt=self.job.prompt.cache_salt,
             sampling=self.job.sampling.message(),
             num_choices=self.job.num_choices,
-            on_demand=True,
             affinity=self.media.affinity,
             adapter="" if self.job.model in self.model.names else self.job.model,
         )

@@ -59,16 +59,13 @@ class Job:
     """A request, whichever API it came by. Nothing changes it once it has been parsed."""
 
     prompt: Prompt
-    sampling: SamplingParams  # a Sampling message is taken too
+    sampling: SamplingParams
     output: OutputRules
     num_choices: int = 1
     model: str = ""  # the name that was asked for, which may be an adapter's
     # If true, a token limit beyond the context is no error: the answer ends with the context.
     limit_may_overreach: bool = False
     ignored: Sequence[str] = ()  # the request's hints that this model cannot use
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "sampling", SamplingParams.of(self.sampling))
 
 
 @dataclass

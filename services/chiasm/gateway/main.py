@@ -39,13 +39,13 @@ async def run(settings: GatewaySettings) -> None:
     stop = stop_signal()
     preprocessors = Pool(
         settings.preprocessor_peers,
-        DescribeResponse(role="preprocessor", config_id=model.config_id, on_demand=True),
+        DescribeResponse(role="preprocessor", config_id=model.config_id),
         tls=tls,
     )
 
     def engines(role: str, peers: list[str]) -> Pool:
         expected = DescribeResponse(
-            role=role, config_id=model.config_id, tokenizer_id=model.tokenizer_id, on_demand=True
+            role=role, config_id=model.config_id, tokenizer_id=model.tokenizer_id
         )
         return Pool(peers, expected, alike=("fingerprint", "weights_id"), tls=tls)
 

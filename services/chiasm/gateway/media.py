@@ -214,7 +214,6 @@ class RequestMedia:
             dtype=self._decoder.dtype,
             cache_salt=self._prompt.cache_salt,
             options_json=json.dumps(dict(self._prompt.media_options)),
-            on_demand=True,
             fast_resize=self._fast_resize,
             page_break=self._prompt.page_break,
             **fields,

@@ -8,8 +8,8 @@ from grpc.aio import AioRpcError
 
 from chiasm.concurrency import in_thread_if
 from chiasm.errors import Unavailable
-from chiasm.gateway.events import Delta, Event, Finished
-from chiasm.gateway.generation import Generation, Listener
+from chiasm.gateway.events import Event, Finished
+from chiasm.gateway.generation import Generation
 from chiasm.gateway.job import Job, Prompt, Result, Visit
 from chiasm.gateway.media import RequestMedia
 from chiasm.gateway.model import ServedModel
@@ -73,15 +73,12 @@ class Pipeline:
                 async for event in events:
                     yield event
 
-    async def run(self, job: Job, visit: Visit, listener: Listener | None = None) -> Result:
-        """Runs a job to its result, and passes each Delta to the listener, if there is one."""
-        async with aclosing(self.generate(job, visit, streamed=listener is not None)) as events:
+    async def run(self, job: Job, visit: Visit) -> Result:
+        """Runs a job to its result."""
+        async with aclosing(self.generate(job, visit, streamed=False)) as events:
             async for event in events:
-                match event:
-                    case Delta(output, so_far) if listener:
-                        await listener(so_far, output)
-                    case Finished():
-                        result = event.result
+                if isinstance(event, Finished):
+                    result = event.result
         return result
 
     async def token_ids(self, prompt: Prompt, visit: Visit) -> list[int]:

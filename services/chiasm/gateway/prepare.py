@@ -24,7 +24,7 @@ KINDS = {
 async def prepare(
     pool: Pool, start: pb.PrepareStart, items: Sequence[tuple[Media, bytes]]
 ) -> Replies:
-    """Yields the call's replies up to its result. The first is the plan, and the preprocessor
+    """Yields the call's replies until it is done. The first is the plan, and the preprocessor
     proceeds only when the next is asked for. If it is lost, the replies restart with another's
     plan.
 
@@ -59,7 +59,7 @@ async def prepare(
             assert plan is not None
             yield plan
             await stream.write(pb.PrepareRequest(proceed=pb.PrepareProceed()))
-            while not (reply := await stream.read()).HasField("result"):
+            while not (reply := await stream.read()).HasField("done"):
                 yield reply
             return
 

@@ -1,7 +1,6 @@
 """How a request's tokens are chosen."""
 
 from dataclasses import dataclass, fields
-from typing import Any
 
 from chiasm.v1.decoder_pb2 import Sampling
 
@@ -26,19 +25,7 @@ class SamplingParams:
     top_logprobs: int | None = None
     structural_tag: str = ""
 
-    @classmethod
-    def of(cls, sampling: "Sampling | SamplingParams") -> "SamplingParams":
-        if isinstance(sampling, SamplingParams):
-            return sampling
-        given: dict[str, Any] = {field.name: value for field, value in sampling.ListFields()}
-        given["logit_bias"] = tuple(sampling.logit_bias.items())
-        given["stop_token_ids"] = tuple(sampling.stop_token_ids)
-        return cls(**given)
-
     def message(self) -> Sampling:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         values["logit_bias"] = dict(self.logit_bias)
         return Sampling(**values)
-
-    def HasField(self, name: str) -> bool:  # noqa: N802 - for callers that expect the message
-        return getattr(self, name) is not None

@@ -26,10 +26,6 @@ PLAIN = ("const_string", "regex")
 BYTES = LLTokenizer("byte")
 
 
-class OtherFormat(Exception):
-    """The tag uses a part of xgrammar's language that no gateway writes."""
-
-
 @dataclass(frozen=True)
 class Grammar:
     lark: str
@@ -37,15 +33,15 @@ class Grammar:
 
 
 def translate(tag: str) -> Grammar:
-    """Translates a structural tag to Lark. Raises InvalidRequest or OtherFormat.
+    """Translates a structural tag to Lark. Raises InvalidRequest.
 
     A huge schema can crash or stall the process, so services call this through Translator.
     """
     writer = _Writer()
     try:
         start = writer.rule(json.loads(tag)["format"])
-    except (LookupError, TypeError, ValueError, AttributeError):
-        raise OtherFormat from None
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise refusal(f"The schema cannot be made into a grammar: {error!r:.200}") from None
     lark = "\n".join([OPTIONS, f"start: {start}", *writer.definitions])
     matcher = LLMatcher(BYTES, lark, log_level=0)
     matcher.compute_bitmask()
@@ -83,7 +79,7 @@ class _Writer:
                 return f"({self._sequence(node['elements'])})"
             case "optional" | "star" | "plus":
                 return f"({self.rule(node['content'])}){REPEATS[node['type']]}"
-        raise OtherFormat
+        raise ValueError(f"there is no format {node['type']}")
 
     def _sequence(self, nodes: list[Format]) -> str:
         match nodes:
@@ -95,7 +91,7 @@ class _Writer:
                 opened = self._terminal(f"{free} {literal(marker)}")
                 return f"{self.rule(text)} | {opened} {self.rule(_after(marker, calls))}"
         if any(node["type"] == "any_text" for node in nodes[:-1]):
-            raise OtherFormat
+            raise ValueError("free text must come last, or end with a marker")
         steps: list[str] = []
         for is_plain, group in groupby(nodes, lambda node: node["type"] in PLAIN):
             if is_plain:
@@ -122,8 +118,8 @@ class _Writer:
                     if strict and arguments.left_out:
                         raise strict_refusal(arguments.left_out[0])
                     found.left_out += arguments.left_out
-                case _:
-                    raise OtherFormat
+                case style:
+                    raise ValueError(f"there is no style {style}")
         except SchemaError as error:
             raise refusal(f"{param or 'The schema'} {error}", param) from None
         if param:
@@ -157,4 +153,4 @@ def _after(marker: str, node: Format) -> Format:
                 "type": "sequence",
                 "elements": [_after(marker, content), node | {"type": "star"}],
             }
-    raise OtherFormat
+    raise ValueError(f"every call must begin with {marker}")

@@ -17,7 +17,7 @@ from chiasm.grammars import worker
 from chiasm.grammars.lark import Grammar, refusal
 from chiasm.tenancy import owner
 
-Outcome: TypeAlias = Grammar | InvalidRequest | None
+Outcome: TypeAlias = Grammar | InvalidRequest
 
 NUM_WORKERS = 2  # so that one slow schema holds up no other
 CACHE_BYTES = 64 * 2**20
@@ -36,8 +36,8 @@ class Translator:
         self._slots = Budget(NUM_WORKERS)
         self._idle: list[Process] = []
 
-    async def translate(self, tag: str) -> Grammar | None:
-        """The tag's grammar, or None if only xgrammar can read it. Raises InvalidRequest."""
+    async def translate(self, tag: str) -> Grammar:
+        """The tag's grammar. Raises InvalidRequest."""
         # The key holds the tenant, since a fast cache hit would reveal another tenant's schemas.
         key = digest(owner.get().name, tag)
         if key not in self._cache and key not in self._running:
@@ -82,12 +82,10 @@ class Translator:
                 raise Unavailable("The process that compiles schemas was killed.")
             return refusal(TOO_SLOW if process.returncode == -signal.SIGPROF else TOO_LARGE)
         self._idle.append(process)
-        match json.loads(line):
-            case {"grammar": grammar}:
-                return Grammar(grammar["lark"], tuple(grammar["unenforced"]))
-            case {"refusal": fields}:
-                return InvalidRequest(*fields)
-        return None
+        reply = json.loads(line)
+        if grammar := reply.get("grammar"):
+            return Grammar(grammar["lark"], tuple(grammar["unenforced"]))
+        return InvalidRequest(*reply["refusal"])
 
 
 async def _start() -> Process:

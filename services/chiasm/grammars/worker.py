@@ -13,7 +13,7 @@ from dataclasses import asdict
 from typing import Any
 
 from chiasm.errors import InvalidRequest
-from chiasm.grammars.lark import OtherFormat, translate
+from chiasm.grammars.lark import translate
 
 MAX_SECONDS = 5  # CPU time, so that a busy machine refuses no more schemas than an idle one
 MAX_MEMORY_BYTES = 2**30
@@ -25,8 +25,6 @@ def outcome(tag: str) -> dict[str, Any]:
         return {"grammar": asdict(translate(tag))}
     except InvalidRequest as error:
         return {"refusal": [error.message, error.param, error.code]}
-    except OtherFormat:
-        return {}
 
 
 def serve() -> None:

@@ -1,10 +1,12 @@
 """Two ways to learn early that vLLM's parser refuses --engine-args. Each raises its reason."""
 
 import functools
+import os
 import subprocess
 import sys
 import time
 
+from chiasm.decoder.plugin import CPU_OPERATORS
 from chiasm.decoder.vllm_flags import REFUSED_STATUS
 from chiasm.errors import StartupError
 from chiasm.launcher.children import SERVE_FLAGS
@@ -22,8 +24,9 @@ def check_in_new_process(engine_args: str) -> None:
     if not engine_args.strip():
         return
     command = [sys.executable, "-P", "-m", "chiasm.decoder.engine_parser", *SERVE_FLAGS]
+    env = os.environ | {CPU_OPERATORS: "1"}  # vLLM's parser needs a platform, and any will do
     # By standard input, since anyone could read the arguments on a command line.
-    check = subprocess.run(command, input=engine_args, capture_output=True, text=True)
+    check = subprocess.run(command, input=engine_args, capture_output=True, text=True, env=env)
     if check.returncode == REFUSED_STATUS:
         raise StartupError(check.stdout.strip().splitlines()[-1])
 

@@ -1,11 +1,11 @@
 """How `chiasm serve` spreads encoders and decoders over this machine's GPUs."""
 
 import math
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from chiasm import nvidia
+from chiasm.decoder.device import engine_device
 from chiasm.errors import StartupError
 from chiasm.launcher.settings import ServeSettings
 from chiasm.settings import GIB, SHARED_ENCODER_FRACTION, engine_fraction
@@ -24,13 +24,15 @@ class Placement:
     settings: ServeSettings
 
 
-def usable_gpus() -> list[str]:
+def usable_gpus(settings: ServeSettings) -> list[str]:
     """The GPUs that the services may use, found without torch, which the launcher never imports."""
-    if nvidia.engine_is_for_cpu():
+    if engine_device(settings.decoder_device) == "cpu":
         return []
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [gpu.strip() for gpu in visible.split(",") if gpu.strip() not in ("", "-1")]
-    return [str(index) for index in range(nvidia.ask("-L").count("(UUID: GPU-"))]
+    if (gpus := nvidia.visible_gpus()) is None:
+        gpus = [str(index) for index in range(nvidia.num_gpus())]
+    if not gpus:
+        raise nvidia.no_gpu("--decoder-device", settings.decoder_device)
+    return gpus
 
 
 def place(

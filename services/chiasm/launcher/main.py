@@ -77,7 +77,7 @@ def _run(settings: ServeSettings, processes: Processes) -> None:
             settings = settings.model_copy(update={"redis_url": SecretStr(url)})
         else:
             console.print(NO_REDIS)
-    waves = children.services(settings, usable_gpus(), processes.folder)
+    waves = children.services(settings, usable_gpus(settings), processes.folder)
     first_wave = [*caches, *waves[0]]
     with processes.holding_output():  # so that a refusal of the arguments is the only message
         for child in first_wave:

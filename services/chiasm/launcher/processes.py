@@ -18,8 +18,6 @@ from chiasm.launcher import reaper
 
 MAX_MISSED_PROBES = 6
 MAX_HELD_LINES = 10_000
-# vLLM's CPU build prints this before its logging can be set, and nothing is wrong.
-NOISE = "Triton is installed, but doesn't include CPU backend."
 # Each child tells the reaper its own group before its command runs, through a standard input that
 # is the reaper's pipe. The launcher could be killed before it told, and leave the child running.
 TELL_REAPER = ["/bin/sh", "-c", 'echo "+$$" >&0 && exec "$@" </dev/null', "sh"]
@@ -134,7 +132,7 @@ class Processes:
             for line in lines:
                 if line.startswith("chiasm: "):
                     child.complaint = line.removeprefix("chiasm: ").strip()
-                elif line.strip() and not line.startswith(NOISE):
+                elif line.strip():
                     self._show_or_hold(child.name, line.rstrip())
 
     def _show_or_hold(self, name: str, line: str) -> None:

@@ -1,8 +1,9 @@
 """Hashes that tell services whether they hold the same model, wherever each got it."""
 
 import json
+from dataclasses import asdict
 
-from chiasm.cache.keys import digest, fingerprint
+from chiasm.cache.keys import digest
 from chiasm.errors import StartupError
 from chiasm.models.checkpoint import FLOAT_DTYPES, Checkpoint, TensorHeader
 from chiasm.models.family import Family
@@ -13,12 +14,11 @@ SAMPLED_BYTES = 4096
 
 
 def config_id(family: Family) -> str:
-    """A hash of the model's settings. Rolling upgrades need it the same in every release."""
-    media, vision = family.media, family.vision
-    settings = [media.identity, vision.config.identity, list(vision.mean), list(vision.std)]
+    """A hash of the model's settings."""
+    vision = family.vision
+    settings = [asdict(family.media), asdict(vision.config), vision.mean, vision.std]
     return digest(
-        f"('{family.name}', {', '.join(map(str, settings))})",
-        json.dumps(family.language.config, sort_keys=True),
+        family.name, json.dumps([*settings, family.language.config], sort_keys=True)
     ).hex()
 
 
@@ -65,7 +65,7 @@ def embedding_fingerprint(checkpoint: Checkpoint, family: Family, dtype: str) ->
         digest(name, header.dtype, checkpoint.tensor_bytes(header))
         for name, (_, header) in sorted(vision_headers(checkpoint, family).items())
     ]
-    return fingerprint(digest(*tensors).hex(), dtype, config_id(family))
+    return digest("fingerprint", digest(*tensors), dtype, config_id(family)).hex()
 
 
 def weights_id(checkpoint: Checkpoint) -> str:

@@ -12,7 +12,6 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from chiasm.errors import InvalidRequest
 from chiasm.models.resizing import ResizerName, resize
-from chiasm.models.spelling import spell
 from chiasm.units import Grid, Layout, UnitShape
 
 Pixels: TypeAlias = NDArray[np.uint8]  # [frames, height, width, 3]
@@ -61,14 +60,7 @@ SomeOptions = TypeVar("SomeOptions", bound=Options)
 class MediaRules(ABC):
     """A family's preprocessing settings. Each family's subclass is a frozen dataclass too."""
 
-    resizer: ResizerName = "pillow"  # each request sets it, so it is no part of `identity`
-
-    @property
-    def identity(self) -> str:
-        """The model's settings as text, for the config id and the source key. A family overrides
-        this with names of its own choice, so that renaming a field changes neither."""
-        settings = {name: value for name, value in vars(self).items() if name != "resizer"}
-        return spell(type(self).__name__, **settings)
+    resizer: ResizerName = "pillow"  # each request sets it
 
     def resized(self, image: Image, size: Size, resample: Resampling = Resampling.BICUBIC) -> Image:
         return resize(image, size, resample, self.resizer)

@@ -38,17 +38,15 @@ def _tiny(folder: str, function: str) -> Callable[..., "TinyModel"]:
     return call
 
 
-tiny_vl = _tiny("kimi", "tiny_vl")
-tiny_k25 = _tiny("kimi", "tiny_k25")
-tiny_k25_int4 = _tiny("kimi", "tiny_k25_int4")
-tiny_aria = _tiny("aria", "tiny_aria")
-tiny_smolvlm = _tiny("smolvlm", "tiny_smolvlm")
-
 FAMILIES = {
-    "kimi-vl": Registration(("kimi_vl",), load_vl, tiny_vl),
-    "kimi-k2.5": Registration(("kimi_k25",), load_k25, tiny_k25, tiny_k25_int4),
-    "aria": Registration(("aria",), load_aria, tiny_aria),
-    "smolvlm": Registration(("smolvlm", "idefics3"), load_smolvlm, tiny_smolvlm),
+    "kimi-vl": Registration(("kimi_vl",), load_vl, _tiny("kimi", "tiny_vl")),
+    "kimi-k2.5": Registration(
+        ("kimi_k25",), load_k25, _tiny("kimi", "tiny_k25"), _tiny("kimi", "tiny_k25_int4")
+    ),
+    "aria": Registration(("aria",), load_aria, _tiny("aria", "tiny_aria")),
+    "smolvlm": Registration(
+        ("smolvlm", "idefics3"), load_smolvlm, _tiny("smolvlm", "tiny_smolvlm")
+    ),
     "qwen3-vl": Registration(("qwen3_vl",), load_qwen, _tiny("qwen", "tiny_vl")),
     "qwen3-vl-moe": Registration(("qwen3_vl_moe",), load_qwen, _tiny("qwen", "tiny_vl_moe")),
     "qwen3.5": Registration(("qwen3_5",), load_qwen, _tiny("qwen", "tiny_hybrid")),

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from chiasm.errors import StartupError
-from chiasm.models.spelling import spell
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]  # by tensor name
 
@@ -74,19 +73,6 @@ class SiglipConfig:
             image_size=config.get("image_size", 224),
             patch_size=config.get("patch_size", 32),
             eps=config.get("layer_norm_eps", 1e-6),
-        )
-
-    @property
-    def identity(self) -> str:
-        return spell(
-            "SiglipConfig",
-            width=self.width,
-            mlp_width=self.mlp_width,
-            num_layers=self.num_layers,
-            num_heads=self.num_heads,
-            image_size=self.image_size,
-            patch_size=self.patch_size,
-            eps=self.eps,
         )
 
     @property

@@ -19,7 +19,7 @@ class Vision(Generic[TowerConfig]):
     """The tower and the projector."""
 
     package: str  # the family's package, whose `tower` module (and torch) loads on demand
-    config: TowerConfig  # passed to that module's Tower; its `identity` lists every setting
+    config: TowerConfig  # passed to that module's Tower; a dataclass of every setting
     tensors: Shapes
     patch_size: int
     head_size: int

@@ -51,7 +51,7 @@ async def load(settings: PreprocessorSettings) -> AsyncIterator[Service]:
                 pixel_bytes=Budget(settings.max_pixel_bytes, "max-pixel-bytes"),
             )
             async with encoders.running():
-                description = DescribeResponse(config_id=config_id, on_demand=True)
+                description = DescribeResponse(config_id=config_id)
                 yield Service(
                     description,
                     PreprocessorService(shared).handle,

@@ -9,9 +9,9 @@ queues.
 import asyncio
 import json
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import accumulate, pairwise, starmap
 from typing import Any
 
@@ -70,9 +70,8 @@ class Preparation:
         shared: Resources,
         start: pb.PrepareStart,
         send_inline: Callable[[bytes, Embedding], Awaitable[None]],
-        send_progress: Callable[[pb.PrepareResponse], Awaitable[None]] | None = None,
+        send_progress: Callable[[pb.PrepareResponse], Awaitable[None]],
     ) -> None:
-        """`send_progress` takes the replies that only an on-demand caller gets."""
         self._shared = shared
         self._start = start
         self._send_inline = send_inline
@@ -116,17 +115,16 @@ class Preparation:
             for key, entry in stored.items():
                 self._shared.recent_sources.put(key, entry)
             entries |= stored
-            settled = await self._units_to_leave(entries.values())
             for key, entry in entries.items():
                 source = self._sources[key]
                 source.layout, source.unit_keys = entry.layout, list(entry.unit_keys)
-                if settled.issuperset(entry.unit_keys):
+                if not self._asked_for:  # the caller asks again for a unit that is gone
                     source.cached = True
                     self._cached_units.update(entry.unit_keys)
             await gather(self._measure(s) for s in self._sources.values() if s.key not in entries)
         return [source.layout for source in self._items]
 
-    async def encode(self) -> pb.PrepareResult:
+    async def encode(self) -> None:
         """Cuts the files that the plan has left, and encodes the units that the cache lacks."""
         shared = self._shared
         pending = [source for source in self._sources.values() if not source.cached]
@@ -142,25 +140,6 @@ class Preparation:
         with shared.backlog_tokens.take(backlog):
             cuts = [self._cut(source, decoded_ahead, in_flight) for source in pending]
             await gather([*cuts, self._announce_keys(pending, began)])
-        return pb.PrepareResult(
-            items=self._prepared_items(),
-            num_cached_units=len(self._cached_units),
-            num_encoded_units=len(self._encoded_units),
-            stage_seconds=self._stage_seconds(pending, began),
-        )
-
-    async def _units_to_leave(self, entries: Iterable[SourceEntry]) -> set[bytes]:
-        """The known files' units that this call does not encode."""
-        specs = {
-            key: self._spec(shape)
-            for entry in entries
-            for key, shape in zip(entry.unit_keys, entry.layout.units, strict=True)
-        }
-        if self._asked_for:
-            return set()
-        if self._start.on_demand:  # the caller asks again if the engine wants one that is gone
-            return set(specs)
-        return await self._shared.store.present_units(specs)
 
     async def _announce_keys(self, pending: Sequence[Source], began: float) -> None:
         for source in pending:
@@ -170,34 +149,24 @@ class Preparation:
             metrics.LOOKUPS.labels("source", "miss").inc(len(pending))
             metrics.LOOKUPS.labels("unit", "hit").inc(len(self._cached_units))
         metrics.LOOKUPS.labels("unit", "miss").inc(len(self._encoded_units))
-        if self._send_progress:
-            keys = pb.PrepareKeys(
-                items=self._prepared_items(),
-                encoding_unit_keys=self._encoded_units,
-                stage_seconds=self._stage_seconds(pending, began),
-            )
-            await self._send_progress(pb.PrepareResponse(keys=keys, work_seconds=self._work_s))
-
-    def _prepared_items(self) -> list[pb.PreparedItem]:
-        return [pb.PreparedItem(source_key=s.key, unit_keys=s.unit_keys) for s in self._items]
+        keys = pb.PrepareKeys(
+            items=[pb.PreparedItem(source_key=s.key, unit_keys=s.unit_keys) for s in self._items],
+            encoding_unit_keys=self._encoded_units,
+            stage_seconds=self._stage_seconds(pending, began),
+        )
+        await self._send_progress(pb.PrepareResponse(keys=keys, work_seconds=self._work_s))
 
     async def _load(self, item: pb.MediaItem, url: memoryview, hold: Hold) -> Source:
         options, start, recipe = self._shared.options, self._start, self._recipe(item)
         max_bytes = options.max_video_bytes if recipe.kind == "video" else options.max_image_bytes
         file = await self._shared.fetcher.read(url, max_bytes, hold)
-        how = f"{recipe.kind} {recipe.rules.identity}"
-        # These two are added only when set, since a gateway of the first release expects the key
-        # that a preprocessor of that release gave it.
-        if recipe.page_break is not None:
-            how += json.dumps([recipe.pages, recipe.page_break])
-        if start.fast_resize:
-            how += " fast"
+        how = json.dumps([recipe.kind, asdict(recipe.rules), recipe.pages, recipe.page_break])
         key = await off_loop(len(file), source_key, start.fingerprint, start.cache_salt, how, file)
         if item.expected_source_key and key != item.expected_source_key:
             raise MediaChanged(f"{item.param}: The URL's content changed during the request.")
         recipe = replace(recipe, source_key=key)
         source = self._sources.setdefault(key, Source(key, item.param, recipe, file))
-        if item.answered and start.on_demand and not self._asked_for:
+        if item.answered and not self._asked_for:
             source.keys_only = True
         return source
 
@@ -214,7 +183,7 @@ class Preparation:
             options.max_image_pixels,
             options.max_pages,
             item.pages,
-            start.page_break if start.HasField("page_break") else None,
+            start.page_break,
         )
 
     async def _measure(self, source: Source) -> None:
@@ -318,8 +287,7 @@ class Preparation:
                 await self._announce_ready(key, sum(work))
 
     async def _announce_ready(self, key: bytes, work_s: float = 0) -> None:
-        if self._send_progress:
-            await self._send_progress(pb.PrepareResponse(ready=key, work_seconds=work_s))
+        await self._send_progress(pb.PrepareResponse(ready=key, work_seconds=work_s))
 
     def _spec(self, shape: UnitShape) -> TensorSpec:
         return TensorSpec(shape.num_rows, self._shared.family.embedding_width, self._start.dtype)

@@ -35,9 +35,7 @@ class PreprocessorService:
             async with one_reply_at_a_time:
                 await stream.write(reply)
 
-        preparation = Preparation(
-            self._shared, start, send_inline, send_progress if start.on_demand else None
-        )
+        preparation = Preparation(self._shared, start, send_inline, send_progress)
         url_bytes = sum(item.url_bytes for item in start.items)
         self._media_bytes.check(url_bytes)
         with (
@@ -48,7 +46,8 @@ class PreprocessorService:
             layouts = map(wire.layout_message, await preparation.plan())
             await stream.write(pb.PrepareResponse(plan=pb.PreparePlan(layouts=layouts)))
             await stream.read("proceed")
-            await stream.write(pb.PrepareResponse(result=await preparation.encode()))
+            await preparation.encode()
+            await stream.write(pb.PrepareResponse(done=pb.PrepareDone()))
 
 
 async def _admit(budget: Budget, amount: int, start: pb.PrepareStart) -> Hold:

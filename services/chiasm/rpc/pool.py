@@ -16,7 +16,7 @@ from prometheus_client import Counter, Gauge
 from chiasm.concurrency import first_of, in_background, task_group
 from chiasm.errors import Overloaded, RequestError, Unavailable
 from chiasm.rpc.discovery import discover
-from chiasm.rpc.options import CLIENT_OPTIONS
+from chiasm.rpc.options import CLIENT_OPTIONS, PROTOCOL
 from chiasm.rpc.pace import Pace
 from chiasm.rpc.status import peer_lost
 from chiasm.rpc.streams import ClientStream
@@ -109,10 +109,11 @@ class Pool:
         alike: Sequence[str] = (),
         tls: PeerTls | None = None,
     ) -> None:
-        """A peer is used only if its description has every field that `expected` sets, and
-        agrees on the fields in `alike` with the peers already in use."""
+        """A peer is used only if it speaks our protocol, has every field that `expected` sets in
+        its description, and agrees on the fields in `alike` with the peers already in use."""
         self.role = expected.role
-        self._expected = {field.name: value for field, value in expected.ListFields()}
+        self._expected: dict[str, object] = {"protocol": PROTOCOL}
+        self._expected |= {field.name: value for field, value in expected.ListFields()}
         self._alike = alike
         self._tls = tls
         self._sources = [discover(spec) for spec in specs]
@@ -131,7 +132,8 @@ class Pool:
     def unavailable(self) -> Unavailable:
         if any(peer.state == "mismatched" for peer in self._peers.values()):
             return Unavailable(
-                f"No {self.role} is ready with this model; some hold another, or are too old."
+                f"No {self.role} is ready with this model; some hold another, or are of another "
+                "release."
             )
         return Unavailable(f"No {self.role} is ready.")
 

@@ -20,7 +20,7 @@ from chiasm.concurrency import first_of, stop_signal
 from chiasm.errors import RequestError, StartupError, Unavailable
 from chiasm.lifecycle import Lifecycle
 from chiasm.rpc import status
-from chiasm.rpc.options import SERVER_OPTIONS, join_address
+from chiasm.rpc.options import PROTOCOL, SERVER_OPTIONS, join_address
 from chiasm.rpc.streams import CALLER_CLOSES_KEY, REQUEST_ID_KEY, ServerStream
 from chiasm.rpc.tls import PeerTls
 from chiasm.settings import Settings
@@ -105,6 +105,7 @@ class RpcServer:
     ) -> None:
         async with load as self._service:
             self._service.description.role = self._role
+            self._service.description.protocol = PROTOCOL
             self._service.description.instance_id = uuid.uuid4().hex
             # Without this, each full collection would walk the libraries' objects and stall calls.
             gc.freeze()

@@ -88,7 +88,6 @@ class GenerateStart(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
-    ON_DEMAND_FIELD_NUMBER: _builtins.int
     NUM_CHOICES_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
     AFFINITY_FIELD_NUMBER: _builtins.int
@@ -97,7 +96,6 @@ class GenerateStart(_message.Message):
     fingerprint: _builtins.str
     """The fingerprint under which the spans were encoded."""
     cache_salt: _builtins.str
-    on_demand: _builtins.bool
     num_choices: _builtins.int
     """0 means 1. The choices share one prefill, and each adds its index to the seed."""
     adapter: _builtins.str
@@ -124,7 +122,6 @@ class GenerateStart(_message.Message):
         fingerprint: _builtins.str = ...,
         cache_salt: _builtins.str = ...,
         sampling: Global___Sampling | None = ...,
-        on_demand: _builtins.bool = ...,
         num_choices: _builtins.int = ...,
         adapter: _builtins.str = ...,
         affinity: _builtins.bytes = ...,
@@ -133,7 +130,7 @@ class GenerateStart(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "affinity", b"affinity", "cache_salt", b"cache_salt", "fingerprint", b"fingerprint", "max_uncached_tokens", b"max_uncached_tokens", "num_choices", b"num_choices", "on_demand", b"on_demand", "prefill_only", b"prefill_only", "sampling", b"sampling", "spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "affinity", b"affinity", "cache_salt", b"cache_salt", "fingerprint", b"fingerprint", "max_uncached_tokens", b"max_uncached_tokens", "num_choices", b"num_choices", "prefill_only", b"prefill_only", "sampling", b"sampling", "spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -45,7 +45,7 @@ class DecoderServiceServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Generate(self, request_iterator, context):
-        """Generates a prompt's choices. With `on_demand`:
+        """Generates a prompt's choices. In order:
         caller: start
         server: tokens until each choice has had a finish reason
         and at any time in between, since a preempted sequence reads its prompt again:
@@ -53,11 +53,6 @@ class DecoderServiceServicer:
         caller: ready, for each of them once it has been encoded
         server: missing, for ready units that the cache still lacks
         caller: tensor until those embeddings have been sent
-        Without `on_demand`, every unit is gathered first and kept until the call ends:
-        caller: start
-        server: missing, if some spans are inline or the cache lacks them
-        caller: tensor until every missing embedding has been sent
-        server: tokens
         With `max_uncached_tokens`, if the prefix cache leaves more than that to compute:
         server: prefill_wanted
         caller: transfer, which it gets from a prefiller by a call with `prefill_only`

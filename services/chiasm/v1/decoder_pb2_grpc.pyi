@@ -32,7 +32,7 @@ class DecoderServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> DecoderServiceAsyncStub: ...
     Generate: _grpc.StreamStreamMultiCallable[_decoder_pb2.GenerateRequest, _decoder_pb2.GenerateResponse]
-    """Generates a prompt's choices. With `on_demand`:
+    """Generates a prompt's choices. In order:
       caller: start
       server: tokens until each choice has had a finish reason
     and at any time in between, since a preempted sequence reads its prompt again:
@@ -40,11 +40,6 @@ class DecoderServiceStub:
       caller: ready, for each of them once it has been encoded
       server: missing, for ready units that the cache still lacks
       caller: tensor until those embeddings have been sent
-    Without `on_demand`, every unit is gathered first and kept until the call ends:
-      caller: start
-      server: missing, if some spans are inline or the cache lacks them
-      caller: tensor until every missing embedding has been sent
-      server: tokens
     With `max_uncached_tokens`, if the prefix cache leaves more than that to compute:
       server: prefill_wanted
       caller: transfer, which it gets from a prefiller by a call with `prefill_only`
@@ -55,7 +50,7 @@ class DecoderServiceStub:
 class DecoderServiceAsyncStub(DecoderServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.StreamStreamMultiCallable[_decoder_pb2.GenerateRequest, _decoder_pb2.GenerateResponse]  # type: ignore[assignment]
-    """Generates a prompt's choices. With `on_demand`:
+    """Generates a prompt's choices. In order:
       caller: start
       server: tokens until each choice has had a finish reason
     and at any time in between, since a preempted sequence reads its prompt again:
@@ -63,11 +58,6 @@ class DecoderServiceAsyncStub(DecoderServiceStub):
       caller: ready, for each of them once it has been encoded
       server: missing, for ready units that the cache still lacks
       caller: tensor until those embeddings have been sent
-    Without `on_demand`, every unit is gathered first and kept until the call ends:
-      caller: start
-      server: missing, if some spans are inline or the cache lacks them
-      caller: tensor until every missing embedding has been sent
-      server: tokens
     With `max_uncached_tokens`, if the prefix cache leaves more than that to compute:
       server: prefill_wanted
       caller: transfer, which it gets from a prefiller by a call with `prefill_only`
@@ -81,7 +71,7 @@ class DecoderServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_decoder_pb2.GenerateRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_decoder_pb2.GenerateResponse], _abc.AsyncIterator[_decoder_pb2.GenerateResponse]]:
-        """Generates a prompt's choices. With `on_demand`:
+        """Generates a prompt's choices. In order:
           caller: start
           server: tokens until each choice has had a finish reason
         and at any time in between, since a preempted sequence reads its prompt again:
@@ -89,11 +79,6 @@ class DecoderServiceServicer(metaclass=_abc_1.ABCMeta):
           caller: ready, for each of them once it has been encoded
           server: missing, for ready units that the cache still lacks
           caller: tensor until those embeddings have been sent
-        Without `on_demand`, every unit is gathered first and kept until the call ends:
-          caller: start
-          server: missing, if some spans are inline or the cache lacks them
-          caller: tensor until every missing embedding has been sent
-          server: tokens
         With `max_uncached_tokens`, if the prefix cache leaves more than that to compute:
           server: prefill_wanted
           caller: transfer, which it gets from a prefiller by a call with `prefill_only`

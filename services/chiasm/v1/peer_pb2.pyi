@@ -47,9 +47,9 @@ class DescribeResponse(_message.Message):
     MAX_QUEUED_BYTES_FIELD_NUMBER: _builtins.int
     INSTANCE_ID_FIELD_NUMBER: _builtins.int
     ENCODER_DEVICE_FIELD_NUMBER: _builtins.int
-    ON_DEMAND_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
     TAKES_TRANSFERS_FIELD_NUMBER: _builtins.int
+    PROTOCOL_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """"preprocessor", "encoder", "prefiller" or "decoder". A prefiller has a decoder's fields."""
     config_id: _builtins.str
@@ -70,10 +70,10 @@ class DescribeResponse(_message.Message):
     """Random for each process. Callers hash it to rank peers, so they agree whatever address they use."""
     encoder_device: _builtins.str
     """Encoders: "cpu" or "cuda". Preprocessors: that of the encoder that they have used longest."""
-    on_demand: _builtins.bool
-    """Preprocessors and decoders: they serve the exchange that `on_demand` asks for."""
     takes_transfers: _builtins.bool
     """Decoders: they can read a prompt's KV blocks from a prefiller."""
+    protocol: _builtins.int
+    """The version of these contracts. A caller uses only peers that have its own."""
     @_builtins.property
     def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Decoders: the names of their LoRA adapters."""
@@ -91,13 +91,13 @@ class DescribeResponse(_message.Message):
         max_queued_bytes: _builtins.int = ...,
         instance_id: _builtins.str = ...,
         encoder_device: _builtins.str = ...,
-        on_demand: _builtins.bool = ...,
         adapters: _abc.Iterable[_builtins.str] | None = ...,
         takes_transfers: _builtins.bool = ...,
+        protocol: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "config_id", b"config_id", "dtype", b"dtype", "encoder_device", b"encoder_device", "fingerprint", b"fingerprint", "instance_id", b"instance_id", "max_model_len", b"max_model_len", "max_queued_bytes", b"max_queued_bytes", "on_demand", b"on_demand", "role", b"role", "takes_transfers", b"takes_transfers", "tokenizer_id", b"tokenizer_id", "weights_id", b"weights_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "config_id", b"config_id", "dtype", b"dtype", "encoder_device", b"encoder_device", "fingerprint", b"fingerprint", "instance_id", b"instance_id", "max_model_len", b"max_model_len", "max_queued_bytes", b"max_queued_bytes", "protocol", b"protocol", "role", b"role", "takes_transfers", b"takes_transfers", "tokenizer_id", b"tokenizer_id", "weights_id", b"weights_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

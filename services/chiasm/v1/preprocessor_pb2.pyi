@@ -81,7 +81,6 @@ class PrepareStart(_message.Message):
     ITEMS_FIELD_NUMBER: _builtins.int
     REPAIR_UNIT_KEYS_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
-    ON_DEMAND_FIELD_NUMBER: _builtins.int
     WANTED_UNIT_KEYS_FIELD_NUMBER: _builtins.int
     PAGE_BREAK_FIELD_NUMBER: _builtins.int
     FAST_RESIZE_FIELD_NUMBER: _builtins.int
@@ -92,11 +91,8 @@ class PrepareStart(_message.Message):
     """The request's mm_processor_kwargs, as a JSON object. Empty means none."""
     dtype: _builtins.str
     """The dtype that the fingerprint stands for."""
-    on_demand: _builtins.bool
     page_break: _builtins.str
-    """What the chat template writes between two images, which also goes between a file's pages.
-    If unset, a file of several pages is refused.
-    """
+    """What the chat template writes between two images, which also goes between a file's pages."""
     fast_resize: _builtins.bool
     """Resize with the fast resizer, not Pillow's. The caller chooses, so that every preprocessor
     gives one request's files the same keys.
@@ -122,18 +118,15 @@ class PrepareStart(_message.Message):
         items: _abc.Iterable[Global___MediaItem] | None = ...,
         repair_unit_keys: _abc.Iterable[_builtins.bytes] | None = ...,
         dtype: _builtins.str = ...,
-        on_demand: _builtins.bool = ...,
         wanted_unit_keys: _abc.Iterable[_builtins.bytes] | None = ...,
-        page_break: _builtins.str | None = ...,
+        page_break: _builtins.str = ...,
         fast_resize: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_page_break", b"_page_break", "page_break", b"page_break"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_page_break", b"_page_break", "cache_salt", b"cache_salt", "dtype", b"dtype", "fast_resize", b"fast_resize", "fingerprint", b"fingerprint", "items", b"items", "on_demand", b"on_demand", "options_json", b"options_json", "page_break", b"page_break", "repair_unit_keys", b"repair_unit_keys", "wanted_unit_keys", b"wanted_unit_keys"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "dtype", b"dtype", "fast_resize", b"fast_resize", "fingerprint", b"fingerprint", "items", b"items", "options_json", b"options_json", "page_break", b"page_break", "repair_unit_keys", b"repair_unit_keys", "wanted_unit_keys", b"wanted_unit_keys"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__page_break: _TypeAlias = _typing.Literal["page_break"]  # noqa: Y015
-    _WhichOneofArgType__page_break: _TypeAlias = _typing.Literal["_page_break", b"_page_break"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__page_break) -> _WhichOneofReturnType__page_break | None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PrepareStart: _TypeAlias = PrepareStart  # noqa: Y015
 
@@ -156,8 +149,8 @@ class MediaItem(_message.Message):
     expected_source_key: _builtins.bytes
     """If set, the call fails unless the item still has this source key."""
     answered: _builtins.bool
-    """An earlier turn showed the item, so the prefix cache may cover it. With `on_demand`, it is
-    not encoded until it is wanted.
+    """An earlier turn showed the item, so the prefix cache may cover it. It is not encoded until it
+    is wanted.
     """
     pages: _builtins.str
     """The pages to take, counted from 1, as in "1-3,7,10-". Empty means all."""
@@ -201,7 +194,7 @@ class PrepareResponse(_message.Message):
 
     PLAN_FIELD_NUMBER: _builtins.int
     TENSOR_FIELD_NUMBER: _builtins.int
-    RESULT_FIELD_NUMBER: _builtins.int
+    DONE_FIELD_NUMBER: _builtins.int
     KEYS_FIELD_NUMBER: _builtins.int
     READY_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
@@ -215,7 +208,7 @@ class PrepareResponse(_message.Message):
     @_builtins.property
     def tensor(self) -> _common_pb2.TensorChunk: ...
     @_builtins.property
-    def result(self) -> Global___PrepareResult: ...
+    def done(self) -> Global___PrepareDone: ...
     @_builtins.property
     def keys(self) -> Global___PrepareKeys: ...
     @_builtins.property
@@ -225,17 +218,17 @@ class PrepareResponse(_message.Message):
         *,
         plan: Global___PreparePlan | None = ...,
         tensor: _common_pb2.TensorChunk | None = ...,
-        result: Global___PrepareResult | None = ...,
+        done: Global___PrepareDone | None = ...,
         keys: Global___PrepareKeys | None = ...,
         ready: _builtins.bytes = ...,
         failure: _common_pb2.Failure | None = ...,
         work_seconds: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "keys", b"keys", "plan", b"plan", "ready", b"ready", "result", b"result", "step", b"step", "tensor", b"tensor"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "failure", b"failure", "keys", b"keys", "plan", b"plan", "ready", b"ready", "step", b"step", "tensor", b"tensor"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "keys", b"keys", "plan", b"plan", "ready", b"ready", "result", b"result", "step", b"step", "tensor", b"tensor", "work_seconds", b"work_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "failure", b"failure", "keys", b"keys", "plan", b"plan", "ready", b"ready", "step", b"step", "tensor", b"tensor", "work_seconds", b"work_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["plan", "tensor", "result", "keys", "ready", "failure"]  # noqa: Y015
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["plan", "tensor", "done", "keys", "ready", "failure"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 
@@ -278,7 +271,7 @@ class PrepareKeys(_message.Message):
 
     @_builtins.property
     def stage_seconds(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
-        """Wall time so far, by stage."""
+        """Wall time so far, by stage: "fetch", "preprocess" and "encode"."""
 
     def __init__(
         self,
@@ -318,59 +311,19 @@ class PreparePlan(_message.Message):
 Global___PreparePlan: _TypeAlias = PreparePlan  # noqa: Y015
 
 @_typing.final
-class PrepareResult(_message.Message):
+class PrepareDone(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
-
-    @_typing.final
-    class StageSecondsEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.str
-        value: _builtins.float
-        def __init__(
-            self,
-            *,
-            key: _builtins.str = ...,
-            value: _builtins.float = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-    ITEMS_FIELD_NUMBER: _builtins.int
-    NUM_CACHED_UNITS_FIELD_NUMBER: _builtins.int
-    NUM_ENCODED_UNITS_FIELD_NUMBER: _builtins.int
-    STAGE_SECONDS_FIELD_NUMBER: _builtins.int
-    num_cached_units: _builtins.int
-    """Distinct units that the cache already held, and those that went to an encoder."""
-    num_encoded_units: _builtins.int
-    @_builtins.property
-    def items(self) -> _containers.RepeatedCompositeFieldContainer[Global___PreparedItem]:
-        """One for each item, in order."""
-
-    @_builtins.property
-    def stage_seconds(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
-        """Wall time by stage: "fetch", "preprocess" and "encode"."""
 
     def __init__(
         self,
-        *,
-        items: _abc.Iterable[Global___PreparedItem] | None = ...,
-        num_cached_units: _builtins.int = ...,
-        num_encoded_units: _builtins.int = ...,
-        stage_seconds: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["items", b"items", "num_cached_units", b"num_cached_units", "num_encoded_units", b"num_encoded_units", "stage_seconds", b"stage_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___PrepareResult: _TypeAlias = PrepareResult  # noqa: Y015
+Global___PrepareDone: _TypeAlias = PrepareDone  # noqa: Y015
 
 @_typing.final
 class PreparedItem(_message.Message):

@@ -49,10 +49,10 @@ class PreprocessorServiceServicer:
         caller: start, then url_chunk until every item's URL has been sent
         server: plan, from cache entries and file headers alone
         caller: proceed, or it cancels because the prompt would not fit
-        server: tensor for each embedding that is not in the cache, then result
-        With `on_demand`, a known file's units are not looked for, and before the result come also:
         server: keys, once every file has been cut
-        server: ready for each unit that an encoder has stored, before or after the keys
+        server: ready or tensor for each unit that an encoder has finished, before or after the keys
+        server: done
+        A known file's units are not looked for. The caller asks again if the engine wants one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -36,10 +36,10 @@ class PreprocessorServiceStub:
       caller: start, then url_chunk until every item's URL has been sent
       server: plan, from cache entries and file headers alone
       caller: proceed, or it cancels because the prompt would not fit
-      server: tensor for each embedding that is not in the cache, then result
-    With `on_demand`, a known file's units are not looked for, and before the result come also:
       server: keys, once every file has been cut
-      server: ready for each unit that an encoder has stored, before or after the keys
+      server: ready or tensor for each unit that an encoder has finished, before or after the keys
+      server: done
+    A known file's units are not looked for. The caller asks again if the engine wants one.
     """
 
 @_typing.type_check_only
@@ -50,10 +50,10 @@ class PreprocessorServiceAsyncStub(PreprocessorServiceStub):
       caller: start, then url_chunk until every item's URL has been sent
       server: plan, from cache entries and file headers alone
       caller: proceed, or it cancels because the prompt would not fit
-      server: tensor for each embedding that is not in the cache, then result
-    With `on_demand`, a known file's units are not looked for, and before the result come also:
       server: keys, once every file has been cut
-      server: ready for each unit that an encoder has stored, before or after the keys
+      server: ready or tensor for each unit that an encoder has finished, before or after the keys
+      server: done
+    A known file's units are not looked for. The caller asks again if the engine wants one.
     """
 
 class PreprocessorServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -67,10 +67,10 @@ class PreprocessorServiceServicer(metaclass=_abc_1.ABCMeta):
           caller: start, then url_chunk until every item's URL has been sent
           server: plan, from cache entries and file headers alone
           caller: proceed, or it cancels because the prompt would not fit
-          server: tensor for each embedding that is not in the cache, then result
-        With `on_demand`, a known file's units are not looked for, and before the result come also:
           server: keys, once every file has been cut
-          server: ready for each unit that an encoder has stored, before or after the keys
+          server: ready or tensor for each unit that an encoder has finished, before or after the keys
+          server: done
+        A known file's units are not looked for. The caller asks again if the engine wants one.
         """
 
 def add_PreprocessorServiceServicer_to_server(servicer: PreprocessorServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

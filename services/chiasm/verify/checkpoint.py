@@ -48,7 +48,7 @@ def check_checkpoint(report: Report, options: EncoderOptions) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     device, dtype = device_and_dtype(options)
-    check_machine(report, device)
+    check_machine(report, options.encoder_device)
     checkpoint = Checkpoint(options.model, options.revision)
     served = ServedModel.load(GatewayOptions(model=options.model, revision=options.revision))
     family, images = served.family, [drawings.shapes(s, seed) for seed, s in enumerate(SIZES)]

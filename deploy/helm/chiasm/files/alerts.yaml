@@ -8,7 +8,7 @@
   expr: max by (role) (chiasm_peers{SERIES,state="mismatched"}) > 0
   for: 30m
   severity: warning
-  summary: A {{ $labels.role }} holds another model, revision or dtype, or is too old, and gets no work.
+  summary: A {{ $labels.role }} holds another model, revision or dtype, or is of another release, and gets no work.
 - alert: ChiasmRequestsFailing
   expr: >-
     sum(rate(chiasm_requests_total{SERIES,status=~"5.."}[5m]))

@@ -102,6 +102,7 @@ ROLE: {{ ternary "decode" "prefill" (eq $role "decoder") }}
 WITH_ENCODER: "{{ $pool.withEncoder | default false }}"
 MAX_EMBEDDING_BYTES: {{ div $memory 8 }}MiB
 MAX_MODEL_LEN: "{{ with $values.model.maxModelLen }}{{ int . }}{{ end }}"
+DECODER_DEVICE: {{ ternary "cuda" "cpu" (gt (int $pool.gpu.count) 0) }}
 {{- if not $pool.gpu.count }}
 DECODER_THREADS: "{{ max 1 (div $cpus $localRanks) }}"
 {{- else if $values.model.cacheClaim }}

@@ -17,7 +17,6 @@ from chiasm.gateway.job import Job, Output, Prompt, Result
 from chiasm.gateway.model import ServedModel
 from chiasm.gateway.pipeline import Pipeline
 from chiasm.gateway.prompt.dialogue import constrained
-from chiasm.gateway.sampling import SamplingParams
 from chiasm.gateway.siblings import Siblings
 
 OPENING_LENGTH = 1024  # prompts that share a prefix this long go to the same decoder
@@ -34,7 +33,7 @@ class CompletionRequest(FormatFields):
             raise InvalidRequest(
                 "echo with logprobs is not supported.", "echo", "unsupported_parameter"
             )
-        sampling = SamplingParams.of(self.sampling(model, self.max_tokens, self.logprobs))
+        sampling = self.sampling(model, self.max_tokens, self.logprobs)
         rules = self.output_rules(model)
         if answer := self.answer_format():
             sampling, rules = constrained(sampling, rules, answer)

@@ -14,7 +14,7 @@ from chiasm.gateway.job import Job
 from chiasm.gateway.model import THINKING_SWITCHES, ServedModel
 from chiasm.gateway.prompt import grammar
 from chiasm.gateway.prompt.conversation import Turn
-from chiasm.gateway.prompt.dialogue import ANY_OBJECT, Dialogue, Tool, ToolChoice
+from chiasm.gateway.prompt.dialogue import Dialogue, Tool, ToolChoice
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ToolName = Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
@@ -35,7 +35,7 @@ def read_format(value: dict[str, Any], param: str) -> grammar.Format | None:
         case "text":
             return None
         case "json_object" if not value.get("schema"):
-            return grammar.json_value(ANY_OBJECT)
+            return grammar.json_value(grammar.ANY_OBJECT)
         case "json_schema" | "json_object":
             details, param = _details(value, "json_schema", param)
             given = SchemaFormat.parse(details, param)
@@ -60,7 +60,7 @@ class StructuredOutputs(Fields):
             )
         formats = []
         if self.json_object:
-            formats.append(grammar.json_value(ANY_OBJECT))
+            formats.append(grammar.json_value(grammar.ANY_OBJECT))
         if self.json_ is not None:
             formats.append(grammar.json_value(self.json_, "structured_outputs.json"))
         if self.regex:

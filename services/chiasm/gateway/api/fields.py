@@ -9,7 +9,7 @@ from chiasm.errors import InvalidRequest, NotFound
 from chiasm.gateway.api.unsupported import UNSUPPORTED, unsupported
 from chiasm.gateway.job import Job, OutputRules
 from chiasm.gateway.model import SAMPLING_DEFAULTS, ServedModel
-from chiasm.v1.decoder_pb2 import Sampling
+from chiasm.gateway.sampling import SamplingParams
 
 MAX_CHOICES = 128
 # Fields that only tune an answer's style. A route that lacks one reports it as ignored.
@@ -92,7 +92,9 @@ class GenerationFields(Fields):
                 raise unsupported(name)
         return self
 
-    def sampling(self, model: ServedModel, limit: int | None, top_logprobs: int | None) -> Sampling:
+    def sampling(
+        self, model: ServedModel, limit: int | None, top_logprobs: int | None
+    ) -> SamplingParams:
         check_token_ids(model, list(self.logit_bias), "logit_bias")
         check_token_ids(model, self.stop_token_ids, "stop_token_ids")
         if limit is not None and self.min_tokens > limit:
@@ -102,15 +104,15 @@ class GenerationFields(Fields):
         chosen["top_k"] = max(0, chosen.get("top_k", 0))
         if chosen.get("top_p", 1) < 1e-6:  # OpenAI's way to ask for the likeliest token only
             chosen |= {"top_p": 1, "top_k": 1}
-        return Sampling(
+        return SamplingParams(
             **chosen,
             max_tokens=limit,
             min_tokens=self.min_tokens,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             seed=None if self.seed == -1 else self.seed,
-            logit_bias=self.logit_bias,
-            stop_token_ids=self.stop_token_ids,
+            logit_bias=tuple(self.logit_bias.items()),
+            stop_token_ids=tuple(self.stop_token_ids),
             ignore_eos=self.ignore_eos,
             top_logprobs=top_logprobs,
         )

@@ -11,9 +11,7 @@ from chiasm.gateway.prompt import grammar, tool_history
 from chiasm.gateway.prompt.conversation import Turn, render
 from chiasm.gateway.sampling import SamplingParams
 from chiasm.models.markup import PLAIN_TOOLS, ThoughtFormat, ToolFormat
-from chiasm.v1.decoder_pb2 import Sampling
 
-ANY_OBJECT = grammar.ANY_OBJECT
 NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 # The logit bias that rules a token out.
 BANNED = -100
@@ -76,12 +74,9 @@ class Dialogue:
             prompt = replace(prompt, content=f"{prompt.content}{model.tokenizer.mark(closing)}")
         return prompt
 
-    def job(
-        self, model: ServedModel, sampling: Sampling | SamplingParams, rules: OutputRules
-    ) -> Job:
+    def job(self, model: ServedModel, sampling: SamplingParams, rules: OutputRules) -> Job:
         """The prompt, with the grammar and the output rules that its tools and thinking need."""
         prompt, chat = self.prompt(model), model.family.chat
-        sampling = SamplingParams.of(sampling)
         callable_tools = self._callable()
         markup = (chat.tools or PLAIN_TOOLS) if callable_tools else None
         thought, opened = self._thought(model, prompt)
@@ -167,7 +162,7 @@ class Dialogue:
         # A schema fixes the order of arguments, which a model trained on tools may not follow. So
         # its optional calls get their schemas only if they are strict.
         enforced = [tool for tool in tools if required or tool.strict or not native]
-        arguments = {tool.name: grammar.json_value(ANY_OBJECT) for tool in tools}
+        arguments = {tool.name: grammar.json_value(grammar.ANY_OBJECT) for tool in tools}
         shown = self._parameters_as_shown(markup) if enforced else {}
         for tool in enforced:
             schema = shown[tool.name] or NO_ARGUMENTS
@@ -194,13 +189,6 @@ def constrained(
     # The grammar treats special tokens as text, and ends the answer itself.
     rules = replace(rules, skip_special_tokens=False, end_texts=())
     return replace(sampling, structural_tag=grammar.structural_tag(answer)), rules
-
-
-def constrain(sampling: Sampling, rules: OutputRules, answer: grammar.Format) -> OutputRules:
-    """Like `constrained`, but sets the grammar on a Sampling message in place."""
-    params, rules = constrained(SamplingParams.of(sampling), rules, answer)
-    sampling.structural_tag = params.structural_tag
-    return rules
 
 
 def _ends_with(model: ServedModel, prompt: Prompt, marker: str) -> bool:

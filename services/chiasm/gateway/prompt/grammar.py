@@ -32,12 +32,6 @@ def one_of(formats: Sequence[Format]) -> Format:
     return {"type": "or", "elements": formats}
 
 
-def tool_calls(markup: ToolFormat, schemas: Mapping[str, Any], *, several: bool) -> Format:
-    """One call, or more, to the tools whose argument schemas are given by name."""
-    arguments = {name: json_value(schema) for name, schema in schemas.items()}
-    return calls_with(markup, arguments, several=several)
-
-
 def calls_with(markup: ToolFormat, arguments: Mapping[str, Format], *, several: bool) -> Format:
     """One call, or more. Each tool's arguments are a `json_value`."""
     number = [literal(":"), regex("[0-9]{1,4}")] if markup.numbered else []

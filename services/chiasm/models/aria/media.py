@@ -17,7 +17,6 @@ from chiasm.models.media import (
     padded,
     parse_options,
 )
-from chiasm.models.spelling import spell
 from chiasm.units import Layout, UnitShape
 
 # The grids of a split image, as columns and rows: any with two to eight crops.
@@ -39,17 +38,6 @@ class AriaRules(MediaRules):
     split: bool
     patch_size: int
     rows_by_crop_size: Mapping[int, int]
-
-    @property
-    def identity(self) -> str:
-        return spell(
-            "AriaRules",
-            crop_size=self.crop_size,
-            min_side=self.min_side,
-            split=self.split,
-            patch_size=self.patch_size,
-            rows_by_crop_size=dict(self.rows_by_crop_size),
-        )
 
     def with_options(self, options: Mapping[str, object]) -> Self:
         given = parse_options(AriaOptions, options)

@@ -6,7 +6,6 @@ from typing import Any, Self
 
 from chiasm.errors import StartupError
 from chiasm.models.shapes import Shapes, decoder_frame, gated_mlp, layer_norm, linear
-from chiasm.models.spelling import spell
 from chiasm.models.vision import Vision
 
 LANGUAGE = "language_model."
@@ -54,21 +53,6 @@ class MoonVitConfig:
             table_size=(config["init_pos_emb_height"], config["init_pos_emb_width"]),
             projector=projector,
             projector_eps=config.get("projector_ln_eps", 1e-5),
-        )
-
-    @property
-    def identity(self) -> str:
-        return spell(
-            "MoonVitConfig",
-            width=self.width,
-            mlp_width=self.mlp_width,
-            num_layers=self.num_layers,
-            num_heads=self.num_heads,
-            patch_size=self.patch_size,
-            merge_side=self.merge_side,
-            table_size=self.table_size,
-            projector=self.projector,
-            projector_eps=self.projector_eps,
         )
 
     def vision(

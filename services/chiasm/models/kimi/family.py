@@ -6,7 +6,7 @@ from typing import Any
 from chiasm.errors import StartupError
 from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.family import LLAVA_PREFIXES, ChatFormat, Family, Language
-from chiasm.models.kimi.architecture import LANGUAGE, MoonVitConfig, language_shapes
+from chiasm.models.kimi.architecture import MoonVitConfig, language_shapes
 from chiasm.models.kimi.markup import K25_THOUGHT, K25_TOOLS, VL_THOUGHT
 from chiasm.models.kimi.media import KimiK25Rules, KimiRules, KimiVlRules
 from chiasm.models.kimi.tokenizer import VOCABULARY_FILE, build_tokenizer
@@ -97,10 +97,4 @@ def _text_config(config: Mapping[str, Any]) -> dict[str, Any]:
     text: dict[str, Any] = {**config["text_config"], "model_type": "deepseek_v3"}
     if quantization := text.get("quantization_config") or config.get("quantization_config"):
         text["quantization_config"] = dict(quantization)
-        # The config id hashes this spelling. The engine gets its own from `with_engine_names`.
-        if ignored := quantization.get("ignore"):
-            text["quantization_config"]["ignore"] = [
-                name.replace(LANGUAGE, "").replace(LANGUAGE.replace(".", r"\."), "")
-                for name in ignored
-            ]
     return text

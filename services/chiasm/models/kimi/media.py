@@ -26,7 +26,6 @@ from chiasm.models.media import (
     padded,
     parse_options,
 )
-from chiasm.models.spelling import spell
 from chiasm.units import Grid, Layout, UnitShape
 
 LOW_DETAIL_PATCHES = 1024  # a square of 448 pixels, 256 tokens
@@ -68,17 +67,6 @@ class KimiRules(MediaRules):
     def max_unit_rows(self) -> int:
         return self._most_rows(self.max_patches)
 
-    def _spell(self, kind: str, **more: object) -> str:
-        return spell(
-            kind,
-            patch_size=self.patch_size,
-            merge_side=self.merge_side,
-            max_patches=self.max_patches,
-            max_side_patches=self.max_side_patches,
-            chunk_frames=self.chunk_frames,
-            **more,
-        )
-
     def _most_rows(self, max_patches: int) -> int:
         """A grid of a x b patches has (a - 1)(b - 1) within the limit, and each side is padded."""
         longest, merge = self.max_side_patches, self.merge_side
@@ -114,10 +102,6 @@ class KimiVlOptions(Options):
 
 
 class KimiVlRules(KimiRules):
-    @property
-    def identity(self) -> str:
-        return self._spell("KimiVlRules")
-
     def with_options(self, options: Mapping[str, object]) -> Self:
         given = parse_options(KimiVlOptions, options).in_token_limit
         return replace(self, max_patches=_lowered("in_token_limit", given, self.max_patches))
@@ -140,15 +124,6 @@ class KimiK25Rules(KimiRules):
     max_frame_patches: int = 4096
     fps: float = 2
     max_frames: int | None = None
-
-    @property
-    def identity(self) -> str:
-        return self._spell(
-            "KimiK25Rules",
-            max_frame_patches=self.max_frame_patches,
-            fps=self.fps,
-            max_frames=self.max_frames,
-        )
 
     @property
     def takes_video(self) -> bool:

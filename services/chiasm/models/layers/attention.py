@@ -1,6 +1,5 @@
 """Attention within each unit of a packed batch. No kernel builds a score matrix over the batch."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,10 +12,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from chiasm.models.layers.copies import to_device
-from chiasm.models.layers.trials import TOLERANCES as TOLERANCES
 from chiasm.models.layers.trials import Trial, try_out
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -103,17 +99,6 @@ KERNELS: dict[str, Kernel] = {
 
 def check_kernel(kernel: Kernel, head_size: int, device: torch.device, dtype: torch.dtype) -> Trial:
     return try_out(partial(_error_against_plain_attention, kernel, head_size, device, dtype), dtype)
-
-
-def choose_kernel(
-    candidates: dict[str, Kernel], head_size: int, device: torch.device, dtype: torch.dtype
-) -> str:
-    """The first candidate that runs here and agrees with plain attention."""
-    for name, kernel in candidates.items():
-        if not (problem := check_kernel(kernel, head_size, device, dtype).problem):
-            return name
-        log.warning("not using the attention kernel %s: %s", name, problem)
-    raise RuntimeError(f"no attention kernel works at head size {head_size} in {dtype}")
 
 
 def _error_against_plain_attention(

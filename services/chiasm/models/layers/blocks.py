@@ -10,8 +10,7 @@ from torch import Tensor
 
 from chiasm.models.layers.attention import Kernel, Segments
 from chiasm.models.layers.linear import Linear, linear_layer
-from chiasm.models.layers.steps import PLAIN, Rotary, Steps
-from chiasm.models.layers.steps import LayerNorm as LayerNorm
+from chiasm.models.layers.steps import PLAIN, LayerNorm, Rotary, Steps
 from chiasm.units import UnitShape
 
 # On a CPU the MLP runs on this many rows at a time. Larger buffers would be mapped, and

@@ -7,7 +7,6 @@ from typing import Any, Literal, Self, TypeAlias
 
 from chiasm.errors import StartupError
 from chiasm.models.shapes import Shapes, decoder_frame, gated_mlp, layer_norm, linear
-from chiasm.models.spelling import spell
 from chiasm.models.vision import Vision
 
 TOWER = "model.visual"
@@ -50,21 +49,6 @@ class TowerConfig:
             table_side=math.isqrt(config["num_position_embeddings"]),
             output_width=config["out_hidden_size"],
             deepstack_layers=tuple(config.get("deepstack_visual_indexes") or ()),
-        )
-
-    @property
-    def identity(self) -> str:
-        return spell(
-            "QwenTower",
-            width=self.width,
-            mlp_width=self.mlp_width,
-            num_layers=self.num_layers,
-            num_heads=self.num_heads,
-            patch_size=self.patch_size,
-            merge_side=self.merge_side,
-            table_side=self.table_side,
-            output_width=self.output_width,
-            deepstack_layers=self.deepstack_layers,
         )
 
     @property

@@ -23,7 +23,6 @@ from chiasm.models.media import (
     padded,
     parse_options,
 )
-from chiasm.models.spelling import spell
 from chiasm.units import Grid, Layout, UnitShape
 
 UNIT_FRAMES = 2
@@ -80,22 +79,6 @@ class QwenRules(MediaRules):
             fps=float(video.get("fps") or 2),
             min_frames=video.get("min_frames") or 4,
             max_frames=video.get("max_frames") or 768,
-        )
-
-    @property
-    def identity(self) -> str:
-        return spell(
-            "QwenRules",
-            step=self.step,
-            min_pixels=self.min_pixels,
-            max_pixels=self.max_pixels,
-            pixel_limit=self.pixel_limit,
-            min_clip_pixels=self.min_clip_pixels,
-            max_clip_pixels=self.max_clip_pixels,
-            max_frame_pixels=self.max_frame_pixels,
-            fps=self.fps,
-            min_frames=self.min_frames,
-            max_frames=self.max_frames,
         )
 
     @property

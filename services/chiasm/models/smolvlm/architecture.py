@@ -6,7 +6,6 @@ from typing import Any
 
 from chiasm.models import shapes
 from chiasm.models.shapes import Shapes
-from chiasm.models.spelling import spell
 from chiasm.models.vision import Vision
 
 TOWER = "model.vision_model"
@@ -18,10 +17,6 @@ TEXT_MODEL = "model.text_model"
 class TowerConfig:
     siglip: shapes.SiglipConfig
     merge_side: int  # a square of this many patches a side becomes one row
-
-    @property
-    def identity(self) -> str:
-        return spell("TowerConfig", siglip=self.siglip.identity, merge_side=self.merge_side)
 
     def vision(
         self, output_width: int, mean: Sequence[float], std: Sequence[float]

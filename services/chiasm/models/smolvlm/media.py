@@ -23,7 +23,6 @@ from chiasm.models.media import (
     padded,
     parse_options,
 )
-from chiasm.models.spelling import spell
 from chiasm.units import Grid, Layout, UnitShape
 
 FENCE = "<fake_token_around_image>"
@@ -62,19 +61,6 @@ class SmolVlmRules(MediaRules):
             resample=Resampling(config.get("resample", Resampling.LANCZOS)),
             fps=float(video.get("fps", 1)),
             max_frames=video.get("max_frames", 0),
-        )
-
-    @property
-    def identity(self) -> str:
-        return spell(
-            "SmolVlmRules",
-            longest_edge=self.longest_edge,
-            tile_size=self.tile_size,
-            tile_rows=self.tile_rows,
-            split=self.split,
-            resample=f"<Resampling.{self.resample.name}: {self.resample.value}>",
-            fps=self.fps,
-            max_frames=self.max_frames,
         )
 
     def with_options(self, options: Mapping[str, object]) -> Self:

@@ -34,7 +34,7 @@ class Recipe:
     max_pixels: int
     max_frames: int = 1  # of a video, or pages of any other file
     pages: str = ""  # as in "1-3,7"; empty for all
-    page_break: str | None = None  # None for a caller that does not know of pages
+    page_break: str = ""  # the text between two pages
     part: slice | None = None  # of the chosen pages or a clip's units, if jobs share them
     source_key: bytes = b""
 
@@ -52,9 +52,6 @@ class Recipe:
         else:
             book = ImageFile(file, self.max_pixels)
         pages = chosen_pages(self.pages, book.num_pages, self.max_frames)
-        if len(pages) > 1 and self.page_break is None:
-            message = f"The file has {len(pages)} pages. Send each as an image of its own."
-            raise InvalidRequest(message, code="too_many_pages")
         pages, plans = pages[self.part or slice(None)], []
         for page in pages:
             book.turn_to(page)
@@ -65,7 +62,7 @@ class Recipe:
                 book.turn_to(page)
                 yield book.decode()
 
-        return joined(plans, self.page_break or ""), decode
+        return joined(plans, self.page_break), decode
 
     def _open_video(self, file: bytes) -> Opened:
         from chiasm.preprocessor.decoding.videos import VideoFile

@@ -16,8 +16,6 @@ from chiasm.errors import InvalidRequest
 from chiasm.models.media import Clip
 from chiasm.preprocessor.decoding.display import Display
 from chiasm.preprocessor.decoding.images import check_pixels
-from chiasm.preprocessor.decoding.timeline import DEFAULT_FPS as DEFAULT_FPS
-from chiasm.preprocessor.decoding.timeline import MAX_SOURCE_FRAMES as MAX_SOURCE_FRAMES
 from chiasm.preprocessor.decoding.timeline import Timeline, read_timeline
 
 ACCEPTED = "MP4, MOV, WebM, MKV, AVI, MPEG-TS, MPEG-PS, FLV, WMV, GIF, or raw H.264 or HEVC"

@@ -1,4 +1,4 @@
-"""Qwen3.5's linear attention on a CPU, in dtypes other than bfloat16, which vLLM's kernel refuses.
+"""Qwen3.5's linear attention on a CPU.
 
 The rule itself is transformers'. This keeps each sequence's state in vLLM's cache between steps.
 """
@@ -12,20 +12,15 @@ from torch.nn import functional
 from transformers.models.qwen3_5 import modeling_qwen3_5
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
-from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
+from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
 # Without their decorators, which swap in GPU kernels wherever those are installed.
 _BY_CHUNK = unwrap(modeling_qwen3_5.torch_chunk_gated_delta_rule)
 _BY_TOKEN = unwrap(modeling_qwen3_5.torch_recurrent_gated_delta_rule)
 
 
-def install() -> None:
-    """Call this before the model is built, which is when vLLM registers the operator."""
-    gdn_attention.cpu_gdn_attention_core = _core
-
-
-def _core(
+def core(
     mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor, layer_name: LayerNameType
 ) -> None:
     context = get_forward_context()
@@ -38,15 +33,28 @@ def _core(
     recent_inputs, states = layer.kv_cache
     if not is_conv_state_dim_first():
         recent_inputs = recent_inputs.transpose(1, 2)
+    recent_inputs = recent_inputs[..., : layer.conv_kernel_size - 1]  # any more is for drafts
     starts = batch.non_spec_query_start_loc.tolist()
     slots = batch.non_spec_state_indices_tensor.tolist()
+
+    def advance(start: int, end: int, slot: int) -> None:
+        if start < end:
+            tokens = slice(start, end)
+            mixed = _convolve(layer, mixed_qkv[tokens], recent_inputs[slot])
+            core_attn_out[tokens] = _attend(layer, mixed, a[tokens], b[tokens], states[slot])
+
     for index in range(batch.num_decodes + batch.num_prefills):  # decoding sequences come first
-        tokens, slot = slice(starts[index], starts[index + 1]), slots[index]
+        start, slot = starts[index], slots[index]
         if index >= batch.num_decodes and not batch.has_initial_state[index]:
             recent_inputs[slot].zero_()
             states[slot].zero_()
-        mixed = _convolve(layer, mixed_qkv[tokens], recent_inputs[slot])
-        core_attn_out[tokens] = _attend(layer, mixed, a[tokens], b[tokens], states[slot])
+        # The prefix cache may want the state from the middle of the step.
+        if batch.checkpoint and (offset := batch.checkpoint.offsets[index]):
+            advance(start, start + offset, slot)
+            start += offset
+            if (saved := int(batch.checkpoint.state_indices[index])) != NULL_BLOCK_ID:
+                recent_inputs[saved], states[saved] = recent_inputs[slot], states[slot]
+        advance(start, starts[index + 1], slot)
 
 
 def _convolve(layer: Any, inputs: Tensor, recent: Tensor) -> Tensor:
@@ -54,9 +62,8 @@ def _convolve(layer: Any, inputs: Tensor, recent: Tensor) -> Tensor:
     history = torch.cat([recent, inputs.T], dim=1)
     recent.copy_(history[:, -recent.shape[1] :])
     windows = history.unfold(1, layer.conv_kernel_size, 1)
-    # On some CPUs vLLM repacks the weight for its own kernel, and keeps the original aside.
-    weight = getattr(layer.conv1d, "_cpu_unpacked_conv_weight", layer.conv1d.weight)
-    return functional.silu((windows * weight.view(len(windows), 1, -1)).sum(-1)).T
+    weight = layer.conv1d.weight.view(len(windows), 1, -1)
+    return functional.silu((windows * weight).sum(-1)).T
 
 
 def _attend(layer: Any, mixed: Tensor, a: Tensor, b: Tensor, state: Tensor) -> Tensor:
