@@ -84,3 +84,14 @@ def test_the_reference_shows_a_flags_choices(flag, choices):
     assert descriptions
     for description in descriptions:
         assert set(choices) <= set(re.findall(r"\w[\w.-]*\w", description))
+
+
+def test_each_hook_into_vllm_names_its_code_and_a_test():
+    rows = re.findall(r"`(\S+\.py)` \| `(\S+)::(\w+)` \|$", prose(ROOT / "docs/vllm.md"), re.M)
+    decoder = ROOT / "services/chiasm/decoder"
+    for code, file, test in rows:
+        assert (decoder / code).exists()
+        assert f"def {test}(" in (ROOT / "tests" / file).read_text()
+    importing = {p.name for p in decoder.glob("*.py") if re.search(r"from vllm\S+ ", p.read_text())}
+    # The others use only vLLM's settings.
+    assert importing - {code for code, _, _ in rows} == {"engine_args.py", "main.py"}
