@@ -10,10 +10,13 @@ CONTAINER ?= docker
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 BIN := .venv/bin
 # Two workers, as a test mostly waits for one process to start. tests/parallel.py makes the groups.
-PARALLEL := -n 2 --dist loadgroup --no-loadscope-reorder
+PYTEST = $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+BEYOND_MAIN := models or kubernetes or browser or slow
+BEYOND_CI := large or cluster
 
-.PHONY: serve setup tools test test-quick test-slow test-large test-cluster soak chaos bench \
-  bench-stages bench-scale bench-split bench-plan gpu-check test-crds images lint format stubs reference lock
+.PHONY: serve setup redis tools test test-quick test-models test-deploy test-slow test-rest \
+  test-large test-cluster test-crds soak chaos bench bench-stages bench-scale bench-split \
+  bench-plan gpu-check images lint format stubs reference lock
 
 serve:
 	@scripts/setup
@@ -23,23 +26,32 @@ serve:
 setup:
 	@scripts/setup
 
-tools: setup
+redis: setup
 	@scripts/get-redis
 	@scripts/get-valkey
+
+tools: redis
 	@scripts/get-kubernetes-tools
 	@scripts/get-chromium
 
-test: lint tools
-	$(BIN)/pytest $(PARALLEL) -m "not (slow or large or cluster)" $(ARGS)
+test: lint redis
+	$(PYTEST) -m "not ($(BEYOND_MAIN) or $(BEYOND_CI))"
 
-# Everything that needs no engine, Kubernetes or browser.
-test-quick: lint
-	@scripts/get-redis
-	@scripts/get-valkey
-	$(BIN)/pytest $(PARALLEL) -m "not (slow or large or cluster or engine or kubernetes or browser)" $(ARGS)
+test-quick: lint redis
+	$(PYTEST) -m "not (engine or $(BEYOND_MAIN) or $(BEYOND_CI))"
+
+test-models: redis
+	$(PYTEST) -m "models and not (slow or $(BEYOND_CI))"
+
+test-deploy: tools
+	$(PYTEST) -m "(kubernetes or browser) and not ($(BEYOND_CI))"
 
 test-slow: tools
-	$(BIN)/pytest $(PARALLEL) -m "slow and not large" $(ARGS)
+	$(PYTEST) -m "slow and not ($(BEYOND_CI))"
+
+# The three above in one run, in which they share their engines.
+test-rest: tools
+	$(PYTEST) -m "($(BEYOND_MAIN)) and not ($(BEYOND_CI))"
 
 test-large: tools
 	$(BIN)/pytest -m large $(ARGS)

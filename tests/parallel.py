@@ -1,4 +1,4 @@
-"""A pytest plugin that divides the tests among pytest-xdist's workers."""
+"""A pytest plugin that divides the tests among the suites, and among pytest-xdist's workers."""
 
 import itertools
 import os
@@ -19,9 +19,18 @@ def pytest_configure(config):
         machine._port_numbers = itertools.count(os.getppid() + number * share)
 
 
-@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def _needs_another_model(item):
+    """The main suite has two engines, both with the tiny SmolVLM, and no real weights."""
+    family = item.callspec.params.get("family") if hasattr(item, "callspec") else None
+    another_engine = "tiny_stack" in item.fixturenames and family not in (None, "smolvlm")
+    return another_engine or "smolvlm" in item.fixturenames
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m and xdist read the marks
 def pytest_collection_modifyitems(config, items):
     """Keeps the tests that share servers on one worker, and starts with those that take longest."""
+    for item in filter(_needs_another_model, items):
+        item.add_marker(pytest.mark.models)
     if not hasattr(config, "workerinput"):
         return
     sharing = {item.path for item in items if FOLDER_FIXTURES.intersection(item.fixturenames)}

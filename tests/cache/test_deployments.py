@@ -11,6 +11,8 @@ from chiasm.machine import free_port
 from tests.cache.test_store import KEY, SPEC, embedding, eventually_stores, open_store
 from tests.support.processes import RedisServer, flags, wait_until
 
+pytestmark = pytest.mark.slow
+
 PASSWORD = "p@ss/word"
 
 

@@ -14,6 +14,8 @@ from tests.cache.test_store import KEY, SPEC, embedding, eventually_stores, open
 from tests.support.processes import Process, RedisServer, wait_until
 from tests.support.proxy import proxy_to
 
+pytestmark = pytest.mark.slow
+
 VALKEY = str(Path(__file__).parents[2] / ".tools/valkey/bin/valkey-server")
 
 

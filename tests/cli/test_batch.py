@@ -112,6 +112,7 @@ def test_an_output_that_is_not_this_runs_is_left_alone(stack, tmp_path):
     assert "not UTF-8" in refusal()
 
 
+@pytest.mark.slow
 def test_memory_is_flat_in_the_number_of_lines(stack, tmp_path):
     script = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:]);"

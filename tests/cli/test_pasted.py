@@ -132,6 +132,7 @@ def test_overrides_reach_the_text_model_and_engine_arguments_win(parse, tiny, tm
 
 
 @pytest.mark.parametrize("has_weights", [True, False], ids=["weights at hand", "before fetching"])
+@pytest.mark.slow
 def test_all_that_cannot_be_honoured_is_refused_in_one_line(tiny, tmp_path, has_weights):
     left_out = shutil.ignore_patterns(*[] if has_weights else ["*.safetensors"])
     model = shutil.copytree(tiny("aria"), tmp_path / "model", ignore=left_out)

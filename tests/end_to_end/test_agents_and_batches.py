@@ -58,6 +58,7 @@ async def test_a_forced_call_is_followed_by_a_free_turn(stack):
     assert answer
 
 
+@pytest.mark.slow
 def test_a_killed_batch_of_50_photos_resumes_to_50_answers(tiny_stack, tmp_path):
     stack, cat, lines = tiny_stack("smolvlm"), photo("chelsea"), []
     for number in range(50):

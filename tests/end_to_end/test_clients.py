@@ -91,6 +91,7 @@ def test_schemas_and_forced_calls_hold_even_for_random_weights(tiny_stack, famil
         jsonschema.validate(json.loads(call.function.arguments), schema)
 
 
+@pytest.mark.models
 def test_the_grammar_takes_over_after_a_free_thought(tiny_stack, tiny):
     stack = tiny_stack("kimi-k2.5")
     end = kimi_tiktoken(tiny("kimi-k2.5")).encode_single_token("</think>")
@@ -102,6 +103,7 @@ def test_the_grammar_takes_over_after_a_free_thought(tiny_stack, tiny):
         jsonschema.validate(json.loads(choice.message.content), SCHEMA)
 
 
+@pytest.mark.models
 def test_json_object_and_vllms_structured_outputs(tiny_stack, tiny):
     stack = tiny_stack("kimi-vl")
     tokenizer = kimi_tiktoken(tiny("kimi-vl"))
@@ -216,6 +218,7 @@ def test_a_schema_that_only_refers_to_itself_or_is_explosive_is_a_400(tiny_stack
         )
 
 
+@pytest.mark.models
 def test_kimis_prefill_on_a_cpu_takes_memory_in_step_with_the_prompt(tiny_stack):
     """Holding every score at once would take over 2 GiB more."""
     stack = tiny_stack("kimi-vl")

@@ -53,6 +53,7 @@ def test_the_comparison_notices_swapped_rows_and_columns(tiny_stack, reference, 
 
 
 @every_family
+@pytest.mark.slow
 def test_requests_that_arrive_while_others_decode(tiny_stack, reference, family):
     stack = tiny_stack(family)
     requests = [[noise((160, 100), seed), "Describe this."] for seed in range(10, 14)]
@@ -68,6 +69,7 @@ def test_requests_that_arrive_while_others_decode(tiny_stack, reference, family)
     wait_until(lambda: stack.metric("chiasm_budget_used", budget="max-sequences") == 0)
 
 
+@pytest.mark.models
 def test_kimi_k25_video(tiny_stack, reference):
     parts = ["Compare", Video.noise((160, 90), 25, fps=5), "with", photo("coffee", (100, 60))]
     assert_matches(ask(tiny_stack("kimi-k2.5"), parts), reference("kimi-k2.5"), parts)
@@ -99,6 +101,7 @@ def test_the_largest_unit_passes_through_the_engine(tiny_stack, reference, famil
     assert_matches(reply, reference(family), parts)
 
 
+@pytest.mark.models
 def test_options_are_part_of_the_source_key(tiny_stack, reference):
     parts = [photo("astronaut", (300, 200))]
     for options in ({}, {"max_image_size": 490}):

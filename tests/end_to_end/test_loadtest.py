@@ -3,13 +3,14 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import chiasm
 from tests.support.processes import flags, run_chiasm
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.slow, pytest.mark.engine]
 
 
 def loadtest(stack, folder, **options):
@@ -66,7 +67,7 @@ def test_vllm_bench_serve_runs_unmodified_and_has_our_names(tiny_stack, tmp_path
         save_result=True,
         result_filename=tmp_path / "theirs.json",
     )
-    subprocess.run([sys.executable, "-m", "benchmarks.vllm_bench_serve", *options], check=True)
+    subprocess.run([Path(sys.executable).with_name("vllm"), "bench", "serve", *options], check=True)
     theirs = json.loads((tmp_path / "theirs.json").read_text())
     ours = loadtest(stack, tmp_path, requests=4, output_tokens=8, detail="low")
 

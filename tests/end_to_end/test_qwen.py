@@ -16,7 +16,7 @@ from tests.support.parity import ask, assert_matches
 from tests.support.photos import noise, photo, user
 from tests.support.processes import Serve
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.models, pytest.mark.engine]
 IN_MAIN_SUITE = [("qwen3-vl-moe", "cpu runner"), ("qwen3.5-moe", "cpu runner")]
 ALL = [(family, runner) for runner in ("cpu runner", "gpu runner") for family in QWEN_NAMES]
 # CI has time for the dense models on one runner only.

@@ -7,6 +7,8 @@ from tests.support.agents import LIBRARIES
 from tests.support.processes import Gateway
 from tests.support.replies import CHAT, HELLO, error_of, events, kimi_calls
 
+pytestmark = pytest.mark.slow
+
 OSLO = '{"city": "Oslo"}'
 TURNS = {
     "smolvlm": [f'<tool_call>{{"name": "get_weather", "arguments": {OSLO}}}</tool_call>', "Wet."],

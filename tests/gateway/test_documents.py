@@ -13,6 +13,8 @@ from tests.support.photos import data_url, file_of, image_part, noise, user
 from tests.support.replies import CHAT, error_of
 from tests.support.towers import family_of
 
+pytestmark = pytest.mark.models
+
 
 def seen(stack, *parts, **options):
     """The prompt's tokens and units' keys."""

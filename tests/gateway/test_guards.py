@@ -160,6 +160,7 @@ def mutated(body, chance):
     return body
 
 
+@pytest.mark.slow
 def test_fuzzed_requests_get_no_5xx(guarded):
     guarded.decoder.says(f"hm</think>ok{kimi_calls(('get_weather', '{}'))}", group=50)
     url, schema = data_url(noise((20, 20))), WEATHER["function"]["parameters"]
@@ -212,6 +213,7 @@ def test_fuzzed_requests_get_no_5xx(guarded):
     assert {200, 400} <= statuses
 
 
+@pytest.mark.slow
 def test_damaged_files_get_no_5xx_and_kill_no_worker(guarded):
     cat, chance, statuses = photo("chelsea", (60, 40)), random.Random(0), set()
     formats = ["JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF"]

@@ -13,7 +13,7 @@ from tests.support.processes import wait_until
 from tests.support.replies import CHAT, error_of
 from tests.support.web import web_server
 
-pytestmark = [pytest.mark.engine, with_layouts("one worker")]
+pytestmark = [pytest.mark.slow, pytest.mark.engine, with_layouts("one worker")]
 
 ENCODED = "chiasm_encoded_units_total"
 STAGED = "chiasm_decoder_units_total"

@@ -15,6 +15,7 @@ def choose_kernel(kernels, head_size, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("head_size", [64, 72])
 def test_gpu_kernels_fall_back_with_a_log_line(head_size, dtype, caplog):
+    caplog.set_level("INFO")
     assert choose_kernel(KERNELS, head_size, dtype) == "sdpa"
     assert "not using the attention kernel flash-attn" in caplog.text
     assert "not using the attention kernel torch-varlen" in caplog.text

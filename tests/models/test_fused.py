@@ -23,6 +23,8 @@ from chiasm.models.layers.attention import KERNELS, Segments, sdpa
 from chiasm.models.layers.tuning import Bench, quickest, try_kernels, try_steps
 from tests.support.towers import family_of
 
+pytestmark = pytest.mark.models
+
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parents[2]
 POINTERS = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.float16: "*fp16"}

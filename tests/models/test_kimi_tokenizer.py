@@ -15,6 +15,8 @@ from chiasm.models.byte_level import from_byte_level
 from tests.support.checkpoints import write_checkpoint
 from tests.support.references import kimi_tiktoken
 
+pytestmark = pytest.mark.models
+
 PIECES = st.sampled_from(
     [
         *["the", " return", "Self", "HTTPServer", "n't", "'S", "'ll", "'ſ", "é", "e\u0301", "ǅ"],

@@ -43,9 +43,11 @@ def test_the_real_tower_matches_when_packed(smolvlm, rules, smolvlm_reference):
     images = [photo("coffee"), noise((90, 200))]
     inputs = smolvlm_reference.inputs(("user", *images), do_image_splitting=False)
     with torch.no_grad():
-        expected = smolvlm_reference.model.get_image_features(inputs["pixel_values"]).pooler_output
+        (expected,) = smolvlm_reference.model.get_image_features(
+            inputs["pixel_values"]
+        ).pooler_output
     units = [unit for i in images for unit in cut(rules.cheapest().plan_image(i.size), i)]
-    actual = torch.stack(encode(runner_of(smolvlm), units))
+    actual = torch.cat(encode(runner_of(smolvlm), units))
     assert (actual - expected).abs().max() < 1e-4 * expected.abs().max()
 
 

@@ -71,6 +71,17 @@ def test_kimi(tiny, tmp_path):
         assert k25.plan_video(Clip(size, 4, 2)).layout.num_rows == kimi_unit(size, 4096, 512)[2]
 
 
+@pytest.mark.parametrize("num_frames", [4, 5, 7, 9])
+@pytest.mark.parametrize("size", [(40, 36), (4000, 2200)])
+def test_qwen_sizes_a_clip_as_transformers_does(tiny, size, num_frames):
+    from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize
+
+    rules = family_of(tiny("qwen3-vl")).media
+    limits = (rules.step, rules.min_clip_pixels, rules.max_clip_pixels)
+    unit = rules.plan_video(Clip(size, num_frames, 2)).layout.units[0]
+    assert (unit.height, unit.width) == smart_resize(num_frames, *size[::-1], 2, *limits)
+
+
 def test_kimi_k25_video_chunks(tiny):
     layout = family_of(tiny("kimi-k2.5")).media.plan_video(Clip((640, 360), 150, 30)).layout
     units = [(u.frames, u.height // 14, u.width // 14, u.num_rows) for u in layout.units]

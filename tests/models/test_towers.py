@@ -16,6 +16,8 @@ from tests.support.photos import noise, photo
 from tests.support.references import REFERENCES
 from tests.support.towers import cut, encode, family_of, runner_of
 
+pytestmark = pytest.mark.models
+
 TOLERANCE = 1e-4
 TOWERS = [*FAMILY_NAMES, *QWEN_NAMES]
 

@@ -20,6 +20,8 @@ from tests.support.replies import CHAT, HELLO, error_of
 from tests.support.scripted import ScriptedDecoder, scripted_stack
 from tests.support.web import web_server
 
+pytestmark = pytest.mark.slow
+
 ENCODED = "chiasm_encoded_units_total"
 LARGE = [noise((448, 448), seed) for seed in range(256)]
 LARGE_UNIT = UnitShape(frames=1, height=448, width=448, num_rows=256)

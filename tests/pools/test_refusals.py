@@ -15,6 +15,8 @@ from tests.support.replies import CHAT, HELLO, error_of
 from tests.support.scripted import scripted_stack
 from tests.support.web import web_server
 
+pytestmark = pytest.mark.slow
+
 MB = 10**6
 
 

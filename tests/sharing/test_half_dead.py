@@ -19,6 +19,8 @@ from tests.support.processes import CHIASM, Gateway, Service, wait_until
 from tests.support.replies import CHAT, HELLO, error_of
 from tests.support.scripted import ScriptedDecoder, scripted_stack
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.slow
 def test_a_slow_encoder_gets_less_work(tiny):

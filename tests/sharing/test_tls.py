@@ -19,6 +19,8 @@ from tests.support.processes import Gateway, run_chiasm, wait_until
 from tests.support.replies import CHAT, HELLO, events
 from tests.support.scripted import ScriptedDecoder, scripted_stack
 
+pytestmark = pytest.mark.slow
+
 
 def outcome(service, folder=None):
     """Of a call from a client with the certificate in this folder."""

@@ -119,7 +119,7 @@ class SmolVlmReference(ProcessorReference):
 
     def embed(self, image, **options):
         pixels = self.inputs(("user", image), **options)["pixel_values"]
-        return self.model.get_image_features(pixels).pooler_output.flatten(0, 1)
+        return torch.cat(self.model.get_image_features(pixels).pooler_output)
 
 
 class Idefics3Reference(ProcessorReference):

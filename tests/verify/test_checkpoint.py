@@ -18,6 +18,8 @@ from chiasm.verify.report import Report
 from tests.support.checkpoints import FAMILY_NAMES
 from tests.support.processes import run_chiasm
 
+pytestmark = pytest.mark.models
+
 CHECKS = ["attention: sdpa", "prompt ids", "pixels", "fast resizer", "tower"]
 
 

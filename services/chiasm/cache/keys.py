@@ -8,7 +8,7 @@ from chiasm.units import UnitShape
 
 # Part of every Redis key. Raise it when an entry's format changes, or when the same file or
 # pixels would give another result.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def digest(*fields: str | bytes | bytearray | memoryview) -> bytes:

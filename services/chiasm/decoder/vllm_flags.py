@@ -48,7 +48,7 @@ UNNEEDED_OPTIONS = _table(
         "mm-encoder-tp-mode mm-encoder-attn-backend mm-tensor-ipc mm-processor-device "
         "mm-ipc-gpu-memory-gb renderer-num-workers": _OWN_ENCODERS,
         "mm-processor-cache-gb mm-processor-cache-type mm-shm-cache-max-object-size-mb "
-        "mm-hasher-algorithm": "embeddings are cached in Redis",
+        "mm-hasher-algorithm mm-shm-cache-buffer-name": "embeddings are cached in Redis",
         "api-server-count": "gateways are scaled on their own",
         "uvicorn-log-level max-log-len disable-access-log-for-endpoints": "a request logs a line",
         "code-revision": "no code from a checkpoint is run",
@@ -76,11 +76,12 @@ REFUSED = _table(
         "config-format": "the checkpoint's own files are used; serve a folder that has yours",
         "runner convert pooler-config io-processor-plugin": "only generation is served",
         "model-impl model-class-overrides enable-mm-embeds ec-transfer-config ec-manager-config "
-        "mm-encoder-only": "the hand-over of embeddings depends on it",
+        "ec-events-config mm-encoder-only": "the hand-over of embeddings depends on it",
         "enable-prompt-embeds": "requests cannot carry embeddings",
         "media-io-kwargs": "set fps and max_frames in --mm-processor-kwargs",
         "video-pruning-rate video-pruning-method mm-encoder-attn-dtype mm-encoder-fp8-scale-path "
-        "mm-encoder-fp8-scale-save-path mm-encoder-fp8-scale-save-margin": "the encoders lack it",
+        "mm-encoder-fp8-scale-save-path mm-encoder-fp8-scale-save-margin "
+        "mm-encoder-fp8-scale-save-every-wrap": "the encoders lack it",
         "enable-tower-connector-lora default-mm-loras": "merge such an adapter into the model",
         "allowed-local-media-path": "send files as data URLs",
         "download-dir": "set HF_HUB_CACHE",

@@ -87,7 +87,7 @@ def _free_share(
     gpu: str, memory: nvidia.Memory, encoder_share: float, num_encoders: int, num_engines: int
 ) -> float:
     """The largest share of this GPU that each engine can take. vLLM's share is of the whole card,
-    and it refuses to start if that much is not free."""
+    and if that much is not free it takes all that is, which the encoders may need later."""
     others = num_encoders * encoder_share * memory.total
     left = (memory.free - others - (num_encoders + num_engines) * CONTEXT_BYTES) / num_engines
     if left < LEAST_ENGINE_BYTES:

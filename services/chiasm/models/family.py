@@ -26,7 +26,7 @@ class ChatFormat:
     end_tokens: tuple[str, ...] = ()
     end_texts: tuple[str, ...] = ()  # end markers that are plain text in the vocabulary
     control_tokens: tuple[str, ...] = ()  # those that the tokenizer does not mark as special
-    video_marker: str | None = None  # what the template writes for a video, if it knows videos
+    video_markers: tuple[str, ...] = ()  # what a template may write for a video, the longest first
     thought: ThoughtFormat | None = None
     tools: ToolFormat | None = None  # if the model was trained on tools
     tokenizer_file: str = "tokenizer.json"

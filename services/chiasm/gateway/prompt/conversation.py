@@ -141,7 +141,7 @@ def _call(model: ServedModel, call: ToolCall) -> dict[str, Any]:
 def _part(model: ServedModel, part: str | Media) -> dict[str, str]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
-    if part.kind == "video" and not model.family.chat.video_marker:
+    if part.kind == "video" and not model.family.chat.video_markers:
         return {"type": "text", "text": model.template.placeholder}
     return {"type": _shown_as(part)}
 

@@ -60,8 +60,8 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._special_tokens = {name: tokenizer.mark(text) for name, text in special_tokens.items()}
         self.placeholder = tokenizer.mark(chat.placeholder)
-        if chat.video_marker:
-            source = source.replace(chat.video_marker, chat.placeholder)
+        for marker in chat.video_markers:
+            source = source.replace(marker, chat.placeholder)
         self._template = _compile(tokenizer.mark(source))
         try:
             probe = self.render(PROBE, {})

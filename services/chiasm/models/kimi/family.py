@@ -53,7 +53,7 @@ def load_k25(checkpoint: Checkpoint) -> Family:
     )
     family = _family("kimi-k2.5", checkpoint, tower, rules, preprocessing)
     marker = checkpoint.config.get("video_placeholder", VIDEO_MARKER)
-    chat = replace(family.chat, video_marker=marker, thought=K25_THOUGHT, tools=K25_TOOLS)
+    chat = replace(family.chat, video_markers=(marker,), thought=K25_THOUGHT, tools=K25_TOOLS)
     return replace(family, chat=chat)
 
 

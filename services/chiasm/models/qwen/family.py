@@ -65,7 +65,8 @@ def _chat_format(checkpoint: Checkpoint, tools: ToolFormat) -> ChatFormat:
         placeholder_id=checkpoint.config["image_token_id"],
         end_tokens=("<|im_end|>", "<|endoftext|>"),
         control_tokens=tuple(f"<{slash}{name}>" for name in MARKERS for slash in ("", "/")),
-        video_marker="<|video_pad|>",
+        # Each pair of frames has a start and an end of its own, in place of the clip's.
+        video_markers=("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>"),
         video_placeholder_id=checkpoint.config["video_token_id"],
         # Only its template tells a Thinking checkpoint from an Instruct one.
         thought=QWEN_THOUGHT if QWEN_THOUGHT.begin in template else None,

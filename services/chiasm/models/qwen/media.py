@@ -158,20 +158,18 @@ class QwenRules(MediaRules):
         if min(size) < self.step:
             scale = self.step / min(size)
             size = int(size[0] * scale), int(size[1] * scale)
-        whole_pairs = round(count / UNIT_FRAMES) * UNIT_FRAMES
-        return self._fit(size, self.min_clip_pixels, most, count, whole_pairs)
+        whole_pairs = math.ceil(count / UNIT_FRAMES) * UNIT_FRAMES
+        return self._fit(size, self.min_clip_pixels, most, whole_pairs)
 
-    def _fit(
-        self, size: Size, least: int, most: int, frames: int = 1, rounded_frames: int = 1
-    ) -> Size:
+    def _fit(self, size: Size, least: int, most: int, frames: int = 1) -> Size:
         """The size after resizing, computed in transformers' order so that it rounds alike."""
         thinnest = math.ceil(max(size) / MAX_ASPECT)  # the reference refuses a thinner one
         sides, step = [max(side, thinnest) for side in size], self.step
         fitted = [round(side / step) * step for side in sides]
-        if rounded_frames * math.prod(fitted) > most:
+        if frames * math.prod(fitted) > most:
             excess = math.sqrt(frames * math.prod(sides) / most)
             fitted = [math.floor(side / excess / step) * step for side in sides]
-        elif rounded_frames * math.prod(fitted) < least:
+        elif frames * math.prod(fitted) < least:
             lack = math.sqrt(least / (frames * math.prod(sides)))
             fitted = [math.ceil(side * lack / step) * step for side in sides]
         return max(fitted[0], step), max(fitted[1], step)
