@@ -16,6 +16,7 @@ class CoreSharing:
     def __init__(self) -> None:
         self._stepping = threading.Event()
         self._rest_until = 0.0
+        self._contended = False  # as last seen during a step
         threading.Thread(target=self._watch, name="core-sharing", daemon=True).start()
 
     @contextmanager
@@ -31,12 +32,14 @@ class CoreSharing:
         finally:
             self._stepping.clear()
             now = time.monotonic()
-            self._rest_until = 0 if reads_a_prompt else now + (now - began)
+            rests = self._contended and not reads_a_prompt
+            self._rest_until = now + (now - began) if rests else 0
 
     def _watch(self) -> None:
         """In a thread, since an encoder may begin in the middle of a step."""
         while self._stepping.wait():
-            if others_need_cores():
+            self._contended = others_need_cores()
+            if self._contended:
                 holder = threading.Thread(target=_stop_spinning_while_needed, daemon=True)
                 holder.start()
                 holder.join()

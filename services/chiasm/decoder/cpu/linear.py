@@ -19,7 +19,8 @@ def pack(weight: Tensor, primitive_cache_size: int = 128) -> Tensor:
 
 def multiply(dnnl_handler: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
     if dnnl_handler.is_mkldnn:
-        product: Tensor = torch.ops.mkldnn._linear_pointwise(x, dnnl_handler, bias, "none", [], "")
+        linear = torch.ops.mkldnn._linear_pointwise.default  # choosing the overload would cost 5%
+        product: Tensor = linear(x, dnnl_handler, bias, "none", [], "")
         return product
     return functional.linear(x, dnnl_handler, bias)
 

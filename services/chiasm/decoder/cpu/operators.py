@@ -6,10 +6,20 @@ from typing import Any
 from vllm import _cpu_ops
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
+from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
 from vllm.v1.attention.backends.mla.prefill.cpu_sdpa import CPUSDPAMLAPrefillBackend
 
-from chiasm.decoder.cpu import batch, experts, gated_delta, latent_attention, linear, sampling
+from chiasm.decoder.cpu import (
+    batch,
+    experts,
+    gated_delta,
+    latent_attention,
+    linear,
+    sampling,
+    small_steps,
+)
 
 # Ours take the same parameters as the functions that they replace, and a test compares them.
 REPLACEMENTS: dict[Any, dict[str, Callable[..., Any]]] = {
@@ -31,6 +41,8 @@ REPLACEMENTS: dict[Any, dict[str, Callable[..., Any]]] = {
         "onednn_scaled_int8_quant": linear.quantize_int8,
         "onednn_scaled_mm": linear.multiply_int8,
     },
+    RMSNorm: {"forward_native": small_steps.rms_norm},
+    RotaryEmbedding: {"forward_native": small_steps.rotate},
     CPUSDPAMLAPrefillBackend: {"run_prefill_new_tokens": latent_attention.prefill},
     gdn_attention: {"cpu_gdn_attention_core": gated_delta.core},
     CPUUnquantizedExperts: {
