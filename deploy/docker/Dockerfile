@@ -1,6 +1,6 @@
 # The small image, for the gateway, the preprocessor and the load test. With EXTRA=cpu it also has
 # torch and vLLM, for encoders and decoders without a GPU.
-# The base must be Debian or Ubuntu, with Python 3.11 or newer and venv.
+# The base must have Python 3.11 or newer and venv.
 ARG BASE_IMAGE=python:3.12-slim-bookworm
 FROM ${BASE_IMAGE}
 ARG EXTRA=
@@ -15,11 +15,6 @@ RUN python3 -m venv /opt/uv \
     && /opt/uv/bin/uv pip install --quiet --no-cache --python /opt/chiasm --compile-bytecode \
         --constraint requirements/lock.txt \
         --requirement pyproject.toml ${EXTRA:+--extra "$EXTRA" --extra nixl}
-
-# The font is for PDFs that do not embed their Chinese, Japanese or Korean one.
-RUN apt-get update -qq \
-    && apt-get install -y -qq --no-install-recommends fonts-wqy-zenhei \
-    && rm -r /var/lib/apt/lists/*
 
 COPY . .
 RUN /opt/uv/bin/uv pip install --quiet --no-cache --python /opt/chiasm --compile-bytecode --no-deps .

@@ -221,3 +221,21 @@ def test_sound_files_that_cannot_be_read_say_why():
     ]:
         with pytest.raises(InvalidRequest, match=words):
             pixels(file)
+
+
+@pytest.mark.parametrize(
+    ("colours", "ground"),
+    [(["black"], 255), (["red", "navy"], 255), (["white"], 0), (["white", "black"], 128)],
+)
+def test_a_drawing_on_nothing_gets_a_ground_that_shows_it(colours, ground):
+    image = Image.new("RGBA", (96, 64))
+    for index, colour in enumerate(colours):
+        image.paste(colour, (10 + 40 * index, 10, 30 + 40 * index, 50))
+    assert pixels(file_of(image, "PNG"))[0, 0].tolist() == [ground] * 3
+
+
+def test_white_within_a_dark_outline_stays_on_white():
+    image = Image.new("RGBA", (96, 64))
+    image.paste("black", (10, 10, 80, 50))
+    image.paste("white", (12, 12, 78, 48))
+    assert pixels(file_of(image, "PNG"))[0, 0].tolist() == [255] * 3

@@ -1,4 +1,4 @@
-"""A decoded image of any mode, as 8-bit sRGB on white."""
+"""A decoded image of any mode, as 8-bit sRGB with nothing transparent."""
 
 from contextlib import suppress
 from io import BytesIO
@@ -14,6 +14,9 @@ USUAL_WHITES = (1, 255, 65535)
 SENSOR_WHITES = (255, 1023, 4095)  # cameras write 8, 10 or 12 bits into 16 and do not say so
 OUTLIER_PERCENT = 0.1  # a few hot pixels must not darken all the others
 NO_DATA = 1e30  # GIS rasters mark missing data with the largest float
+SAMPLED_SIDE = 1024
+NEARLY_WHITE, HIDDEN_SHARE = 225, 1 / 4  # of an outline
+DARK, DARK_SHARE = 96, 1 / 100  # of a drawing
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
@@ -24,11 +27,27 @@ def to_rgb(image: Image.Image) -> Image.Image:
         image = _to_eight_bits(image, tags.get(ExifTags.Base.BitsPerSample, (16,))[0])
     if image.has_transparency_data:
         overlay = image.convert("RGBA")
-        image = Image.new("RGB", image.size, "white")
+        image = Image.new("RGB", image.size, _background(overlay))
         image.paste(overlay, mask=overlay)
     if profile:
         image = _to_srgb(image, profile)
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _background(overlay: Image.Image) -> str:
+    """White, unless that would hide a drawing's outline. Grey then shows dark parts too."""
+    step = max(1, max(overlay.size) // SAMPLED_SIDE)
+    sample = overlay.resize(
+        [max(1, side // step) for side in overlay.size], Image.Resampling.NEAREST
+    )
+    pixels = np.asarray(sample)
+    drawn = pixels[..., 3] > pixels[..., 3].max() // 2
+    around = np.pad(drawn, 1, constant_values=True)
+    inside = around[:-2, 1:-1] & around[2:, 1:-1] & around[1:-1, :-2] & around[1:-1, 2:]
+    outline = pixels[drawn & ~inside, :3]
+    if not len(outline) or (outline.min(axis=1) > NEARLY_WHITE).mean() < HIDDEN_SHARE:
+        return "white"
+    return "grey" if (pixels[drawn, :3].max(axis=1) < DARK).mean() > DARK_SHARE else "black"
 
 
 def _to_srgb(image: Image.Image, icc_profile: bytes) -> Image.Image:

@@ -1,4 +1,4 @@
-"""An image file, as upright 8-bit RGB on white."""
+"""An image file, as upright 8-bit RGB."""
 
 import struct
 from contextlib import suppress
@@ -14,7 +14,10 @@ from chiasm.preprocessor.decoding import tiffs
 from chiasm.preprocessor.decoding.colours import to_rgb
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF")
-ACCEPTED = "JPEG, PNG, WebP, GIF, TIFF, BMP, AVIF or HEIC"
+ADVICE = (
+    "Send JPEG, PNG, WebP, GIF, TIFF, BMP, AVIF or HEIC. A file or document part also takes a PDF, "
+    "or UTF-8 text as base64."
+)
 # By EXIF orientation. ImageOps.exif_transpose has the same table, but decodes the pixels first,
 # and a plan needs the upright size from the header alone.
 UPRIGHT = {
@@ -104,7 +107,7 @@ def check_pixels(size: Size, max_pixels: int) -> None:
 
 
 def _invalid(problem: str) -> InvalidRequest:
-    return InvalidRequest(f"{problem} Send {ACCEPTED}.", code="invalid_image")
+    return InvalidRequest(f"{problem} {ADVICE}", code="invalid_image")
 
 
 def _what_it_is(file: bytes) -> str:

@@ -7,6 +7,7 @@ while it still decodes.
 import asyncio
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
@@ -15,14 +16,35 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import psutil
+
 from chiasm.budget import Budget
+from chiasm.concurrency import in_background
+from chiasm.cores import LOCK_FILE
 from chiasm.errors import InvalidRequest, RequestError, Unavailable
 from chiasm.preprocessor import metrics
 from chiasm.preprocessor.decoding import worker
 from chiasm.preprocessor.decoding.jobs import Cut, Measure
+from chiasm.settings import MIB
 
 # A job whose caller has left gets this long, since most end sooner than a new worker starts.
 ABANDON_AFTER_S = 1
+EXIT_WAIT_S = 0.1
+# A worker's memory limit: this much, its file, and so much for each pixel that a job may have.
+BASE_BYTES = 250 * MIB
+PIXEL_BYTES = {"image": 12, "document": 12, "video": 100}  # a codec keeps many frames
+MEMORY_POLL_S, MEMORY_MARGIN = 0.02, 32 * MIB  # the margin is for what it takes between polls
+
+
+def _environment() -> dict[str, str]:
+    """A worker parses users' files, so it gets no token or password."""
+    needed = ("PATH", "LD_LIBRARY_PATH", "HOME", "LANG", "TMPDIR", LOCK_FILE)
+    kept = {k: v for k, v in os.environ.items() if k in needed or k.startswith("PYTHON")}
+    return kept | {"OMP_NUM_THREADS": "1"}
+
+
+class _OverMemory(Exception):
+    pass
 
 
 class _Worker:
@@ -34,12 +56,30 @@ class _Worker:
                 [sys.executable, "-P", "-m", worker.__name__, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
-                env=os.environ | {"OMP_NUM_THREADS": "1"},
+                env=_environment(),
             )
+        self._usage = psutil.Process(self._process.pid)
 
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
+
+    @property
+    def cpu_seconds(self) -> float:
+        return sum(self._usage.cpu_times()[:2])
+
+    def was_killed(self) -> bool:
+        """For one whose socket has closed. No file can raise SIGKILL, so that came from outside."""
+        with suppress(subprocess.TimeoutExpired):
+            return self._process.wait(EXIT_WAIT_S) == -signal.SIGKILL
+        return False
+
+    async def keep_within(self, num_bytes: int) -> None:
+        """Watches its memory. With a limit on allocations, PDFium would silently skip pictures."""
+        while True:
+            await asyncio.sleep(MEMORY_POLL_S)
+            if self._usage.memory_info().rss > num_bytes - MEMORY_MARGIN:
+                raise _OverMemory
 
     async def send(self, job: Measure | Cut, file: bytes) -> None:
         loop = asyncio.get_running_loop()
@@ -107,9 +147,10 @@ class WorkerPool:
             process = self._idle.pop() if self._idle else self._start()
         except OSError as error:
             return Unavailable(f"A decode worker could not start: {error.strerror}.")
-        kind, in_step = job.recipe.kind, False
+        kind, in_step, cpu_before = job.recipe.kind, False, process.cpu_seconds
+        limit = BASE_BYTES + len(file) + PIXEL_BYTES[kind] * job.recipe.max_pixels
         try:
-            async with asyncio.timeout(self._timeout_s):
+            async with asyncio.timeout(self._timeout_s), in_background(process.keep_within(limit)):
                 await process.send(job, file)
                 while True:
                     value, payload = await process.receive()
@@ -118,8 +159,14 @@ class WorkerPool:
                         return value
                     take(value, payload)
         except TimeoutError:
+            if process.cpu_seconds - cpu_before < self._timeout_s / 4:
+                return Unavailable(f"A decode worker got too little CPU time for the {kind}.")
             problem = f"took more than {self._timeout_s:g} seconds to decode"
+        except _OverMemory:
+            problem = f"needs more than {limit // MIB:,} MiB of memory to decode"
         except ConnectionError:
+            if process.was_killed():
+                return Unavailable("A decode worker was killed, perhaps for lack of memory.")
             problem = "crashed its decoder"
         finally:
             if in_step:

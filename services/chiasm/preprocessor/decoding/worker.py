@@ -9,6 +9,7 @@ import signal
 import socket
 import struct
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -33,16 +34,24 @@ def _results(job: Measure | Cut, file: bytes) -> Iterator[tuple[Any, bytes | mem
         yield from job(file)
     except RequestError as error:
         yield error, b""
-    except AssertionError:
-        sys.excepthook(*sys.exc_info())
-        yield RequestError(f"The {kind} was not cut as planned; see the preprocessor's log."), b""
     except MemoryError:
         yield InvalidRequest(f"The {kind} needs too much memory.", code=f"invalid_{kind}"), b""
     except Exception as error:  # decoders raise nearly anything for a damaged file
+        if _is_our_fault(error):
+            sys.excepthook(*sys.exc_info())
+            yield RequestError(f"The {kind} could not be read; see the preprocessor's log."), b""
+            return
         reason = " ".join(str(getattr(error, "strerror", None) or error).split())[:120]
         yield InvalidRequest(f"The {kind} is damaged: {reason}.", code=f"invalid_{kind}"), b""
     else:
         yield None, b""
+
+
+def _is_our_fault(error: Exception) -> bool:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    in_our_code = frame.f_globals["__name__"].startswith("chiasm.")
+    bugs = (AssertionError, AttributeError, NameError, TypeError)
+    return isinstance(error, ImportError) or (in_our_code and isinstance(error, bugs))
 
 
 def main(descriptor: int) -> None:
