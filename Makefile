@@ -68,7 +68,7 @@ test-crds: tools
 soak: tools
 	SOAK_REQUESTS=1024 $(BIN)/pytest -s tests/soak
 
-# Faults in twos and threes under load, for ten minutes. CHAOS_SEED picks another mix.
+# Faults in twos and threes under load, for ten minutes in each of two modes. CHAOS_SEED picks another mix.
 chaos: tools
 	CHAOS_SECONDS=600 $(BIN)/pytest -s tests/chaos
 

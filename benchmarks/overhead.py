@@ -40,7 +40,8 @@ def cached_request_ms(stack, num_images, size, repeats):
 async def count_events(port):
     """A bare client, so that most of the machine is left to the gateway and the decoder."""
     body = json.dumps({"messages": HELLO, "stream": True, "max_tokens": TOKENS})
-    head = f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: {len(body)}"
+    head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+    head += f"Content-Length: {len(body)}"
 
     async def stream():
         reader, writer = await asyncio.open_connection("127.0.0.1", port)

@@ -42,7 +42,7 @@ CHIASM_MAX_IMAGES=16 CHIASM_MAX_BODY_BYTES=32MiB CHIASM_ALLOWED_ORIGINS='*' chia
 - A size is a number of bytes, or a number with a unit such as `512MiB`.
 - A switch is turned off with `--no-`, as in `--no-fused-steps`.
 - `chiasm serve` takes the flags of every service, except for peers, internal ports,
-  `--merge-metrics`, `--with-encoder` and the decoder's role and transfer flags.
+  `--merge-metrics`, `--model-from-peers`, `--with-encoder` and the role and transfer flags.
 - `chiasm decoder --with-encoder` also takes the encoder's flags.
 - [vLLM's own flags](from-vllm.md#flags) work too.
 
@@ -108,7 +108,7 @@ def service_sections():
 def command_sections():
     sections = {}
     for name, command in sorted(typer.main.get_command(commands.app).commands.items()):
-        if name == "serve" or name in SERVICES:
+        if name == "serve" or name in SERVICES or command.hidden:
             continue
         sections[f"`chiasm {name}`"] = [parameter_row(p) for p in command.params]
         for subname, subcommand in getattr(command, "commands", {}).items():

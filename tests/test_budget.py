@@ -1,4 +1,6 @@
 import asyncio
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import pytest
@@ -6,8 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from chiasm.budget import Budget
+from chiasm.concurrency import in_background
+from chiasm.encoder.batcher import Batcher
+from chiasm.encoder.model import Unit
 from chiasm.errors import Overloaded, TooLarge
-from chiasm.tenancy import Owner, owner
+from chiasm.tenancy import FairOrder, Owner, owner
+from chiasm.units import UnitShape
 
 
 async def test_a_full_budget_refuses_by_its_flag_until_a_hold_ends():
@@ -111,3 +117,48 @@ def test_every_wait_ends_within_the_bound_and_all_is_given_back(jobs):
     budget = Budget(8)
     assert not any(isinstance(result, Exception) for result in asyncio.run(run()))
     assert budget.used == 0
+
+
+def test_work_that_is_under_way_overdraws_the_budget_up_to_a_bound():
+    budget = Budget(10, "max-things")
+    first, second = budget.take(1), budget.take(1)
+    budget.take(8)
+    first.grow_beyond_newcomers(8)
+    with pytest.raises(Overloaded):
+        budget.take(1)
+    with pytest.raises(Overloaded):
+        second.grow_beyond_newcomers(3)
+    assert budget.used == 18
+
+
+def test_a_request_costs_about_the_same_among_ten_tenants_and_among_thousands():
+    """It counts the lines that run, which no other load on the machine changes."""
+
+    async def lines_each(num_tenants):
+        budget, order, num_lines = Budget(4), FairOrder(), 0
+        batcher = Batcher(lambda units: lambda: units, thread, 1, max_patches=1)
+
+        def trace(frame, event, _):
+            nonlocal num_lines
+            num_lines += 1
+            return trace if "chiasm" in frame.f_code.co_filename else None
+
+        async def work(number):
+            owner.set(Owner(str(number)))
+            place = order.place(1)
+            with await budget.wait_for(1):
+                await asyncio.sleep(0)
+                order.note_begun(place)
+            await batcher.encode("request", Unit(UnitShape(1, 1, 1, 1), memoryview(b"")))
+
+        async with in_background(batcher.run()):
+            sys.settrace(trace)
+            try:
+                await asyncio.gather(*map(work, range(num_tenants)))
+            finally:
+                sys.settrace(None)
+        return num_lines / num_tenants
+
+    with ThreadPoolExecutor(1) as thread:
+        few, many = (asyncio.run(lines_each(count)) for count in (10, 2000))
+    assert many < 2 * few

@@ -3,8 +3,11 @@
 import asyncio
 import os
 import signal
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from contextvars import copy_context
+from functools import partial
 from typing import Any, Generic, ParamSpec, Self, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -15,10 +18,10 @@ P = ParamSpec("P")
 
 # Hashing or copying fewer bytes than this takes less time than switching to a thread.
 INLINE_WORK_BYTES = 256 * 1024
-# Fewer threads than asyncio's executor has, so that work queues fairly by tenant in a Budget, and
-# not first come, first served in the executor.
 NUM_THREADS = max(4, min(24, os.cpu_count() or 1))
 
+# Larger than a budget and its headroom, so that work queues fairly in the budget, and never here.
+_executor = ThreadPoolExecutor(2 * NUM_THREADS, "off-loop")
 _threads: WeakKeyDictionary[asyncio.AbstractEventLoop, Budget] = WeakKeyDictionary()
 
 
@@ -31,19 +34,115 @@ async def in_thread_if(is_slow: bool, work: Callable[P, T], *args: P.args, **kwa
     """Runs slow work in a thread, which tenants share fairly, and other work on the event loop."""
     if not is_slow:
         return work(*args, **kwargs)
-    threads = _threads.setdefault(asyncio.get_running_loop(), Budget(NUM_THREADS))
-    with await threads.wait_for(1):
-        return await asyncio.to_thread(work, *args, **kwargs)
+    loop = asyncio.get_running_loop()
+    if loop not in _threads:
+        _threads[loop] = Budget(NUM_THREADS)
+    with await _threads[loop].wait_for(1):
+        running = loop.run_in_executor(
+            _executor, partial(copy_context().run, work, *args, **kwargs)
+        )
+        # A thread cannot be stopped, so its caller keeps its slot, and whatever else it holds.
+        if await _wait_out([running]):
+            running.exception()  # or asyncio would log it
+            raise asyncio.CancelledError
+        return running.result()
 
 
-@asynccontextmanager
-async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
-    """A TaskGroup that raises its first failure itself, so that typed errors keep their type."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            yield group
-    except BaseExceptionGroup as failures:
-        raise failures.exceptions[0] from failures.exceptions[0].__cause__
+async def _wait_out(
+    running: Collection["asyncio.Future[Any]"], on_cancel: Callable[[], None] = lambda: None
+) -> bool:
+    """Waits for all, even if the caller is cancelled. Returns whether it was."""
+    was_cancelled = False
+    while pending := [future for future in running if not future.done()]:
+        try:
+            await asyncio.wait(pending)
+        except asyncio.CancelledError:
+            was_cancelled = True
+            on_cancel()
+    return was_cancelled
+
+
+class TaskGroup:
+    """Tasks that all have ended when an `async with` block has. The first failure cancels the block
+    and the other tasks, and is raised as it is, so that typed errors keep their type.
+
+    Unlike asyncio's, it never raises a failure in place of a cancellation. A retry around the block
+    would swallow that, and the request would go on for ever.
+    """
+
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[Any]] = set()
+        self._failure: BaseException | None = None
+        self._in_block = self._has_cancelled_block = self._is_closing = False
+
+    def start(self, job: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        """In a group that is closing, the job is cancelled before it begins."""
+        task = asyncio.create_task(job)
+        self._running.add(task)
+        task.add_done_callback(self._finished)
+        if self._is_closing:
+            task.cancel()
+        return task
+
+    def _finished(self, task: "asyncio.Task[Any]") -> None:
+        if task in self._running:
+            self._running.remove(task)
+            if not task.cancelled() and (error := task.exception()):
+                self._fail(error)
+
+    def _fail(self, error: BaseException) -> None:
+        self._failure = self._failure or error
+        self._close()
+        if self._in_block and not self._has_cancelled_block:
+            self._has_cancelled_block = self._block.cancel()
+
+    def _close(self) -> None:
+        if not self._is_closing:  # a second cancellation would cut their clean-up short
+            self._is_closing = True
+            for task in self._running:
+                task.cancel()
+
+    async def __aenter__(self) -> Self:
+        block = asyncio.current_task()
+        assert block is not None
+        self._block, self._cancels_before, self._in_block = block, block.cancelling(), True
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._in_block = False
+        if self._has_cancelled_block:
+            self._block.uncancel()
+        if error:
+            self._close()
+        was_cancelled = await _wait_out(self._running, self._close)
+        for task in list(self._running):  # ended, but asyncio has yet to tell us
+            self._finished(task)
+        failure, self._failure = self._failure, None
+        if was_cancelled or (
+            (error or failure) and self._block.cancelling() > self._cancels_before
+        ):
+            raise asyncio.CancelledError
+        if failure and (error is None or isinstance(error, asyncio.CancelledError)):
+            try:
+                raise failure from failure.__cause__
+            finally:
+                del failure  # a cycle with its traceback would keep the request's buffers alive
+
+
+class Tasks(TaskGroup):
+    """Background tasks, which are cancelled when the block ends. A failure goes to `on_failure`,
+    since cancelling the block is unsafe inside an async generator."""
+
+    def __init__(self, on_failure: Callable[[BaseException], None]) -> None:
+        super().__init__()
+        self._on_failure = on_failure
+
+    def _fail(self, error: BaseException) -> None:
+        self._on_failure(error)
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._close()
+        await super().__aexit__(kind, error, trace)
 
 
 async def gather(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
@@ -51,52 +150,20 @@ async def gather(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     jobs = list(jobs)
     if len(jobs) == 1:
         return [await jobs[0]]
-    async with task_group() as group:
-        tasks = [group.create_task(job) for job in jobs]
+    async with TaskGroup() as group:
+        tasks = [group.start(job) for job in jobs]
     return [task.result() for task in tasks]
 
 
 @asynccontextmanager
 async def in_background(job: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
     """Runs `job` beside the block. If the job fails, so does the block."""
-    async with task_group() as group:
-        task = group.create_task(job)
+    async with TaskGroup() as group:
+        task = group.start(job)
         try:
             yield
         finally:
             task.cancel()
-
-
-class Tasks:
-    """Background tasks that are cancelled when an `async with` block ends.
-
-    A failure goes to `on_failure`. A TaskGroup would cancel the block, which is unsafe inside an
-    async generator.
-    """
-
-    def __init__(self, on_failure: Callable[[BaseException], None]) -> None:
-        self._on_failure = on_failure
-        self._running: set[asyncio.Task[None]] = set()
-
-    def start(self, job: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        task = asyncio.create_task(job)
-        self._running.add(task)
-        task.add_done_callback(self._finished)
-        return task
-
-    def _finished(self, task: "asyncio.Task[None]") -> None:
-        self._running.remove(task)
-        if not task.cancelled() and (error := task.exception()):
-            self._on_failure(error)
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *failure: object) -> None:
-        for task in self._running:
-            task.cancel()
-        if self._running:
-            await asyncio.wait(self._running)
 
 
 class Backlog(Generic[T]):
@@ -121,8 +188,8 @@ class Backlog(Generic[T]):
 
 async def first_of(*jobs: Coroutine[Any, Any, object]) -> None:
     """Runs the jobs until one of them ends or fails, and cancels the others."""
-    async with task_group() as group:
-        tasks = [group.create_task(job) for job in jobs]
+    async with TaskGroup() as group:
+        tasks = [group.start(job) for job in jobs]
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in tasks:
             task.cancel()

@@ -44,6 +44,11 @@ class Unauthorized(RequestError):
     default_code = "invalid_api_key"
 
 
+class Forbidden(RequestError):
+    http_status = 403
+    default_code = "forbidden_origin"
+
+
 class NotFound(RequestError):
     http_status = 404
     default_code = "not_found"

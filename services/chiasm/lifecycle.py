@@ -36,7 +36,8 @@ class Lifecycle:
         self.draining = True
         log.info("draining %d requests", self._num_active)
         try:
-            await asyncio.wait_for(self._idle.wait(), timeout_s)
+            async with asyncio.timeout(timeout_s):
+                await self._idle.wait()
         except TimeoutError:
             if self._num_active:
                 log.warning("cutting %d requests off after %g s", self._num_active, timeout_s)

@@ -83,7 +83,7 @@ class Settings(BaseSettings):
     otlp_traces_endpoint: str | None = Field(
         None,
         description="Traces go to the OpenTelemetry collector at this gRPC URL, such as "
-        "http://collector:4317.",
+        "http://collector:4317. The standard OTEL_* variables work too.",
     )
     peer_tls_dir: Path | None = Field(
         None,
@@ -103,6 +103,15 @@ class Settings(BaseSettings):
 class NamingSettings(Settings):
     served_model_name: CommaList = Field(
         [], description="The model has these names in the API and in metrics. The default is MODEL."
+    )
+
+
+class WeightlessSettings(Settings):
+    model_from_peers: bool = Field(
+        False,
+        description="With this on, the model's configuration, tokenizer and template come from a "
+        "decoder or an encoder that was given the same MODEL and --revision. The service then "
+        "needs no hub, token or folder.",
     )
 
 

@@ -32,6 +32,7 @@ class FairOrder:
         # Times here are virtual: work of a given cost lasts cost / weight.
         self._now = 0.0
         self._ends: dict[str, float] = {}  # when each tenant's last queued work finishes
+        self._sweep_at = 0
 
     def place(self, cost: float) -> float:
         """The position of the current tenant's next work. Lower positions run first."""
@@ -43,4 +44,6 @@ class FairOrder:
     def note_begun(self, place: float) -> None:
         """Advances the virtual time to the position of the work that has just started."""
         self._now = max(self._now, place)
-        self._ends = {name: end for name, end in self._ends.items() if end > self._now}
+        if len(self._ends) > self._sweep_at:  # seldom, since it walks all tenants
+            self._ends = {name: end for name, end in self._ends.items() if end > self._now}
+            self._sweep_at = 2 * len(self._ends)

@@ -44,6 +44,7 @@ class Layout:
     units_per_page: tuple[int, ...] = field(
         default=(), compare=False
     )  # known to preprocessors only
+    file_text: str = ""  # a text file's content, which is a client's. Such a file has no units.
 
     def __post_init__(self) -> None:
         assert len(self.texts) == len(self.units) + 1

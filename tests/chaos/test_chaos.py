@@ -1,6 +1,7 @@
 """Two or three faults at a time, under load, on two of each service with mutual TLS.
 
-Every request must end in transformers' answer, or in an error that says to try again.
+Every request must end in transformers' answer, or in an error that says to try again. While each
+pool keeps a healthy replica, the SDK's own retries must get every call through.
 """
 
 import os
@@ -10,6 +11,7 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
+import openai
 import pytest
 import trustme
 
@@ -90,8 +92,15 @@ class Faults:
                 service.kill()
                 service.start()
 
+    def all_are_back(self):
+        self.restart_the_dead()
+        return all(service.is_ready() for service in self.services)
 
-def test_every_request_ends_in_its_answer_or_a_retryable_error(tiny, reference, tmp_path):
+
+@pytest.mark.parametrize(
+    "spare", [False, pytest.param(True, marks=pytest.mark.large)], ids=["any", "one of each spared"]
+)
+def test_every_request_ends_in_its_answer_or_a_retryable_error(tiny, reference, tmp_path, spare):
     choices, dealt = random.Random(SEED), Counter()
     rotate = partial(write_certificate, tmp_path / "tls", trustme.CA())
     with ExitStack() as running:
@@ -103,6 +112,8 @@ def test_every_request_ends_in_its_answer_or_a_retryable_error(tiny, reference, 
             tiny("smolvlm"), reference("smolvlm"), running, servers[0], peer_tls_dir=rotate()
         )
         cluster.mend()
+        if spare:
+            cluster.gateway.client.max_retries = openai.DEFAULT_MAX_RETRIES
         faults, deck = Faults(cluster, servers, address, rotate), []
         with cluster.load() as load:
             end = time.monotonic() + SECONDS
@@ -112,6 +123,9 @@ def test_every_request_ends_in_its_answer_or_a_retryable_error(tiny, reference, 
                     choices.shuffle(deck)
                 hand = [deck.pop() for _ in range(min(len(deck), choices.choice([2, 3])))]
                 victims = choices.sample(faults.services, len(hand))
+                if spare:
+                    pools = [cluster.preprocessors, cluster.encoders, cluster.decoders]
+                    victims = [choices.choice(pool) for pool in choices.sample(pools, len(hand))]
                 with ExitStack() as active:
                     for fault, victim in zip(hand, victims, strict=True):
                         on_service = fault in faults.on_services()
@@ -119,6 +133,9 @@ def test_every_request_ends_in_its_answer_or_a_retryable_error(tiny, reference, 
                         dealt[fault.__name__] += 1
                     time.sleep(choices.uniform(2, 10))
                 faults.restart_the_dead()
+                if spare:
+                    wait_until(faults.all_are_back, 300)
+                    cluster.mend()
                 # Or no decoder would ever finish starting, and errors would be all that is tested.
                 wait_until(
                     lambda: (
@@ -126,13 +143,11 @@ def test_every_request_ends_in_its_answer_or_a_retryable_error(tiny, reference, 
                     ),
                     300,
                 )
-        wait_until(
-            lambda: faults.restart_the_dead() or all(s.is_ready() for s in faults.services), 300
-        )
+        wait_until(faults.all_are_back, 300)
         cluster.mend()
         errors = Counter(getattr(e, "code", e) for e in [*load.failures, *load.interrupted])
         print(f"\n{load.num_done} requests; errors {dict(errors)}; faults {dict(dealt)}")
-        assert errors.keys() <= RETRYABLE
+        assert errors.keys() <= ({"stream_interrupted"} if spare else RETRYABLE)
         assert load.num_done - errors.total() > SECONDS / 2
         wait_until(
             lambda: total([cluster.gateway, *faults.services], "chiasm_budget_used") == 0, 60

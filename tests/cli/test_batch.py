@@ -3,16 +3,19 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from chiasm.cli.batch.main import run_batch
+from chiasm.errors import StartupError
 from chiasm.machine import free_port
 from tests.support.clips import Video
 from tests.support.documents import pdf
 from tests.support.photos import noise, user
-from tests.support.processes import CHIASM, Process, run_chiasm, wait_until
+from tests.support.processes import CHIASM, Gateway, Process, run_chiasm, wait_until
 from tests.support.replies import CHAT, HELLO
-from tests.support.scripted import scripted_stack
+from tests.support.scripted import ScriptedDecoder, scripted_stack
 
 
 @pytest.fixture(scope="module")
@@ -110,6 +113,65 @@ def test_an_output_that_is_not_this_runs_is_left_alone(stack, tmp_path):
     assert "whose line has changed" in refusal()
     (tmp_path / "in.jsonl").write_text(line("a"), encoding="utf-16")
     assert "not UTF-8" in refusal()
+    (tmp_path / "in.jsonl").write_text(json.dumps([json.loads(line("a"))], indent=2))
+    assert "JSON array" in refusal()
+
+
+def batch(stack, folder, *media_folders):
+    run_batch(folder / "in.jsonl", folder / "out.jsonl", stack.url, "", 1, media_folders)
+
+
+def test_an_answer_is_kept_only_while_its_file_and_its_model_are_the_same(stack, tmp_path, tiny):
+    noise((56, 56)).save(tmp_path / "a.png")
+    (tmp_path / "in.jsonl").write_text(line("a", picture("a.png")))
+    batch(stack, tmp_path)
+    batch(stack, tmp_path)
+    assert len(stack.decoder.starts) == 1
+    with (
+        ScriptedDecoder(tiny("aria")) as decoder,
+        Gateway(
+            tiny("aria"), decoder_peers=decoder.address, served_model_name=stack.model
+        ) as other,
+    ):
+        other.wait_for_decoders()
+        with pytest.raises(StartupError, match="other weights"):
+            batch(other, tmp_path)
+    noise((56, 56), 1).save(tmp_path / "a.png")
+    with pytest.raises(StartupError, match=r"file a\.png has changed"):
+        batch(stack, tmp_path)
+
+
+def test_output_of_the_first_format_resumes_with_its_answers(stack, tmp_path):
+    """Release 844b27f wrote this answer, for a model that had another name."""
+    old = Path(__file__).with_name("batch-version-1.jsonl").read_text()
+    (tmp_path / "in.jsonl").write_text("\n".join(map(line, "ab")))
+    (tmp_path / "out.jsonl").write_text(old)
+    with pytest.raises(StartupError, match="model was tiny"):
+        batch(stack, tmp_path)
+    (tmp_path / "out.jsonl").write_text(old := old.replace('"tiny"', json.dumps(stack.model)))
+    batch(stack, tmp_path)
+    assert (tmp_path / "out.jsonl").read_text().startswith(old)
+    assert (len(results(tmp_path)), len(stack.decoder.starts)) == (2, 1)
+
+
+def test_a_line_reads_only_below_the_folders_that_the_user_names(stack, tmp_path):
+    noise((56, 56)).save(outside := tmp_path / "private.png")
+    (folder := tmp_path / "batch").mkdir()
+    (folder / "link.png").symlink_to(outside)
+    places = [outside, outside.as_uri(), "../private.png", "link.png"]
+    (folder / "in.jsonl").write_text("\n".join(line(str(p), picture(p)) for p in places))
+    with pytest.raises(StartupError, match="4 failed"):
+        batch(stack, folder)
+    assert all("outside the input's folder" in r["error"]["message"] for r in results(folder))
+    batch(stack, folder, tmp_path)
+    assert len(stack.decoder.starts) == 4
+
+
+def test_a_full_disk_gets_one_line(stack, tmp_path):
+    (tmp_path / "in.jsonl").write_text("\n".join(map(line, "abcdef")))
+    limited = ["--fsize=1500", CHIASM, *arguments(stack, tmp_path), "--concurrency", 1]
+    run = run_chiasm(*limited, program="prlimit")
+    assert ["cannot write" in text for text in run.stderr.splitlines()] == [True]
 
 
 @pytest.mark.slow

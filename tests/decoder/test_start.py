@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -18,6 +19,7 @@ from chiasm.decoder.settings import LASTING_TMPDIR, DecoderOptions
 from chiasm.errors import StartupError
 from chiasm.machine import free_port
 from chiasm.models.checkpoint import Checkpoint
+from tests.support.processes import wait_until
 from tests.support.towers import family_of
 
 KILLED_WITH_ITS_FOLDER = """
@@ -56,7 +58,9 @@ async def test_nodes_go_on_only_when_all_are_there():
         return asyncio.create_task(meet(rank, 3, "127.0.0.1", port))
 
     nodes = [arrive(1), arrive(0)]
-    await asyncio.sleep(0.1)
+    await asyncio.to_thread(
+        wait_until, lambda: socket.socket().connect_ex(("127.0.0.1", port)) == 0
+    )
     for greeting in (HERE, b"GET / HTTP/1.1\r\n"):  # a node that died, and a stranger
         _, writer = await asyncio.open_connection("127.0.0.1", port)
         writer.write(greeting)

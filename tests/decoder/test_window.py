@@ -64,3 +64,11 @@ def test_tiny_units_are_bounded_by_their_number():
     claims = [Claim(str(n), str(n), 1) for n in range(2 * MAX_UNITS)]
     demands = [Demand([claim], [claim]) for claim in claims]
     assert choose(demands, 10**9, held=[], loading=[], in_engine=()) == claims[:MAX_UNITS]
+
+
+def test_a_cached_unit_passes_those_that_wait_for_an_encoder():
+    *waiting, cached = (Claim(str(n), str(n), 25) for n in range(5))
+    demands = [Demand([claim], [claim]) for claim in (*waiting, cached)]
+    state = {"held": waiting, "loading": [], "in_engine": ()}
+    assert choose(demands, CAPACITY, **state, encoding=waiting) == [cached, *waiting[:3]]
+    assert choose(demands, CAPACITY, **state, encoding=()) == waiting

@@ -87,6 +87,34 @@ def test_running_out_of_device_memory_splits_the_batch(tiny):
     torch.testing.assert_close(list(map(values, results)), list(map(values, expected)))
 
 
+def test_a_unit_on_which_the_tower_raises_fails_alone(tiny):
+    runner = runner_of(tiny("kimi-vl"))
+
+    def with_a_bug(shapes, pixels):
+        assert all(shape.num_rows != 3 for shape in shapes)
+        return runner(shapes, pixels)
+
+    vars(with_a_bug).update(vars(runner))
+    first, bad, last = EncoderModel(with_a_bug).start([unit(2), unit(6), unit(4)])()
+    assert "failed on this image" in bad.message
+    expected = EncoderModel(runner).start([unit(2), unit(4)])()
+    torch.testing.assert_close([values(first), values(last)], list(map(values, expected)))
+
+
+async def test_a_caller_that_leaves_waits_for_the_batch_that_holds_its_pixels():
+    began, may_end = threading.Event(), threading.Event()
+    with ThreadPoolExecutor(1) as thread:
+        batcher = Batcher(lambda _: began.set() or (lambda: [may_end.wait(20)]), thread, 14, 4)
+        async with in_background(batcher.run()):
+            call = asyncio.create_task(batcher.encode("a", unit(2)))
+            await asyncio.to_thread(began.wait)
+            call.cancel()
+            assert not (await asyncio.wait([call], timeout=0.05))[0]
+            may_end.set()
+            await asyncio.wait([call])
+    assert call.cancelled()
+
+
 def test_an_overflow_fails_only_its_own_unit(tmp_path):
     dtype = torch.float16
     # Black is 0 after this normalisation, and anything brighter overflows float16.

@@ -103,6 +103,16 @@ def test_the_grammar_takes_over_after_a_free_thought(tiny_stack, tiny):
         jsonschema.validate(json.loads(choice.message.content), SCHEMA)
 
 
+@pytest.mark.parametrize("family", ["kimi-k2.5"])
+@pytest.mark.parametrize("answer", [{}, {"structured_outputs": {"choice": ["yes", "no"]}}])
+def test_reasoning_ends_at_its_budget(tiny_stack, tiny, family, answer):
+    budget = {"thinking": {"type": "enabled", "budget_tokens": 5}}
+    (choice,) = tiny_stack(family).chat(*HELLO, extra=budget | answer).choices
+    (end,) = kimi_tiktoken(tiny(family)).encode("</think>", allowed_special="all")
+    assert choice.token_ids.index(end) == 5
+    assert not answer or choice.message.content in ("yes", "no")
+
+
 @pytest.mark.models
 def test_json_object_and_vllms_structured_outputs(tiny_stack, tiny):
     stack = tiny_stack("kimi-vl")

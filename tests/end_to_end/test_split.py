@@ -74,7 +74,7 @@ class Stack:
     def open_request(self, *parts, **fields):
         """Its client leaves at the end of the block."""
         body = json.dumps({"messages": [user(*parts)], "ignore_eos": True} | fields)
-        head = f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+        head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
         with socket.create_connection(("127.0.0.1", self.gateway.port)) as client:
             client.sendall((head + body).encode())
             yield

@@ -5,9 +5,12 @@ import json
 import pytest
 import transformers
 
+from chiasm.gateway.model import ServedModel
+from chiasm.gateway.prompt.conversation import Turn, render
+from chiasm.gateway.settings import GatewayOptions
 from tests.support.grammars import allows
 from tests.support.processes import Gateway
-from tests.support.replies import CHAT, CLOCK, HELLO, WEATHER, error_of, said
+from tests.support.replies import CLOCK, HELLO, WEATHER, said
 
 TOOLS = [WEATHER, CLOCK]
 CLOCK_NAME = CLOCK["function"]["name"]
@@ -63,16 +66,13 @@ def test_an_agents_history_is_the_prompt_that_transformers_makes(scripted, tiny,
     assert list(stack.decoder.starts[-1].token_ids) == expected["input_ids"]
 
 
-@pytest.mark.parametrize(
-    ("turn", "message"),
-    [
-        ({"role": "system", "content": "late"}, "only at the start"),
-        ({"role": "assistant", "tool_calls": [call("a", "f", '{"cut')]}, "not a JSON object"),
-    ],
-)
-def test_what_the_template_would_lose_is_refused(scripted, turn, message):
-    reply = scripted("qwen3-vl").http.post(CHAT, json={"messages": [*HELLO, turn, *HELLO]})
-    assert message in error_of(reply)["message"]
+def test_a_template_that_demands_a_user_gets_an_empty_one(tiny):
+    rule = "{{ raise_exception('No user') if 'user' not in messages|map(attribute='role') }}"
+    template = rule + (tiny("qwen3.5") / "chat_template.jinja").read_text()
+    model = ServedModel.load(GatewayOptions(model=str(tiny("qwen3.5")), chat_template=template))
+    system, result = Turn("system", ["Report."]), Turn("tool", ["Sleet"])
+    expected = render(model, [system, Turn("user", [""]), result], {})
+    assert render(model, [system, result], {}).content == expected.content
 
 
 def test_a_typed_marker_stays_text(scripted):

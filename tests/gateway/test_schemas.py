@@ -196,3 +196,10 @@ async def test_no_schema_stalls_or_kills_the_checker():
     assert accepts(grammar.lark, '"short"')
     assert await translator.translate(tag_of(easy)) is grammar  # checked once
     await translator.close()
+
+
+def test_a_strict_multiple_that_may_be_any_negative_number_is_refused_and_not_narrowed():
+    schema = {"type": "number", "multipleOf": 0.01}
+    wanted = {"type": "json_schema", "schema": schema, "strict": True}
+    with pytest.raises(InvalidRequest, match=r"multipleOf.*Give it a minimum"):
+        translate(structural_tag(read_format(wanted, "response_format")))

@@ -22,7 +22,9 @@ def test_each_default_acts_and_yields_to_the_request(tiny):
         "chat_template": TEMPLATE,
         "default_chat_template_kwargs": json.dumps({"greeting": "Ahoy "}),
         "mm_processor_kwargs": json.dumps({"max_pixels": 4096}),
-        "override_generation_config": json.dumps({"temperature": 0.25, "max_new_tokens": 3}),
+        "override_generation_config": json.dumps(
+            {"temperature": 0.25, "max_new_tokens": 3, "presence_penalty": 1.5}
+        ),
     }
     with scripted_stack(tiny("qwen3-vl"), gateway=options) as stack:
         starts, picture = stack.decoder.starts, user(noise((320, 320)), "What?")
@@ -31,6 +33,7 @@ def test_each_default_acts_and_yields_to_the_request(tiny):
             stack.decoder.prompt == f"Ahoy <|vision_start|>{'<|image_pad|>' * 4}<|vision_end|>What?"
         )
         assert (starts[-1].sampling.temperature, starts[-1].sampling.max_tokens) == (0.25, 3)
+        assert starts[-1].sampling.presence_penalty == 1.5
 
         own = {
             "mm_processor_kwargs": {"max_pixels": 102400},
@@ -40,8 +43,8 @@ def test_each_default_acts_and_yields_to_the_request(tiny):
         assert stack.decoder.prompt.startswith("Yo<")
         assert starts[-1].spans[0].num_rows == 100
         assert (starts[-1].sampling.temperature, starts[-1].sampling.max_tokens) == (0.5, 3)
-        stack.chat(*HELLO, max_tokens=2)
-        assert starts[-1].sampling.max_tokens == 2
+        stack.chat(*HELLO, max_tokens=2, presence_penalty=0)
+        assert (starts[-1].sampling.max_tokens, starts[-1].sampling.presence_penalty) == (2, 0)
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,7 @@ def test_a_client_that_leaves_cancels_generation(smol, stream):
     smol.decoder.says("one", then=asyncio.Event().wait)
     body = json.dumps({"messages": HELLO, "stream": stream})
     with socket.create_connection(("127.0.0.1", smol.port)) as client:
-        head = f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+        head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
         client.sendall((head + body).encode())
         wait_until(lambda: smol.decoder.num_active == 1)
     wait_until(lambda: smol.decoder.num_active == 0)

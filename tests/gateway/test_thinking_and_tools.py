@@ -82,9 +82,11 @@ def test_a_thought_is_free_and_the_answer_is_not(k25):
 
 @pytest.mark.parametrize(
     ("parser", "may_think", "splits"),
-    [("auto", False, True), ("kimi", True, True), ("none", False, False)],
+    [("auto", True, True), ("none", False, False)],
 )
-def test_no_guess_about_kimi_vl_switches_a_schema_off(scripted, parser, may_think, splits):
+def test_kimi_vl_may_think_whatever_its_name_and_keeps_to_a_schema(
+    scripted, parser, may_think, splits
+):
     decoder = scripted("kimi-vl").decoder
     options = {"decoder_peers": decoder.address, "reasoning_parser": parser}
     with Gateway(scripted("kimi-vl").model, **options) as stack:
@@ -160,8 +162,9 @@ def test_every_tool_choice_on_kimi_k25(k25):
         assert not allows(k25, f"{wrong}</think>{allowed[0]}")  # no call slips out of the thought
 
     said(k25, tools=[WEATHER], tool_choice="none")
-    opener = k25.decoder.tokenizer.token_to_id("<|tool_calls_section_begin|>")
-    assert dict(k25.decoder.starts[-1].sampling.logit_bias) == {opener: -100}
+    assert not k25.decoder.starts[-1].sampling.logit_bias  # which speculation would refuse
+    assert allows(k25, "hm</think>Text.")
+    assert not allows(k25, f"hm</think>Text.{weather}")
 
 
 def test_kimi_k25_has_its_tools_declared_in_typescript(k25):

@@ -142,7 +142,7 @@ class Stack:
     def abandoned(self, message, **fields):
         """A client that leaves at the end of the block."""
         body = json.dumps({"messages": [message]} | self.options | fields)
-        head = f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+        head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
         with socket.create_connection(("127.0.0.1", self.gateway.port)) as client:
             client.sendall((head + body).encode())
             yield

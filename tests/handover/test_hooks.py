@@ -1,7 +1,9 @@
 """Hooks into vLLM that would fail silently. docs/vllm.md lists all of them, with their tests."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 
@@ -39,6 +41,34 @@ def test_a_tenants_request_passes_anothers_queue(stack, tmp_path):
         assert ask("small", [65], 1) == 200
         assert [flood.result() for flood in floods] == [200] * 6
     assert finished.index("small") <= 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("full", ["batch", "KV cache"])
+def test_a_tenant_below_its_share_pauses_one_of_anothers_answers(stack, tmp_path, full):
+    (file := tmp_path / "tenants.yaml").write_text("tenants: [{name: small, keys: [none]}]")
+    # Two of the long prompts leave 10 of the cache's 34 blocks, and the question needs 11.
+    count, words = (8, "") if full == "batch" else (2, "one two " * 44)
+    length, question = stack.layout.long_answer_tokens // 5, [*stack.images(1), "a b " * 62]
+    with (
+        stack.another_gateway(stack.preprocessor, tenants=file, api_key="flood") as front,
+        ThreadPoolExecutor(count) as pool,
+        stack.decoder.growth("vllm:num_preemptions_total") as preemptions,
+    ):
+        client = front.wait_ready().client.with_options(api_key="flood")
+        flood = SimpleNamespace(model=front.model, client=client)
+        flood.chat = partial(Gateway.chat, flood)
+        prompts = [[f"{number} {words}"] for number in range(count)]
+        question = question if full == "KV cache" else question[:1]
+        stack.ask([question[0], "Warm."], 1, gateway=front)
+        floods = [pool.submit(stack.ask, parts, length, flood) for parts in prompts]
+        wait_until(lambda: stack.decoder.metric("vllm:num_requests_running") == count)
+        reply = stack.ask(question, 1, gateway=front)
+        assert not any(answer.done() for answer in floods)
+        assert preemptions() > 0
+        for parts, answer in zip(prompts, floods, strict=True):
+            stack.check(answer.result(), parts)
+    stack.check(reply, question)
 
 
 def test_the_lines_that_an_operator_needs_get_through(stack):

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 import openai
 import pytest
 
-from tests.handover.conftest import ROWS, UNIT_BYTES, with_layouts
+from tests.handover.conftest import BUDGET_UNITS, ROWS, UNIT_BYTES, with_layouts
 from tests.support.photos import file_of, image_part, user
 from tests.support.processes import wait_until
 from tests.support.replies import CHAT, error_of
@@ -37,6 +37,22 @@ def forget(stack):
     """Empties Redis, and pushes the latest unit out of the engine's own cache."""
     stack.ask(stack.images(1), 1)
     stack.redis.client.flushall()
+
+
+def test_a_cached_image_passes_a_window_full_of_unencoded_ones(stack):
+    known, *new = stack.images(BUDGET_UNITS + 2)
+    stack.ask(["First.", known], 1)
+    stack.ask(stack.images(1), 1)  # which pushes it out of the engine's own cache
+    with ThreadPoolExecutor(len(new)) as pool, ExitStack() as held:
+        for image in new:
+            held.enter_context(stack.held_back(image))
+        waiting = [pool.submit(stack.ask, [image], 1) for image in new]
+        wait_until(lambda: stack.used("max-embedding-bytes") == BUDGET_UNITS * UNIT_BYTES)
+        reply = stack.ask(["Again.", known])
+        assert not any(answer.done() for answer in waiting)
+    stack.check(reply, ["Again.", known])
+    for image, answer in zip(new, waiting, strict=True):
+        stack.check(answer.result(), [image])
 
 
 def test_choices_share_one_prefill_and_one_read(stack):

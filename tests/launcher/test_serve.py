@@ -1,10 +1,14 @@
 import signal
 import socket
+from types import SimpleNamespace
 
+import grpc
 import pytest
-import trustme
 
-from tests.support.certificates import write_certificate
+from chiasm.launcher import children, main
+from chiasm.launcher.settings import ServeSettings
+from chiasm.settings import DEFAULT_MODEL
+from tests.support.encoders import describe
 from tests.support.photos import noise, user
 from tests.support.processes import Serve, all_gone, run_chiasm, wait_until
 from tests.support.replies import CHAT
@@ -39,6 +43,17 @@ def test_a_bad_setting_is_named_as_flag_and_variable(monkeypatch):
     assert "--max-body-bytes (CHIASM_MAX_BODY_BYTES)" in one_line(run_chiasm("gateway"))
 
 
+def test_every_service_gets_one_commit_and_those_that_parse_input_no_token(smolvlm, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "secret")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    (wave,) = children.services(main._download(ServeSettings(model=DEFAULT_MODEL)), [])
+    assert {child.environment["CHIASM_MODEL"] for child in wave} == {str(smolvlm)}
+    assert {child.name for child in wave if "HF_TOKEN" in child.environment} == {
+        "encoder",
+        "decoder",
+    }
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_nothing_outlives_a_launcher_that_is_stopped_while_it_starts(smolvlm, number):
     with Serve(smolvlm) as serve:
@@ -52,10 +67,13 @@ def test_nothing_outlives_a_launcher_that_is_stopped_while_it_starts(smolvlm, nu
 
 @pytest.mark.slow
 @pytest.mark.engine
-def test_a_frozen_service_is_started_again_also_with_mutual_tls(tiny, tmp_path):
-    write_certificate(tmp_path, trustme.CA())
-    with Serve(tiny("smolvlm"), peer_tls_dir=tmp_path, max_model_len=256) as serve:
+def test_a_frozen_service_is_started_again_also_with_mutual_tls(tiny):
+    with Serve(tiny("smolvlm"), api_key="none", max_model_len=256) as serve:
+        serve.http.headers["x-api-key"] = "none"
         frozen = serve.wait_ready().child("preprocessor")
+        address = f"127.0.0.1:{frozen.environ()['CHIASM_PORT']}"
+        with pytest.raises(grpc.RpcError):  # a key turns it on
+            describe(SimpleNamespace(address=address))
         frozen.suspend()
         wait_until(lambda: "preprocessor stopped (it had stopped answering)" in serve.log, 90)
         body = {"messages": [user(noise((56, 56)), detail="low")], "max_tokens": 1}

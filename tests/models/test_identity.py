@@ -2,8 +2,10 @@
 
 from dataclasses import fields, is_dataclass, replace
 
+import numpy as np
 import pytest
 from PIL.Image import Resampling
+from safetensors.numpy import save_file
 
 from chiasm.models import identity
 from chiasm.models.checkpoint import Checkpoint
@@ -50,3 +52,16 @@ def test_the_dtype_the_settings_and_the_tower_each_change_the_fingerprint(tiny, 
         (retrained, family, "float32"),
     ]
     assert len({identity.embedding_fingerprint(*case) for case in cases}) == len(cases)
+
+
+def test_a_fine_tune_of_any_one_tensor_has_other_weights(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    tensors = {f"layers.{n}.weight": np.zeros(4, "float32") for n in range(600)}
+
+    def weights_id(*changed):
+        ones = dict.fromkeys(changed, np.ones(4, "float32"))
+        save_file(tensors | ones, tmp_path / "model.safetensors")
+        return identity.weights_id(Checkpoint(str(tmp_path)))
+
+    names = sorted(tensors)[300:304]
+    assert len({weights_id(), weights_id(), *map(weights_id, names)}) == 1 + len(names)

@@ -56,7 +56,7 @@ def test_silent_connections_make_room_and_then_time_out(gateway):
     stream.sendall(b'Content-Length: 15\r\n\r\n{"prompt": "a"}')
     wait_until(lambda: gateway.decoder.starts)
     with ExitStack() as clients:
-        halves = [b"", b"GET / HTTP/1.1\r\nHost: x\r\n"] * 50
+        halves = [b"", b"GET / HTTP/1.1\r\nHost: localhost\r\n"] * 50
         silent = [clients.enter_context(connect(gateway, words)) for words in halves]
         assert gateway.metric("chiasm_connections_dropped_total", cause="crowded") > 70
         assert all_that_comes(stream).startswith(b"HTTP/1.1 200")

@@ -206,3 +206,14 @@ def test_a_mistake_in_the_file_is_named_and_no_key_is(old, new, words):
 def test_a_missing_file_does_not_open_the_server(tiny, path):
     run = run_chiasm("gateway", tiny("smolvlm"), f"--tenants={path}", "--port", free_port())
     assert (run.returncode, "--tenants" in run.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [("  - ", "\t- ", "line 2 is indented with a tab"), ("keys: ", "keys:\xa0", "non-breaking"),
+     ("tenants", "```yaml\ntenants", "code fence")],
+)  # fmt: skip
+def test_a_slip_that_nobody_sees_is_named(old, new, cause):
+    file = "tenants:\n  - name: search\n    keys: [key-one]\n"
+    with pytest.raises(ValueError, match=cause):
+        parse_tenants(file.replace(old, new).encode())

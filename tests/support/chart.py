@@ -82,6 +82,10 @@ def containers(documents):
     }
 
 
+def variables_of(container):
+    return {variable["name"]: variable for variable in container["env"] or ()}
+
+
 SECRETS = {"CHIASM_API_KEY": "one,two", "CHIASM_REDIS_URL": "rediss://:word@cache:6380"}
 FROM_LEADER_WORKER_SET = {"$(LWS_WORKER_INDEX)": "1", "$(LWS_LEADER_ADDRESS)": "leader"}
 
@@ -89,7 +93,7 @@ FROM_LEADER_WORKER_SET = {"$(LWS_WORKER_INDEX)": "1", "$(LWS_LEADER_ADDRESS)": "
 def accepted(container):
     """The settings or parameters that the real command line makes of a container."""
     variables = {}
-    for variable in container["env"]:
+    for variable in container["env"] or ():
         value = variable.get("value") or SECRETS.get(variable["name"], "secret")
         for reference, replacement in FROM_LEADER_WORKER_SET.items():
             value = value.replace(reference, replacement)
@@ -98,7 +102,7 @@ def accepted(container):
     command = typer.main.get_command(commands.app).commands[name]
     with mock.patch.dict(os.environ, variables), mock.patch.object(commands, "run_service") as run:
         context = command.make_context(name, arguments)
-        if name in ("ask", "verify", "loadtest"):
+        if name in ("ask", "verify", "loadtest", "prepare-release"):
             known, result = {parameter.envvar for parameter in command.params}, context.params
             known.add("CHIASM_URL")  # verify reads it only without a model
         else:

@@ -19,7 +19,7 @@ import redis
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
-from chiasm.decoder.plugin import CPU_OPERATORS
+from chiasm.decoder.vllm_flags import CPU_OPERATORS
 from chiasm.launcher.children import find_redis_server
 from chiasm.machine import free_port
 
@@ -244,7 +244,7 @@ class Serve(Gateway):
 @contextmanager
 def unfinished_upload(gateway, key="none", length=100):
     with socket.create_connection(("127.0.0.1", gateway.port)) as client:
-        head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nx-api-key: {key}\r\n"
+        head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nx-api-key: {key}\r\n"
         client.sendall(f"{head}Content-Length: {length}\r\n\r\n".encode())
         yield client
 

@@ -28,7 +28,7 @@ from tests.support import processes
 class ScriptedDecoder:
     """`starts` holds each call's first message, and `num_active` counts the calls under way."""
 
-    def __init__(self, model, max_model_len=8192, tls_dir=None, **description):
+    def __init__(self, model, /, max_model_len=8192, tls_dir=None, **description):
         self._tls_dir, self.pause_s = tls_dir, 0
         checkpoint = Checkpoint(str(model))
         family = load_family(checkpoint)
@@ -43,10 +43,13 @@ class ScriptedDecoder:
             config_id=identity.config_id(family),
             tokenizer_id=identity.tokenizer_id(checkpoint, family),
             fingerprint=identity.embedding_fingerprint(checkpoint, family, "float32"),
+            weights_id=identity.weights_id(checkpoint),
             dtype="float32",
             max_model_len=max_model_len,
         )
+        self._description.MergeFrom(identity.origin(checkpoint))
         self._description.MergeFrom(DescribeResponse(**description))
+        self._model_files = checkpoint.shared_files()
         self.says("ok")
 
     def says(self, *texts, group=1, then=None, logprob=-0.5, delay_s=0):
@@ -111,7 +114,7 @@ class ScriptedDecoder:
     def __enter__(self):
         @asynccontextmanager
         async def load():
-            yield Service(self._description, self._handle)
+            yield Service(self._description, self._handle, model_files=self._model_files)
 
         async def serve():
             contract = pb.DESCRIPTOR.services_by_name["DecoderService"]

@@ -129,7 +129,8 @@ class RedisConnection:
     async def _keep_connected(self) -> None:
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._check_now.wait(), RECHECK_INTERVAL_S)
+                async with asyncio.timeout(RECHECK_INTERVAL_S):
+                    await self._check_now.wait()
             self._check_now.clear()
             try:
                 if self._client is None or self._failed:
@@ -185,7 +186,8 @@ class RedisConnection:
         UP.set(0)
         if client is not None:
             with suppress(*FAULT_TYPES):
-                await asyncio.wait_for(client.aclose(), self._settings.redis_timeout)
+                async with asyncio.timeout(self._settings.redis_timeout):
+                    await client.aclose()
 
     async def _check_bound(self, client: Client) -> None:
         # The limit is read with INFO, since managed services disable CONFIG GET.

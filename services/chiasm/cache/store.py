@@ -121,7 +121,10 @@ class CacheStore:
         return checksums.keys() - lost
 
     async def put_source(self, key: bytes, entry: SourceEntry) -> None:
-        body = json.dumps([*astuple(entry.layout), [unit.hex() for unit in entry.unit_keys]])
+        layout, keys = entry.layout, [unit.hex() for unit in entry.unit_keys]
+        body = json.dumps(
+            [layout.texts, [*map(astuple, layout.units)], layout.units_per_page, keys]
+        )
         value = digest(key, body) + body.encode()
         with suppress(CacheDown):
             await self._redis.run([("SET", _source_name(key), value, "EX", self._ttl_s)])

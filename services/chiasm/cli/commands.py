@@ -203,6 +203,13 @@ def run_batch(
             help="The command keeps this many requests open at once.",
         ),
     ] = 64,
+    allowed_local_media_path: Annotated[
+        list[Path] | None,
+        typer.Option(
+            help="Lines may also name files below this folder, besides the input's. It may be "
+            "given several times."
+        ),
+    ] = None,
 ) -> None:
     """Answer a file of requests in OpenAI's batch format. Media may be local paths."""
     from chiasm.cli.batch.main import run_batch
@@ -212,7 +219,8 @@ def run_batch(
     if context.args and not model:
         raise StartupError(f"{context.args[0]} is not a flag of run-batch without --model")
     server = [model, *context.args] if model else url or os.environ.get("CHIASM_URL", LOCAL_URL)
-    run_batch(source, target, server, api_key.split(",")[0].strip(), concurrency)
+    first_key = api_key.split(",")[0].strip()
+    run_batch(source, target, server, first_key, concurrency, allowed_local_media_path or ())
 
 
 @app.command()
@@ -444,6 +452,19 @@ def tiny_model(
         raise StartupError(f"{family} has no int4 form")
     write_tiny_model(make(), folder, seed)
     print(f"Wrote a tiny {family} to {folder}")
+
+
+@app.command(hidden=True)
+def prepare_release(
+    model: Annotated[str, typer.Argument(help="This is the release's model.")],
+    secret: Annotated[str, typer.Argument(help="This Secret gets the credentials.")],
+    config_map: Annotated[str | None, typer.Option(help="This ConfigMap gets the commit.")] = None,
+    revision: Annotated[str | None, typer.Option(help="This branch or tag is resolved.")] = None,
+) -> None:
+    """The Helm chart runs this once for each installation and upgrade."""
+    from chiasm.cli.prepare_release import prepare_release
+
+    prepare_release(secret, config_map, model, revision)
 
 
 def main() -> None:

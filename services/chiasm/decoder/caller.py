@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeAlias
@@ -24,7 +24,7 @@ Stream: TypeAlias = ServerStream[pb.GenerateRequest, pb.GenerateResponse]
 class _Incoming:
     tensor: SharedTensor
     num_bytes: int | None = None  # received so far; None until the first chunk
-    whole: asyncio.Event = field(default_factory=asyncio.Event)
+    whole: asyncio.Future[None] = field(default_factory=asyncio.Future)
 
 
 class Caller:
@@ -38,7 +38,7 @@ class Caller:
         self._area = area
         self._timeout_s = timeout_s
         self._wanted, self._missing = Backlog[bytes](), Backlog[bytes]()
-        self._ready: dict[bytes, asyncio.Event] = {}
+        self._ready: dict[bytes, asyncio.Future[None]] = {}
         self._incoming: dict[bytes, _Incoming] = {}
         self._last_heard = 0.0
         self._transfer: asyncio.Future[pb.Transfer] | None = None
@@ -54,11 +54,13 @@ class Caller:
         await self._stream.write(pb.GenerateResponse(prefill_wanted=pb.PrefillWanted()))
         return await self._transfer
 
-    async def wait_until_ready(self, unit: PromptUnit) -> None:
-        """Asks the caller to have the unit encoded, and waits for its `ready`."""
+    async def wait_until_ready(self, unit: PromptUnit, then: Callable[[], None]) -> None:
+        """Asks the caller to have the unit encoded, and waits for its `ready`. `then` is called
+        when that comes, even if this wait has been cancelled."""
         if unit.key not in self._ready:
-            self._ready[unit.key] = asyncio.Event()
+            self._ready[unit.key] = asyncio.get_running_loop().create_future()
             self._wanted.add(unit.key)
+        self._ready[unit.key].add_done_callback(lambda _: then())
         await self._wait(self._ready[unit.key])
 
     async def receive(self, unit: PromptUnit, slot: Slot) -> None:
@@ -87,7 +89,7 @@ class Caller:
             match message.WhichOneof("step"):
                 case "ready":
                     if ready := self._ready.pop(message.ready, None):
-                        ready.set()
+                        ready.set_result(None)
                 case "tensor":
                     if incoming := self._incoming.get(message.tensor.unit_key):
                         await self._add(incoming, message.tensor)
@@ -102,7 +104,7 @@ class Caller:
     async def _add(self, incoming: _Incoming, chunk: TensorChunk) -> None:
         tensor, data = incoming.tensor, chunk.data
         filled = 0 if chunk.first else incoming.num_bytes
-        if filled is None or incoming.whole.is_set():  # a leftover chunk of an earlier reply
+        if filled is None or incoming.whole.done():  # a leftover chunk of an earlier reply
             return
         if wire.tensor_spec(chunk) != tensor.spec:
             raise RequestError(
@@ -113,14 +115,14 @@ class Caller:
         await self._area.run(partial(tensor.write_at, filled, data))
         incoming.num_bytes = filled + len(data)
         if incoming.num_bytes == tensor.spec.num_bytes:
-            incoming.whole.set()
+            incoming.whole.set_result(None)
 
-    async def _wait(self, answered: asyncio.Event) -> None:
-        """Waits for the event, with a timeout because a waiting sequence holds KV blocks. Any
+    async def _wait(self, answered: asyncio.Future[None]) -> None:
+        """Waits for the answer, with a timeout because a waiting sequence holds KV blocks. Any
         message from the caller restarts the timeout, since a large request's units queue behind
         each other."""
         asked = time.monotonic()
-        while not answered.is_set():
+        while not answered.done():
             left_s = max(asked, self._last_heard) + self._timeout_s - time.monotonic()
             if left_s <= 0:
                 raise UpstreamUnavailable(
@@ -128,5 +130,4 @@ class Caller:
                     f"{self._timeout_s:g} seconds. The encoders are stuck or far behind.",
                     code="embedding_timeout",
                 )
-            with suppress(TimeoutError):
-                await asyncio.wait_for(answered.wait(), left_s)
+            await asyncio.wait([answered], timeout=left_s)

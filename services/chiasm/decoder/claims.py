@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import count
 
 from chiasm.decoder import window
-from chiasm.decoder.engine_link import SchedulerEnd
+from chiasm.decoder.engine_link import ENCODED, ENCODING, SchedulerEnd
 from chiasm.decoder.window import Claim, Demand
 
 
@@ -18,17 +18,26 @@ class Claims:
         self._tickets: dict[Claim, int] = {}
         self._paths: dict[int, str | None] = {}  # by ticket; None until it is staged
         self._loading: Counter[Claim] = Counter()  # claims that running steps are loading
+        self._encoding: dict[int, Claim] = {}  # by ticket, which may have been released since
 
     def path(self, claim: Claim) -> str | None:
         """Where the unit is, if it is staged. It stays there at least until the next `update`."""
         return self._paths[self._tickets[claim]] if claim in self._tickets else None
 
-    def receive(self, timeout_s: float) -> None:
-        """Reads which units have been staged, waiting up to `timeout_s` if any is pending."""
-        if None in self._paths.values():
-            for ticket, path in self._link.receive(timeout_s):
-                if ticket in self._paths:
-                    self._paths[ticket] = path
+    def receive(self, timeout_s: float) -> bool:
+        """Reads the service's news, waiting up to `timeout_s` if any is due. Returns whether a unit
+        has begun or ended a wait for an encoder, which calls for an `update`."""
+        if None not in self._paths.values() and not self._encoding:
+            return False
+        before = set(self._encoding)
+        for ticket, news in self._link.receive(timeout_s):
+            if news == ENCODING:
+                self._encoding |= {t: claim for claim, t in self._tickets.items() if t == ticket}
+                continue
+            self._encoding.pop(ticket, None)
+            if news != ENCODED and ticket in self._paths:
+                self._paths[ticket] = news
+        return before != self._encoding.keys()
 
     def pin(self, claims: Iterable[Claim]) -> None:
         """Keeps these staged until `unpin`, since a failed load kills the engine."""
@@ -39,8 +48,15 @@ class Claims:
 
     def update(self, demands: Sequence[Demand], in_engine: Container[str]) -> None:
         """Chooses the claims to hold now, and tells the service which to release or stage."""
+        unread = {claim for demand in demands for claim in demand.ahead}
+        self._encoding = {t: claim for t, claim in self._encoding.items() if claim in unread}
         chosen = window.choose(
-            demands, self._capacity, held=self._tickets, loading=self._loading, in_engine=in_engine
+            demands,
+            self._capacity,
+            held=self._tickets,
+            loading=self._loading,
+            in_engine=in_engine,
+            encoding=set(self._encoding.values()),
         )
         messages: list[Sequence[object]] = []
         for claim in self._tickets.keys() - chosen:  # releases go first, to make room

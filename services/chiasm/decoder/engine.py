@@ -5,6 +5,7 @@ import json
 import logging
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, suppress
+from dataclasses import astuple
 from importlib import import_module
 from typing import Any
 
@@ -29,7 +30,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from chiasm.cache.keys import digest
 from chiasm.concurrency import first_of, off_loop
 from chiasm.decoder.engine_args import AS_A_SERVER
-from chiasm.decoder.engine_link import GRAMMAR_BACKEND
+from chiasm.decoder.engine_link import GRAMMAR_BACKEND, TENANT
 from chiasm.decoder.nodes import num_local_ranks
 from chiasm.decoder.plugin import MODULES
 from chiasm.decoder.spans import span_grid, span_name
@@ -38,6 +39,7 @@ from chiasm.errors import InvalidRequest, RequestError, StartupError, Unavailabl
 from chiasm.grammars.lark import refusal
 from chiasm.models.adapters import Adapter
 from chiasm.stalls import unless_stalled
+from chiasm.tenancy import owner
 from chiasm.v1 import decoder_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -119,7 +121,7 @@ class Engine:
         """
         try:
             params, request_id = _sampling_params(sampling, choice, lark), f"{call_id}-{choice}"
-            params.extra_args = extra
+            params.extra_args = {TENANT: astuple(owner.get())} | (extra or {})
             lora = self._adapters[adapter] if adapter else None
             outputs = self._llm.generate(
                 prompt,
@@ -214,6 +216,7 @@ def _sampling_params(sampling: pb.Sampling, choice: int, lark: str) -> SamplingP
         stop_token_ids=list(sampling.stop_token_ids),
         ignore_eos=sampling.ignore_eos,
         logprobs=given("top_logprobs"),
+        thinking_token_budget=given("thinking_token_budget"),
         structured_outputs=_grammar(lark) if lark else None,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 from vllm import AsyncEngineArgs
-from vllm.config import ECTransferConfig, KVTransferConfig
+from vllm.config import ECTransferConfig, KVTransferConfig, ReasoningConfig
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.network_utils import get_ip
@@ -75,6 +75,10 @@ def build_engine_args(
         args.hf_overrides |= args.hf_overrides.pop("text_config", {})
     if family.language.num_linear_layers and args.mamba_ssm_cache_dtype == "auto":
         args.mamba_ssm_cache_dtype = family.language.config.get("mamba_ssm_dtype", "auto")
+    if thought := family.chat.thought:  # for thinking budgets
+        args.reasoning_config = ReasoningConfig(
+            reasoning_start_str=thought.begin, reasoning_end_str=thought.end
+        )
     if adapters:
         _make_room_for(adapters, args, _given_flags(options))
     args.enable_expert_parallel |= options.enable_expert_parallel

@@ -2,6 +2,8 @@
 
     scheduler: ["claim", TICKET, REQUEST_ID, NAME]   stage this unit of this request
     service:   [TICKET, PATH]                        it is staged there, until it is released
+    service:   [TICKET, "encoding"]                  it waits for an encoder
+    service:   [TICKET, "encoded"]                   that wait is over; sent even after a release
     scheduler: ["release", TICKET]                   staged or not, it is of no more use
     scheduler: ["decline", REQUEST_ID]               it has more to compute than it allows
 
@@ -27,9 +29,11 @@ log = logging.getLogger(__name__)
 SOCKET_NAME = "staging.sock"  # in the engine's private folder
 # An extra argument of a request: the most prompt tokens that this engine may compute for it.
 MAX_UNCACHED = "chiasm_max_uncached"
+TENANT = "chiasm_tenant"  # another: its name and weight
 GRAMMAR_BACKEND = "chiasm"  # the engine's name for `vllm_grammar.Grammars`
+ENCODING, ENCODED = "encoding", "encoded"
 
-# Takes a request's id, a unit's name, and a function to call with the staged unit's path.
+# Takes a request's id, a unit's name, and a function that tells the scheduler its path or state.
 ClaimHandler: TypeAlias = Callable[[str, str, Callable[[str], None]], Coroutine[Any, Any, None]]
 
 
@@ -45,7 +49,7 @@ class SchedulerEnd:
         self._socket.sendall(b"".join(map(_line, messages)))
 
     def receive(self, timeout_s: float) -> list[tuple[int, str]]:
-        """The tickets that have been staged since the last time, with their paths."""
+        """The tickets of which there is news, each with its path or state."""
         if not self._poller.poll(timeout_s * 1000):
             return []
         if not (data := self._socket.recv(65536)):
@@ -76,8 +80,9 @@ async def _serve(
     reader: asyncio.StreamReader,
     writer: asyncio.StreamWriter,
 ) -> None:
-    def announce(ticket: int, path: str) -> None:
-        writer.write(_line([ticket, path]))  # no drain(): the staging window bounds the backlog
+    def announce(ticket: int, news: str) -> None:
+        if not writer.is_closing():
+            writer.write(_line([ticket, news]))  # no drain(): the staging window bounds the backlog
 
     claims: dict[int, asyncio.Task[None]] = {}
     with closing(writer), suppress(ConnectionError):

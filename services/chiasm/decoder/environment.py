@@ -7,8 +7,9 @@ from pathlib import Path
 
 from chiasm.cores import LONG_SPIN, SHORT_SPIN, cores_are_shared, tune_cpu_libraries
 from chiasm.decoder.device import engine_device, vllm_is_built_for_cpu
-from chiasm.decoder.plugin import CPU_OPERATORS, OUR_ENGINE
+from chiasm.decoder.plugin import OUR_ENGINE
 from chiasm.decoder.settings import DecoderOptions
+from chiasm.decoder.vllm_flags import CPU_OPERATORS
 
 # Set if the start-up lines in `reports` are wanted.
 REPORTS = "CHIASM_ENGINE_REPORTS"

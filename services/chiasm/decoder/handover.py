@@ -4,11 +4,13 @@ import asyncio
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 
 from prometheus_client import Counter
 
 from chiasm.concurrency import first_of, in_background
 from chiasm.decoder.caller import Caller
+from chiasm.decoder.engine_link import ENCODED, ENCODING
 from chiasm.decoder.spans import PromptUnit
 from chiasm.decoder.staging import Slot, StagingArea
 
@@ -36,11 +38,13 @@ class CallUnits:
         self._failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self._ended = asyncio.Event()
 
-    async def fill(self, unit: PromptUnit, slot: Slot) -> None:
+    async def fill(self, unit: PromptUnit, slot: Slot, announce: Callable[[str], None]) -> None:
         """Fills the slot, or leaves it empty if the call ends first. A failure ends only this call;
         other calls that share the slot make their own attempts."""
         try:
-            await first_of(self._fetch(unit, slot), slot.filled.wait(), self._ended.wait())
+            await first_of(
+                self._fetch(unit, slot, announce), slot.filled.wait(), self._ended.wait()
+            )
         except Exception as error:
             if not self._failure.done():
                 self._failure.set_result(error)
@@ -58,14 +62,15 @@ class CallUnits:
         finally:
             self._ended.set()
 
-    async def _fetch(self, unit: PromptUnit, slot: Slot) -> None:
+    async def _fetch(self, unit: PromptUnit, slot: Slot, announce: Callable[[str], None]) -> None:
         await self._read(unit, slot, "cache")
         if slot.tensor:
             return
         evicted = not (unit.encoding or unit.inline)
-        await self._caller.wait_until_ready(unit)
+        announce(ENCODING)
+        await self._caller.wait_until_ready(unit, then=partial(announce, ENCODED))
         await self._read(unit, slot, "repaired" if evicted else "cache")
-        async with slot.filling:
+        async with slot.receiving:
             if not slot.tensor:
                 await self._caller.receive(unit, slot)
                 SPANS.labels("repaired" if evicted else "inline").inc()
@@ -73,7 +78,7 @@ class CallUnits:
     async def _read(self, unit: PromptUnit, slot: Slot, origin: str) -> None:
         if unit.inline:
             return
-        async with self._reads, slot.filling:
+        async with self._reads, slot.reading:
             if not slot.tensor and await self._area.fill_from_cache(unit, slot):
                 SPANS.labels(origin).inc()
 
@@ -104,7 +109,7 @@ class Handover:
         unit = call.by_name[name]
         with self.area.hold(unit) as slot:
             if not slot.tensor:
-                await call.fill(unit, slot)
+                await call.fill(unit, slot, announce)
             if slot.tensor:
                 announce(slot.tensor.path)
                 await asyncio.Future()  # hold the slot until the claim is released

@@ -72,7 +72,13 @@ async def load(options: DecoderOptions) -> AsyncIterator[Service]:
             service = DecoderService(family, description, engine, handover, options)
             async with serve_schedulers(folder, handover.serve_claim, service.split.note_declined):
                 watch = partial(engine.watch, options.stall_timeout)
-                yield Service(description, service.handle, watch, linger=engine.until_all_idle)
+                yield Service(
+                    description,
+                    service.handle,
+                    watch,
+                    linger=engine.until_all_idle,
+                    model_files=checkpoint.shared_files(),
+                )
 
 
 @asynccontextmanager
@@ -114,10 +120,12 @@ def _check_surroundings(options: DecoderOptions, args: AsyncEngineArgs) -> None:
 
 
 def _describe(checkpoint: Checkpoint, family: Family, dtype: str) -> DescribeResponse:
-    return DescribeResponse(
+    description = DescribeResponse(
         config_id=identity.config_id(family),
         tokenizer_id=identity.tokenizer_id(checkpoint, family),
         weights_id=identity.weights_id(checkpoint),
         fingerprint=identity.embedding_fingerprint(checkpoint, family, dtype),
         dtype=dtype,
     )
+    description.MergeFrom(identity.origin(checkpoint))
+    return description

@@ -3,6 +3,7 @@
 import os
 
 from chiasm.allocator import trim_when_idle
+from chiasm.decoder.vllm_flags import CPU_OPERATORS
 
 ARCHITECTURE = "ChiasmLanguageModel"
 GRID_ARCHITECTURE = "ChiasmGridModel"
@@ -14,8 +15,6 @@ MODULES = {
 }
 # Any vLLM in this environment loads the plugin. This variable marks a decoder's own.
 OUR_ENGINE = "CHIASM_OWNS_ENGINE"
-# A decoder sets this for its engine on a CPU. A user may set it for a stock `vllm serve`.
-CPU_OPERATORS = "CHIASM_CPU_OPERATORS"
 
 
 def platform() -> str | None:

@@ -30,7 +30,9 @@ async def _gather(count: int, port: int) -> None:
 
     async def admit(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError, EOFError):
-            if await asyncio.wait_for(reader.readexactly(len(HERE)), GREETING_TIMEOUT_S) != HERE:
+            async with asyncio.timeout(GREETING_TIMEOUT_S):
+                greeting = await reader.readexactly(len(HERE))
+            if greeting != HERE:
                 return
             waiting.add(writer)
             if len(waiting) >= count:

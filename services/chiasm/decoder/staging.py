@@ -27,7 +27,9 @@ class Slot:
 
     tensor: SharedTensor | None = None  # set once it is complete and checked
     filled: asyncio.Event = field(default_factory=asyncio.Event)
-    filling: asyncio.Lock = field(default_factory=asyncio.Lock)  # so that one holder fetches it
+    # One holder at a time takes each way to it. A slow gateway must not hold up a read from Redis.
+    reading: asyncio.Lock = field(default_factory=asyncio.Lock)
+    receiving: asyncio.Lock = field(default_factory=asyncio.Lock)
     num_holders: int = 0
 
 

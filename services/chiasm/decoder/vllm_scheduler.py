@@ -1,7 +1,6 @@
 """vLLM's scheduler, made to read each prompt only as far as its embeddings have been staged."""
 
 import os
-from bisect import insort
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,13 +10,13 @@ from vllm.logger import init_logger
 from vllm.multimodal.utils import get_mm_features_in_window
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.core.sched.request_queue import SchedulingPolicy, TalliedRequestQueue
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
 from chiasm.decoder.claims import Claims
 from chiasm.decoder.engine_link import GRAMMAR_BACKEND, MAX_UNCACHED
 from chiasm.decoder.vllm_connector import HandoverSettings, Load
+from chiasm.decoder.vllm_fairness import FairScheduler
 from chiasm.decoder.vllm_grammar import Grammars
 from chiasm.decoder.window import Claim, Demand
 
@@ -63,7 +62,7 @@ class _Prompt:
         return bool(self.request.status == RequestStatus.RUNNING)
 
 
-class OnDemandScheduler(Scheduler):
+class OnDemandScheduler(FairScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         settings = HandoverSettings.of(self.vllm_config)
@@ -80,24 +79,32 @@ class OnDemandScheduler(Scheduler):
         self.ec_connector.load_of = self._load_of
 
     def add_request(self, request: Request) -> None:
-        max_uncached = (request.sampling_params.extra_args or {}).get(MAX_UNCACHED)
+        max_uncached = request.sampling_params.extra_args.get(MAX_UNCACHED)
         num_cached = self.kv_cache_manager.get_num_cached_tokens
         if max_uncached and request.num_tokens - num_cached(request) > max_uncached:
             self._claims.decline(request.request_id)  # its service then aborts it
             return
         self._idle = False
         super().add_request(request)
-        # Sort by priority here, since vLLM's priority policy would also change whom it preempts.
-        if self.policy == SchedulingPolicy.FCFS:
-            for queue in (self.waiting, self.async_kv_waiting):
-                waiting = queue._queue if isinstance(queue, TalliedRequestQueue) else queue
-                if waiting and waiting[-1] is request:
-                    insort(waiting, waiting.pop(), key=lambda other: other.priority)
+
+    def could_begin(self, request: Request) -> bool:
+        """Asking also claims its embeddings, which vLLM would not do while its batch is full."""
+        if not super().could_begin(request):
+            return False
+        if not request.mm_features:
+            return True
+        position = request.num_computed_tokens or self.kv_cache_manager.get_num_cached_tokens(
+            request
+        )
+        num_prompts, can_go_on = self._num_running_prompts, self._can_go_on(request, position)
+        self._num_running_prompts = num_prompts  # vLLM will ask again, and that counts
+        return can_go_on
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         # Data-parallel engines step together, so there an idle one must not hold the others up.
         may_wait = self._idle and self.parallel_config.data_parallel_size == 1
-        self._claims.receive(IDLE_WAIT_S if may_wait else 0)
+        if self._claims.receive(IDLE_WAIT_S if may_wait else 0):
+            self._last_positions = None
         output = super().schedule(*args, **kwargs)
         self._num_steps_under_way += bool(output.total_num_scheduled_tokens)
         self._idle = not self._num_steps_under_way

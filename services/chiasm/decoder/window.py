@@ -38,12 +38,16 @@ def choose(
     held: Container[Claim],
     loading: Iterable[Claim],
     in_engine: Container[str],
+    encoding: Container[Claim] = (),
 ) -> list[Claim]:
     """The claims to hold, the most pressing first.
 
     `demands` are in order of priority. `held` is the last choice, and `loading` the part of it that
-    workers may be reading. `in_engine` names the units that the engine's own cache has.
+    workers may be reading. `in_engine` names the units that the engine's own cache has, and
+    `encoding` the claims that wait for an encoder.
     """
+    # A request that waits for an encoder has no use for its room yet, so others go first.
+    demands = sorted(demands, key=lambda demand: any(claim in encoding for claim in demand.urgent))
     window = _Window(capacity)
     window.add(list(loading))
     all_served = True

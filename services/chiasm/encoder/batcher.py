@@ -2,10 +2,13 @@
 
 import asyncio
 import time
+from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import Any
 
 from chiasm.concurrency import gather
 from chiasm.encoder import metrics
@@ -27,10 +30,15 @@ class _Waiting:
 class _Tenant:
     """One tenant's waiting units."""
 
+    name: str
     weight: float
     served: float  # virtual time, in patches / weight; it starts at the last served tenant's
+    number: int = field(default_factory=count().__next__)
     # By request, in round-robin order.
     queues: dict[str, deque[_Waiting]] = field(default_factory=dict)
+
+    def rank(self) -> tuple[float, int]:
+        return self.served, -self.number  # among equals, a newcomer goes first
 
 
 class Batcher:
@@ -55,20 +63,29 @@ class Batcher:
         self._max_patches = max_patches
         self._guard = guard
         self._tenants: dict[str, _Tenant] = {}
+        self._line: list[_Tenant] = []  # the same, by rank
         self._served = self._last_ended = 0.0
         self._arrived = asyncio.Event()
+        self._stopped: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def encode(self, request_id: str, unit: Unit) -> Embedding:
         future = asyncio.get_running_loop().create_future()
         waiting = _Waiting(unit, unit.shape.num_patches(self._patch_size), future)
         caller = owner.get()
-        tenant = self._tenants.setdefault(caller.name, _Tenant(caller.weight, self._served))
+        if not (tenant := self._tenants.get(caller.name)):
+            tenant = self._tenants[caller.name] = _Tenant(caller.name, caller.weight, self._served)
+            insort(self._line, tenant, key=_Tenant.rank)
         queue = tenant.queues.setdefault(request_id, deque())
         queue.append(waiting)
         self._arrived.set()
         metrics.BACKLOG.inc(waiting.num_patches)
         try:
-            result = await waiting.result
+            result = await asyncio.shield(waiting.result)
+        except asyncio.CancelledError:
+            if waiting not in queue:  # its batch holds the pixels, so its budget is not free yet
+                ends: list[asyncio.Future[Any]] = [waiting.result, self._stopped]
+                await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            raise
         finally:
             metrics.BACKLOG.dec(waiting.num_patches)
             if waiting in queue:  # cancelled before its turn
@@ -77,6 +94,7 @@ class Batcher:
                     del tenant.queues[request_id]
                 if not tenant.queues:
                     del self._tenants[caller.name]
+                    del self._line[bisect_left(self._line, tenant.rank(), key=_Tenant.rank)]
         if isinstance(result, RequestError):
             raise result
         return result
@@ -84,7 +102,10 @@ class Batcher:
     async def run(self, depth: int = 1) -> None:
         """Keeps up to `depth` batches under way, until it is cancelled. An exception from the
         tower means that the device is broken."""
-        await gather(self._run_batches() for _ in range(depth))
+        try:
+            await gather(self._run_batches() for _ in range(depth))
+        finally:
+            self._stopped.set_result(None)
 
     async def _run_batches(self) -> None:
         while True:
@@ -97,8 +118,8 @@ class Batcher:
     def _next_batch(self) -> list[_Waiting]:
         batch: list[_Waiting] = []
         room = self._max_patches
-        while self._tenants:
-            name, tenant = min(reversed(self._tenants.items()), key=lambda item: item[1].served)
+        while self._line:
+            tenant = self._line[0]
             request_id, queue = next(iter(tenant.queues.items()))
             if batch and queue[0].num_patches > room:
                 break
@@ -109,8 +130,11 @@ class Batcher:
             del tenant.queues[request_id]
             if queue:  # the request goes to the back of its tenant's round
                 tenant.queues[request_id] = queue
-            if not tenant.queues:
-                del self._tenants[name]
+            del self._line[0]
+            if tenant.queues:
+                insort(self._line, tenant, key=_Tenant.rank)
+            else:
+                del self._tenants[tenant.name]
         return batch
 
     async def _run_batch(self, batch: list[_Waiting]) -> None:
@@ -131,5 +155,4 @@ class Batcher:
             if isinstance(result, Embedding):
                 share = waiting.num_patches / num_patches
                 result = replace(result, work_s=share * (self._last_ended - began))
-            if not waiting.result.done():
-                waiting.result.set_result(result)
+            waiting.result.set_result(result)

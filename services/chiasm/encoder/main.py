@@ -41,8 +41,9 @@ async def load(options: EncoderOptions) -> AsyncIterator[Service]:
     # The current device and the thread count belong to a thread, so one thread does all of it.
     tower_thread = ThreadPoolExecutor(1, "tower")
     async with RedisConnection.open(options) as redis:
+        checkpoint = await asyncio.to_thread(Checkpoint, options.model, options.revision)
         family, model, description = await asyncio.wrap_future(
-            tower_thread.submit(_load_model, options)
+            tower_thread.submit(_load_model, checkpoint, options)
         )
         max_patches = options.max_batch_patches or (
             GPU_BATCH_PATCHES if model.on_gpu else CPU_BATCH_PATCHES
@@ -59,8 +60,9 @@ async def load(options: EncoderOptions) -> AsyncIterator[Service]:
             guard=lambda batch: unless_stalled(batch, "the tower", *limits),
         )
         service = EncoderService(family, description, batcher, CacheStore(redis, options))
+        run_batches = partial(batcher.run, GPU_DEPTH if model.on_gpu else 1)
         yield Service(
-            description, service.handle, partial(batcher.run, GPU_DEPTH if model.on_gpu else 1)
+            description, service.handle, run_batches, model_files=checkpoint.shared_files()
         )
 
 
@@ -77,8 +79,9 @@ def full_batch(family: Family, max_patches: int) -> list[UnitShape]:
     return units
 
 
-def _load_model(options: EncoderOptions) -> tuple[Family, EncoderModel, DescribeResponse]:
-    checkpoint = Checkpoint(options.model, options.revision)
+def _load_model(
+    checkpoint: Checkpoint, options: EncoderOptions
+) -> tuple[Family, EncoderModel, DescribeResponse]:
     family = load_family(checkpoint)
     model = EncoderModel.load(checkpoint, family, options)
     description = DescribeResponse(
@@ -88,4 +91,5 @@ def _load_model(options: EncoderOptions) -> tuple[Family, EncoderModel, Describe
         encoder_device=model.device,
         max_queued_bytes=options.max_queued_bytes,
     )
+    description.MergeFrom(identity.origin(checkpoint))
     return family, model, description

@@ -77,6 +77,8 @@ class EncoderModel:
     def _result(self, output: torch.Tensor | Fault) -> Embedding | RequestError:
         if output is Fault.OUT_OF_MEMORY:
             return RequestError("The encoder has too little device memory for this image.")
+        if output is Fault.RAISED:
+            return RequestError("The tower failed on this image; see the encoder's log.")
         if output is Fault.NOT_FINITE:
             return RequestError(
                 f"The tower's output for this image is not finite in {self.dtype}.",

@@ -1,7 +1,7 @@
 """One request's Generate call: its tokens, and the units that the decoder asks for meanwhile."""
 
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 
@@ -16,7 +16,7 @@ from chiasm.gateway.output.choice import ChoiceReader
 from chiasm.gateway.prefill import Prefillers
 from chiasm.gateway.prompt.tokens import PromptTokens
 from chiasm.gateway.supplier import Stream, Supplier
-from chiasm.rpc.pool import Peer, Pool
+from chiasm.rpc.pool import Peer, Pool, Ranking
 from chiasm.rpc.streams import open_stream
 from chiasm.v1 import decoder_pb2 as pb
 from chiasm.v1.decoder_pb2_grpc import DecoderServiceStub
@@ -35,7 +35,7 @@ class StreamInterrupted(RequestError):
 
 
 class NoRoomForReply(Overloaded):
-    """The reply outgrew --max-held-bytes. Unlike other refusals, this may come mid-answer."""
+    """Replies have outgrown twice --max-held-bytes. Only this refusal may come mid-answer."""
 
 
 @dataclass
@@ -55,9 +55,9 @@ class Generation:
     _num_charged_bytes: int = 0
     _id: object = field(default_factory=object)
 
-    async def events(self, decoders: Pool, peers: Sequence[Peer]) -> AsyncGenerator[Event, None]:
+    async def events(self, decoders: Pool, ranked: Ranking) -> AsyncGenerator[Event, None]:
         """Yields the events of the first peer that is neither overloaded nor lost."""
-        for attempt in decoders.attempts(peers):
+        for attempt in decoders.attempts(ranked):
             with attempt as peer:
                 try:
                     async with aclosing(self._call(peer)) as events:
@@ -186,7 +186,7 @@ class Generation:
         """Counts the reply so far against --max-held-bytes, in steps of CHARGE_STEP_BYTES."""
         if num_bytes - self._num_charged_bytes > CHARGE_STEP_BYTES:
             try:
-                self.visit.held_bytes.grow(num_bytes - self._num_charged_bytes)
+                self.visit.held_bytes.grow_beyond_newcomers(num_bytes - self._num_charged_bytes)
             except Overloaded as refusal:
                 raise NoRoomForReply(refusal.message) from None
             self._num_charged_bytes = num_bytes

@@ -17,6 +17,8 @@ class GenerationDefaults(BaseModel):
     top_k: int | None = Field(None, ge=-1, lt=2**31)
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
     max_new_tokens: int | None = Field(None, ge=1, lt=2**31)  # a limit on every answer
 
 

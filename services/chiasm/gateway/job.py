@@ -22,6 +22,7 @@ class Media:
     param: str  # its field in the client's request, for error messages
     answered: bool = False  # an assistant turn follows it
     pages: str = ""  # as in "1-3,7"; empty for all
+    options: Mapping[str, Any] = field(default_factory=dict)  # on top of the prompt's
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,25 @@
 """Starts the gateway: its pools of peers, the pipeline and the HTTP server."""
 
+import asyncio
 import gc
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 
 import uvicorn
+from starlette.types import ASGIApp
 
-from chiasm.concurrency import stop_signal, task_group
+from chiasm.concurrency import TaskGroup, in_background, stop_signal
 from chiasm.gateway.model import ServedModel
 from chiasm.gateway.pipeline import Pipeline
 from chiasm.gateway.settings import GatewaySettings
 from chiasm.gateway.web.app import build_app
 from chiasm.gateway.web.connections import Connections
 from chiasm.gateway.web.endpoint import Admission
+from chiasm.gateway.web.front import Front
 from chiasm.machine import listen
+from chiasm.models.identity import expected_weights
+from chiasm.peer_checkpoint import open_checkpoint
 from chiasm.rpc.pool import Pool
 from chiasm.rpc.tls import PeerTls
 from chiasm.v1.peer_pb2 import DescribeResponse
@@ -34,30 +39,72 @@ class _Server(uvicorn.Server):
 
 async def run(settings: GatewaySettings) -> None:
     listeners = [listen(settings.host, p) for p in (settings.port, settings.probe_port) if p]
-    connections, tls = Connections(settings), PeerTls.of(settings)
-    model = ServedModel.load(settings)
+    connections, admission = Connections(settings), Admission(settings)
+    app = Front(settings)
+    server = _Server(_server_config(app, connections))
     stop = stop_signal()
-    preprocessors = Pool(
-        settings.preprocessor_peers,
-        DescribeResponse(role="preprocessor", config_id=model.config_id),
-        tls=tls,
-    )
+    # A mistake in local files ends the start before it listens. Peers may take minutes to come.
+    loading = asyncio.ensure_future(_load(settings))
+    if not settings.model_from_peers:
+        await loading
+
+    async def serve_model() -> None:
+        model, weights = await loading
+        async with _pipeline(settings, model, weights) as pipeline:
+            app.routes = build_app(pipeline, admission, settings.merge_metrics)
+            # Without this, each full collection walks the libraries' objects and stalls streams.
+            gc.freeze()
+            await asyncio.Future()
+
+    async with in_background(serve_model()), TaskGroup() as group:
+        group.start(server.serve(listeners))
+        log.info("gateway listening on %s:%d", settings.host, settings.port)
+        await stop.wait()
+        connections.drain()
+        await admission.lifecycle.drain(settings.shutdown_timeout)
+        server.should_exit = True
+
+
+async def _load(settings: GatewaySettings) -> tuple[ServedModel, DescribeResponse]:
+    """The model, and the part of a decoder's description that shows it to hold the weights."""
+    async with open_checkpoint(settings, "decoder", settings.decoder_peers) as checkpoint:
+        model = await asyncio.to_thread(ServedModel.load, settings, checkpoint)
+        if settings.model_from_peers:
+            return model, DescribeResponse(model=settings.model, revision=settings.revision or "")
+        return model, expected_weights(checkpoint)
+
+
+@asynccontextmanager
+async def _pipeline(
+    settings: GatewaySettings, model: ServedModel, weights: DescribeResponse
+) -> AsyncIterator[Pipeline]:
+    tls = PeerTls.of(settings)
 
     def engines(role: str, peers: list[str]) -> Pool:
         expected = DescribeResponse(
             role=role, config_id=model.config_id, tokenizer_id=model.tokenizer_id
         )
+        expected.MergeFrom(weights)
         return Pool(peers, expected, alike=("fingerprint", "weights_id"), tls=tls)
 
+    expected = DescribeResponse(role="preprocessor", config_id=model.config_id)
+    preprocessors = Pool(settings.preprocessor_peers, expected, tls=tls)
     decoders = engines("decoder", settings.decoder_peers)
     prefillers = (
         engines("prefiller", settings.prefiller_peers) if settings.prefiller_peers else None
     )
-    admission = Admission(settings)
-    pipeline = Pipeline(model, preprocessors, decoders, prefillers)
-    app = build_app(pipeline, admission, settings.merge_metrics)
-    config = uvicorn.Config(
+    async with (
+        preprocessors.running(),
+        decoders.running(),
+        prefillers.running() if prefillers else nullcontext(),
+    ):
+        yield Pipeline(model, preprocessors, decoders, prefillers)
+
+
+def _server_config(app: ASGIApp, connections: Connections) -> uvicorn.Config:
+    return uvicorn.Config(
         app,
+        interface="asgi3",
         http=connections.protocol,  # type: ignore[arg-type]
         log_config=None,
         access_log=False,
@@ -67,17 +114,3 @@ async def run(settings: GatewaySettings) -> None:
         timeout_keep_alive=KEEP_ALIVE_S,
         timeout_graceful_shutdown=FLUSH_S,
     )
-    server = _Server(config)
-    # Without this, each full collection would walk the libraries' objects and stall every stream.
-    gc.freeze()
-    async with (
-        preprocessors.running(),
-        decoders.running(),
-        prefillers.running() if prefillers else nullcontext(),
-        task_group() as group,
-    ):
-        group.create_task(server.serve(listeners))
-        log.info("gateway listening on %s:%d", settings.host, settings.port)
-        await stop.wait()
-        await admission.lifecycle.drain(settings.shutdown_timeout)
-        server.should_exit = True

@@ -14,7 +14,15 @@ from chiasm.models.markup import ThoughtFormat
 from chiasm.models.registry import THOUGHT_FORMATS, load_family
 from chiasm.models.vocabulary import load_vocabulary
 
-SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+SAMPLING_DEFAULTS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
 THINKING_SWITCHES = ("thinking", "enable_thinking")  # as templates name them
 
 
@@ -31,10 +39,11 @@ class ServedModel:
     options: GatewayOptions
     max_new_tokens: int | None = None
     adapters: tuple[str, ...] = ()  # the LoRA adapters that the decoders report
+    knows_all_adapters: bool = True  # false while a decoder that is down may have others
 
     @classmethod
-    def load(cls, options: GatewayOptions) -> "ServedModel":
-        checkpoint = Checkpoint(options.model, options.revision)
+    def load(cls, options: GatewayOptions, checkpoint: Checkpoint | None = None) -> "ServedModel":
+        checkpoint = checkpoint or Checkpoint(options.model, options.revision)
         family = load_family(checkpoint)
         vocabulary = load_vocabulary(checkpoint, family)
         chat = family.chat

@@ -3,7 +3,9 @@
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import replace
+from functools import partial
 
+from cachetools import TTLCache
 from grpc.aio import AioRpcError
 
 from chiasm.concurrency import in_thread_if
@@ -14,6 +16,7 @@ from chiasm.gateway.job import Job, Prompt, Result, Visit
 from chiasm.gateway.media import RequestMedia
 from chiasm.gateway.model import ServedModel
 from chiasm.gateway.prefill import Prefillers
+from chiasm.gateway.prompt.text_files import with_text_files
 from chiasm.gateway.prompt.tokens import PromptTokens, check_fit, tokenize
 from chiasm.rpc.pool import Peer, Pool, by_affinity, slow_last
 from chiasm.units import Layout
@@ -23,6 +26,8 @@ LONG_PROMPT_CHARS = 2600  # a longer prompt is tokenised in a thread
 # A decoder keeps its conversations until it carries this much more than the average.
 AFFINITY_LOAD_FACTOR = 1.25
 AFFINITY_SLACK_CALLS = 4
+# An adapter whose decoders are gone gets a 503 for as long as they may need to restart, not a 404.
+ADAPTER_MEMORY_S, MAX_ADAPTERS = 1800, 4096
 
 
 class Pipeline:
@@ -37,14 +42,17 @@ class Pipeline:
         self._preprocessors = preprocessors
         self._decoders = decoders
         self._prefillers = prefillers
+        self._adapters: TTLCache[str, None] = TTLCache(MAX_ADAPTERS, ADAPTER_MEMORY_S)
 
     @property
     def model(self) -> ServedModel:
-        """The served model, with the adapters of the decoders that are, or last were, ready."""
-        if ready := self._decoders.ready():
-            names = {name for peer in ready for name in peer.description.adapters}
-            if (adapters := tuple(sorted(names - {*self._model.names}))) != self._model.adapters:
-                self._model = replace(self._model, adapters=adapters)
+        """The served model, with the adapters that decoders have had lately."""
+        for peer in self._decoders.ready():
+            self._adapters.update(dict.fromkeys(peer.description.adapters))
+        adapters = tuple(sorted(self._adapters.keys() - {*self._model.names}))
+        is_whole = self._decoders.is_whole
+        if (adapters, is_whole) != (self._model.adapters, self._model.knows_all_adapters):
+            self._model = replace(self._model, adapters=adapters, knows_all_adapters=is_whole)
         return self._model
 
     async def generate(
@@ -62,14 +70,18 @@ class Pipeline:
             check_fit(prompt, tokens, answer_tokens, decoder.max_model_len)
             await media.cut()
             num_tokens = len(tokens.token_ids)
-            peers = self._ranked(self._decoders, job, media.affinity, num_tokens + answer_tokens)
-            if not peers and self._is_adapter(job.model):
+            needs = (job, decoder, media.affinity)
+            ranked = partial(self._ranked, self._decoders, *needs, num_tokens + answer_tokens)
+            if not ranked() and self._is_adapter(job.model):
                 raise Unavailable(f"No decoder that is ready has the adapter {job.model}.")
-            prefillers = self._prefillers_for(job, media.affinity, num_tokens)
+            prefillers = None
+            if self._prefillers and num_tokens > self._model.options.max_decoder_prefill_tokens:
+                best = partial(self._ranked, self._prefillers, *needs, num_tokens + 1)
+                prefillers = Prefillers(self._prefillers, best)
             generation = Generation(
                 self.model, job, tokens, media, decoder.fingerprint, visit, streamed, prefillers
             )
-            async with aclosing(generation.events(self._decoders, peers)) as events:
+            async with aclosing(generation.events(self._decoders, ranked)) as events:
                 async for event in events:
                     yield event
 
@@ -123,6 +135,7 @@ class Pipeline:
     async def _tokenize(
         self, prompt: Prompt, layouts: Sequence[Layout], context: int
     ) -> PromptTokens:
+        prompt, layouts = with_text_files(prompt, layouts, self._model.template)
         size = len(prompt.content) + sum(len(text) for item in layouts for text in item.texts)
         arguments = (prompt, layouts, self.model.tokenizer, self.model.family.chat, context)
         return await in_thread_if(size > LONG_PROMPT_CHARS, tokenize, *arguments)
@@ -130,16 +143,13 @@ class Pipeline:
     def _is_adapter(self, name: str) -> bool:
         return bool(name) and name not in self._model.names
 
-    def _prefillers_for(self, job: Job, affinity: bytes, num_tokens: int) -> Prefillers | None:
-        if not self._prefillers or num_tokens <= self._model.options.max_decoder_prefill_tokens:
-            return None
-        peers = self._ranked(self._prefillers, job, affinity, num_tokens + 1)
-        return Prefillers(self._prefillers, peers)
-
-    def _ranked(self, pool: Pool, job: Job, affinity: bytes, num_tokens: int) -> list[Peer]:
+    def _ranked(
+        self, pool: Pool, job: Job, like: DescribeResponse, affinity: bytes, num_tokens: int
+    ) -> list[Peer]:
         """The engines with the job's adapter and room for the tokens. First the one that holds the
         conversation's prefix, unless it is far the busiest or the slowest."""
         peers = [peer for peer in pool.ready() if peer.description.max_model_len >= num_tokens]
+        peers = [peer for peer in peers if peer.description.fingerprint == like.fingerprint]
         if self._is_adapter(job.model):
             peers = [peer for peer in peers if job.model in peer.description.adapters]
         if len(peers) < 2:

@@ -1,14 +1,13 @@
 """Sends a prompt to a prefiller. If that fails, the decoder computes the prompt itself."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from chiasm.concurrency import Tasks
 from chiasm.errors import RequestError
 from chiasm.gateway.media import RequestMedia
 from chiasm.gateway.supplier import Stream, Supplier
-from chiasm.rpc.pool import Peer, Pool
+from chiasm.rpc.pool import Peer, Pool, Ranking
 from chiasm.rpc.streams import open_stream
 from chiasm.v1 import decoder_pb2 as pb
 from chiasm.v1.decoder_pb2_grpc import DecoderServiceStub
@@ -21,14 +20,14 @@ class Prefillers:
     """The prefillers that could take one prompt, the best first."""
 
     pool: Pool
-    peers: Sequence[Peer]
+    ranked: Ranking
 
     def matching(self, decoder: Peer) -> list[Peer]:
         """The prefillers with this decoder's weights. Others' KV blocks would corrupt answers."""
         own = decoder.description
         return [
             peer
-            for peer in (self.peers if own.takes_transfers else ())
+            for peer in (self.ranked() if own.takes_transfers else ())
             if (peer.description.weights_id, peer.description.fingerprint)
             == (own.weights_id, own.fingerprint)
         ]
@@ -40,7 +39,9 @@ class Prefillers:
         start.prefill_only, start.num_choices = True, 1
         start.sampling.CopyFrom(pb.Sampling(max_tokens=1, temperature=0))
         try:
-            return await self.pool.call(self.matching(decoder), lambda p: _ask(p, start, media))
+            return await self.pool.call(
+                lambda: self.matching(decoder), lambda p: _ask(p, start, media)
+            )
         except RequestError as error:  # if the request is bad, the decoder will report it
             log.warning("the decoder computes this prompt: %s", error.message)
             return pb.Tokens()

@@ -1,12 +1,13 @@
 """A Prepare call, on the first preprocessor that takes it."""
 
+import json
 import random
 from collections.abc import AsyncGenerator, Sequence
 from typing import TypeAlias
 
 from chiasm.concurrency import gather
 from chiasm.gateway.job import Media
-from chiasm.rpc.pool import Pool
+from chiasm.rpc.pool import Peer, Pool
 from chiasm.rpc.streams import CHUNK_BYTES, ClientStream, open_stream
 from chiasm.v1 import preprocessor_pb2 as pb
 from chiasm.v1.preprocessor_pb2_grpc import PreprocessorServiceStub
@@ -41,8 +42,12 @@ async def prepare(
             expected_source_key=source_key,
             answered=media.answered,
             pages=media.pages,
+            options_json=json.dumps(dict(media.options)) if media.options else "",
         )
-    least_busy_first = sorted(pool.ready(), key=lambda peer: (peer.num_calls, random.random()))
+
+    def least_busy_first() -> list[Peer]:
+        return sorted(pool.ready(), key=lambda peer: (peer.num_calls, random.random()))
+
     stream: Stream
     for attempt in pool.attempts(least_busy_first):
         with (

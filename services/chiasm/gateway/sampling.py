@@ -24,6 +24,7 @@ class SamplingParams:
     ignore_eos: bool = False
     top_logprobs: int | None = None
     structural_tag: str = ""
+    thinking_token_budget: int | None = None
 
     def message(self) -> Sampling:
         values = {field.name: getattr(self, field.name) for field in fields(self)}

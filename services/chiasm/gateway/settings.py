@@ -3,7 +3,17 @@ from typing import Literal
 
 from pydantic import ByteSize, Field
 
-from chiasm.settings import GIB, MIB, PEER_FORMS, Bytes, CommaList, JsonObject, NamingSettings, Port
+from chiasm.settings import (
+    GIB,
+    MIB,
+    PEER_FORMS,
+    Bytes,
+    CommaList,
+    JsonObject,
+    NamingSettings,
+    Port,
+    WeightlessSettings,
+)
 
 
 class GatewayOptions(NamingSettings):
@@ -116,7 +126,7 @@ class GatewayOptions(NamingSettings):
     )
 
 
-class GatewaySettings(GatewayOptions):
+class GatewaySettings(GatewayOptions, WeightlessSettings):
     preprocessor_peers: CommaList = Field(
         ["127.0.0.1:8001"],
         description=f"The gateway finds preprocessors at these addresses: {PEER_FORMS}",

@@ -1,5 +1,6 @@
 """Who may call the API: the file of --tenants, and the plain keys of --api-key."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,12 @@ ADVICE = {
     "string_type": "it must be text; put it in quotes",
     "string_pattern_mismatch": "it must be printable ASCII, and a name at most 63 characters",
     "model_type": "it must hold fields, as `name: value`",
+}
+# What editors and chat windows put in a file, and nobody sees.
+SLIPS = {
+    rb"^ *\t": "is indented with a tab, where YAML takes only spaces",
+    "\N{NO-BREAK SPACE}".encode(): "has a non-breaking space; type a plain one",
+    rb"^(\xef\xbb\xbf)?```": "is a code fence; take it out",
 }
 
 
@@ -106,13 +113,18 @@ def _read_entries(file: bytes) -> list[_Entry]:
         return _File.model_validate(yaml.load(file, _Loader)).tenants
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ValueError(f"line {line} is not YAML or JSON ({error.context})") from None
+        problem = f"line {line} is not YAML or JSON ({error.context or error.problem})"
     except yaml.YAMLError:
         raise ValueError("it is not UTF-8 text") from None
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or "the file, which needs `tenants:`"
-        raise ValueError(f"{place}: {ADVICE.get(first['type'], first['msg'])}") from None
+        problem = f"{place}: {ADVICE.get(first['type'], first['msg'])}"
+    for pattern, advice in SLIPS.items():
+        if found := re.search(pattern, file, re.MULTILINE):
+            line = file.count(b"\n", 0, found.start()) + 1
+            problem += f"; line {line} {advice}"
+    raise ValueError(problem)
 
 
 def _cache_groups(entries: Sequence[_Entry]) -> dict[str, set[str]]:

@@ -123,7 +123,7 @@ class _Writer:
         except SchemaError as error:
             raise refusal(f"{param or 'The schema'} {error}", param) from None
         if param:
-            self.unenforced += [param + place for place in (*found.left_out, *found.narrowed)]
+            self.unenforced += [param + place for place in found.left_out]
         return self._define(key, "value", body)
 
     def _terminal(self, body: str) -> str:

@@ -54,11 +54,10 @@ def _rewrite_names(part: Schema, names: Any) -> None:
     del part["propertyNames"]
 
 
-def allow_negative_multiples(part: Schema, *, strict: bool) -> bool:
+def allow_negative_multiples(part: Schema) -> bool:
     """Lists the negative multiples, since llguidance allows no minus sign under multipleOf.
 
-    Returns whether the result is exact. If there are too many to list, a strict schema gets those
-    nearest to zero, and any other gets every negative number.
+    Returns whether the result is exact. With too many to list, any negative number passes.
     """
     step, bounds = part.get("multipleOf"), {key: part[key] for key in BOUNDS if key in part}
     if not all(type(number) in (int, float) for number in (step, *bounds.values())) or not step:
@@ -68,7 +67,7 @@ def allow_negative_multiples(part: Schema, *, strict: bool) -> bool:
         return True
     exact: bool = lowest >= -MAX_NEGATIVE_MULTIPLES * step
     negative: Schema = {"exclusiveMaximum": 0}
-    if exact or strict:
+    if exact:
         steps = (float(-n * Decimal(str(step))) for n in range(1, MAX_NEGATIVE_MULTIPLES + 1))
         within = filter(Draft202012Validator(bounds).is_valid, steps)
         negative = {"enum": [int(number) if number.is_integer() else number for number in within]}

@@ -26,7 +26,6 @@ ERROR_PREFIX = re.compile(r"at \d+\(\d+\): (failed to compile JSON schema: )?")
 class Enforceable:
     schema: Schema
     left_out: list[str] = field(default_factory=list)  # unenforced keywords, as JSON pointers
-    narrowed: list[str] = field(default_factory=list)  # keywords that shut out some valid values
 
 
 def enforceable(given: Mapping[str, Any], *, strict: bool) -> Enforceable:
@@ -49,8 +48,13 @@ def enforceable(given: Mapping[str, Any], *, strict: bool) -> Enforceable:
         raise strict_refusal(result.left_out[0])
     close_objects(root)
     for part, place in list(parts(root)):
-        if not allow_negative_multiples(part, strict=strict):
-            (result.narrowed if strict else result.left_out).append(f"{place}/multipleOf")
+        if not allow_negative_multiples(part):
+            if strict:
+                raise SchemaError(
+                    f"has multipleOf at {place[:200]}, which the grammar cannot enforce for so "
+                    "many negative numbers. Give it a minimum, take it out, or set strict to false"
+                )
+            result.left_out.append(f"{place}/multipleOf")
     if problem := problem_with(json_rule(root)):
         if strict or _is_unsatisfiable(problem):
             raise SchemaError(f"does not compile: {problem}")

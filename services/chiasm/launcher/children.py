@@ -27,11 +27,13 @@ from chiasm.launcher.processes import Child
 from chiasm.launcher.settings import ServeSettings
 from chiasm.machine import free_port, free_ports, num_cores
 from chiasm.preprocessor.settings import PreprocessorOptions
+from chiasm.rpc.certificate import self_signed
 from chiasm.settings import Settings
 
 LOOPBACK = "127.0.0.1"
 PROBE_TIMEOUT_S = 1
 SPLIT_ROLES = {"decoder": "decode", "prefiller": "prefill"}
+HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 SERVE_FLAGS = [f"--{name.replace('_', '-')}" for name in ServeSettings.model_fields]
 # The engine's start-up advice would bury the progress lines. --log-level debug shows it.
 QUIET = {
@@ -74,6 +76,16 @@ def private_redis(program: str, folder: Path, maxmemory: int) -> tuple[Child, st
         return False
 
     return Child("redis", command, os.environ, answers, answers), f"unix://{path}"
+
+
+def with_private_peers(settings: ServeSettings, folder: Path) -> ServeSettings:
+    """Where clients need a key, the machine's other users must not get round it by the services'
+    own ports. `folder` is one that only this user can read."""
+    if settings.peer_tls_dir or not (settings.api_key or settings.tenants):
+        return settings
+    for name, content in self_signed(settings.peer_tls_name).items():
+        (folder / name).write_bytes(content)
+    return settings.model_copy(update={"peer_tls_dir": folder})
 
 
 def services(
@@ -158,6 +170,8 @@ def _environment(
     """Settings go by variable, since anyone on the machine can read a command line."""
     values = {name: getattr(settings, name) for name in options.model_fields} | wiring
     inherited = {k: v for k, v in os.environ.items() if not k.upper().startswith("CHIASM_")}
+    if options in (GatewayOptions, PreprocessorOptions):  # they parse what clients send
+        inherited = {k: v for k, v in inherited.items() if k not in HUB_TOKENS}
     given = {f"CHIASM_{k.upper()}": _text(v) for k, v in values.items() if v not in (None, [])}
     quiet = {} if settings.log_level == "debug" else QUIET
     fixed = {

@@ -6,8 +6,7 @@ import subprocess
 import sys
 import time
 
-from chiasm.decoder.plugin import CPU_OPERATORS
-from chiasm.decoder.vllm_flags import REFUSED_STATUS
+from chiasm.decoder.vllm_flags import CPU_OPERATORS, REFUSED_STATUS
 from chiasm.errors import StartupError
 from chiasm.launcher.children import SERVE_FLAGS
 from chiasm.launcher.processes import Child

@@ -60,7 +60,7 @@ def _download(settings: ServeSettings) -> ServeSettings:
     family = load_family(checkpoint)
     names = settings.served_model_name or [settings.model]
     load_adapters(settings.lora_modules, family, names)
-    ServedModel.load(settings)  # its settings are checked before the long wait, too
+    ServedModel.load(settings, checkpoint)  # its settings are checked before the long wait, too
     if not all(map(checkpoint.has, checkpoint.shards)):
         check_in_new_process(settings.engine_args)
         console.print(f"Fetching the weights of {settings.model}")
@@ -77,6 +77,7 @@ def _run(settings: ServeSettings, processes: Processes) -> None:
             settings = settings.model_copy(update={"redis_url": SecretStr(url)})
         else:
             console.print(NO_REDIS)
+    settings = children.with_private_peers(settings, processes.folder)
     waves = children.services(settings, usable_gpus(settings), processes.folder)
     first_wave = [*caches, *waves[0]]
     with processes.holding_output():  # so that a refusal of the arguments is the only message

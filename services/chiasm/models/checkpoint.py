@@ -16,6 +16,20 @@ from huggingface_hub.utils import disable_progress_bars
 from chiasm.errors import StartupError
 
 SMALL_FILES = ["*.json", "*.jinja", "tiktoken.model"]
+# Those of them that gateways and preprocessors read. A user's folder may hold private ones too.
+SHARED_FILES = (
+    "config.json",
+    "generation_config.json",
+    "hf_quant_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tiktoken.model",
+    "chat_template.jinja",
+    "chat_template.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)
 INDEX = "model.safetensors.index.json"
 SINGLE_SHARD = "model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -41,15 +55,15 @@ class ModelFiles:
     """The files of a model or of an adapter."""
 
     def __init__(self, model: str, revision: str | None = None) -> None:
-        self.name = model
-        self._commit: str | None = None
+        self.name, self.revision = model, revision
+        self.commit: str | None = None
         if Path(model).expanduser().is_dir():
             self.folder = Path(model).expanduser().absolute()
         elif HUB_ID.fullmatch(model):
             with disable_progress_bars():
                 self.folder = self._download(SMALL_FILES, revision)
             # Later downloads name the commit, so a branch that moves cannot mix two versions.
-            self._commit = self.folder.name
+            self.commit = self.folder.name
         else:
             raise StartupError(f"{model} is neither a folder nor a Hugging Face model id")
 
@@ -76,8 +90,8 @@ class ModelFiles:
     def fetch(self, shards: Iterable[str]) -> None:
         """Makes sure that these weight files are in `folder`."""
         missing = sorted(shard for shard in set(shards) if not self.has(shard))
-        if missing and self._commit:
-            self._download(missing, self._commit)
+        if missing and self.commit:
+            self._download(missing, self.commit)
         for shard in missing:
             if not self.has(shard):
                 raise StartupError(f"{self.name} has no {shard}")
@@ -86,7 +100,7 @@ class ModelFiles:
         """The shards' tensor headers. Without `fetch`, a shard that is still on the hub is not
         downloaded: only its header is read."""
         shards = sorted(set(shards))
-        if fetch or not self._commit:
+        if fetch or not self.commit:
             self.fetch(shards)
         headers = {}
         for shard in shards:
@@ -96,7 +110,7 @@ class ModelFiles:
                     self._check_length(shard, [t.data_offsets[1] for t in file.tensors.values()])
                 else:
                     file = hub.parse_safetensors_file_metadata(
-                        self.name, shard, revision=self._commit
+                        self.name, shard, revision=self.commit
                     )
             except (hub_errors.SafetensorsParsingError, OSError) as error:
                 raise StartupError(f"cannot read {shard}: {_first_line(error)}") from None
@@ -159,6 +173,9 @@ class Checkpoint(ModelFiles):
     @property
     def shards(self) -> set[str]:
         return set(self.shard_of.values()) if self.has(INDEX) else {SINGLE_SHARD}
+
+    def shared_files(self) -> list[Path]:
+        return [self.folder / name for name in SHARED_FILES if self.has(name)]
 
     def image_settings(self) -> dict[str, Any]:
         """The image processor's settings, from transformers' current file or its older one."""

@@ -25,6 +25,7 @@ class ChatFormat:
     # The tokens that end a turn, besides the configuration's. A grammar ends with the first.
     end_tokens: tuple[str, ...] = ()
     end_texts: tuple[str, ...] = ()  # end markers that are plain text in the vocabulary
+    text_markers: tuple[str, ...] = ()  # all such markers of turns, which no client may forge
     control_tokens: tuple[str, ...] = ()  # those that the tokenizer does not mark as special
     video_markers: tuple[str, ...] = ()  # what a template may write for a video, the longest first
     thought: ThoughtFormat | None = None

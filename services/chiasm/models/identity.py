@@ -1,6 +1,7 @@
 """Hashes that tell services whether they hold the same model, wherever each got it."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
 from chiasm.cache.keys import digest
@@ -8,9 +9,10 @@ from chiasm.errors import StartupError
 from chiasm.models.checkpoint import FLOAT_DTYPES, Checkpoint, TensorHeader
 from chiasm.models.family import Family
 from chiasm.models.tensor_check import PACKED_WEIGHTS
+from chiasm.v1.peer_pb2 import DescribeResponse
 
-SAMPLED_TENSORS = 256
 SAMPLED_BYTES = 4096
+READERS, BATCH = 16, 256  # a large MoE has 200,000 tensors, often on a network volume
 
 
 def config_id(family: Family) -> str:
@@ -69,9 +71,35 @@ def embedding_fingerprint(checkpoint: Checkpoint, family: Family, dtype: str) ->
 
 
 def weights_id(checkpoint: Checkpoint) -> str:
-    """Tells fine-tunes apart by a sample: hashing a whole language model would take minutes."""
+    """Tells fine-tunes apart by the start of every tensor, whichever layers they have changed.
+    Hashing all of a language model would take minutes."""
     headers = sorted(checkpoint.headers(checkpoint.shards, fetch=True).items())
-    sample = headers[:: max(1, len(headers) // SAMPLED_TENSORS)]
-    return digest(
-        *(digest(name, checkpoint.tensor_bytes(header, SAMPLED_BYTES)) for name, header in sample)
-    ).hex()
+
+    def sample(batch: list[tuple[str, TensorHeader]]) -> bytes:
+        return digest(
+            *(digest(name, checkpoint.tensor_bytes(h, SAMPLED_BYTES)) for name, h in batch)
+        )
+
+    batches = [headers[first : first + BATCH] for first in range(0, len(headers), BATCH)]
+    with ThreadPoolExecutor(READERS) as readers:
+        return digest(*readers.map(sample, batches)).hex()
+
+
+def origin(checkpoint: Checkpoint) -> DescribeResponse:
+    """The part of an encoder's or a decoder's description that says where its model came from."""
+    return DescribeResponse(
+        model=checkpoint.name, revision=checkpoint.revision or "", commit=checkpoint.commit or ""
+    )
+
+
+def expected_weights(checkpoint: Checkpoint) -> DescribeResponse:
+    """The part of a decoder's description by which a gateway knows that it holds this model."""
+    if checkpoint.commit:  # without a revision, the branch may have moved since decoders started
+        commit = checkpoint.commit if checkpoint.revision else ""
+        return DescribeResponse(model=checkpoint.name, commit=commit)
+    if all(map(checkpoint.has, checkpoint.shards)):
+        return DescribeResponse(weights_id=weights_id(checkpoint))
+    raise StartupError(
+        f"{checkpoint.name} lacks its weights, so decoders with others would pass; give the "
+        "gateway the decoders' own folder or hub id, and --model-from-peers if it cannot read that"
+    )

@@ -11,9 +11,6 @@ Tools: TypeAlias = Sequence[Mapping[str, Any]]  # as in a chat request
 class ThoughtFormat:
     begin: str
     end: str
-    # Whether a grammar leaves room for a thought that the prompt has not opened. This may be a
-    # guess: either way, a thought is split from the answer and a schema is enforced.
-    expected: bool = True
     on_own_lines: bool = False  # the line breaks after a marker are markup too
 
 

@@ -6,10 +6,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from cachetools import TTLCache
+
 from chiasm.errors import Overloaded, Unavailable, UpstreamUnavailable
 from chiasm.preprocessor import metrics
 from chiasm.rpc import wire
-from chiasm.rpc.pool import Peer, Pool, by_affinity, slow_last
+from chiasm.rpc.pool import MAX_LOST_PEERS, Peer, Pool, by_affinity, slow_last
 from chiasm.rpc.streams import ClientStream, chunks, open_stream
 from chiasm.units import Embedding, TensorSpec, UnitShape
 from chiasm.v1 import encoder_pb2 as pb
@@ -21,6 +23,7 @@ from chiasm.v1.peer_pb2 import DescribeResponse
 FULL_PATIENCE_S = 300
 GONE_PATIENCE_S = 5
 RETRY_INTERVAL_S = 0.2
+MAX_SUSPECTS, SUSPICION_S = 10_000, 30
 # One request fills no more than this share of the pool's queues, so others still find room.
 REQUEST_SHARE = 1 / 4
 
@@ -41,6 +44,8 @@ class Order:
 class Encoders:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
+        # The encoders that each unit may have killed, so that a client's retries spare the rest.
+        self._lost: TTLCache[bytes, frozenset[str]] = TTLCache(MAX_SUSPECTS, SUSPICION_S)
         self._num_stalled = 0
         metrics.STALLED.set_function(lambda: self._num_stalled)
 
@@ -62,10 +67,28 @@ class Encoders:
     async def encode(self, order: Order) -> Embedding | None:
         """Returns the embedding if it came inline, and None if it is in the cache."""
         began, gone_since = time.monotonic(), None
-        while True:
-            peers = slow_last(by_affinity(self._matching(order.fingerprint), order.key))
+
+        def ranked() -> list[Peer]:
+            if len(self._lost.get(order.key, ())) >= MAX_LOST_PEERS:
+                raise UpstreamUnavailable(
+                    f"{MAX_LOST_PEERS} encoders were lost while they had this image, so it goes to "
+                    "no other for now."
+                )
+            return slow_last(by_affinity(self._matching(order.fingerprint), order.key))
+
+        async def attempt(peer: Peer) -> Embedding | None:
+            instance = peer.description.instance_id
             try:
-                return await self._pool.call(peers, lambda peer: _encode_on(peer, order))
+                return await _encode_on(peer, order)
+            except Unavailable:
+                self._lost[order.key] = self._lost.get(order.key, frozenset()) | {instance}
+                raise
+
+        while True:
+            try:
+                return await self._pool.call(ranked, attempt)
+            except UpstreamUnavailable:
+                raise
             except Overloaded:
                 gone_since = None
                 if time.monotonic() - began > FULL_PATIENCE_S:

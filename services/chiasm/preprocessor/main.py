@@ -1,4 +1,3 @@
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 
@@ -7,8 +6,8 @@ from chiasm.cache.connection import RedisConnection
 from chiasm.cache.store import CacheStore
 from chiasm.machine import num_cores
 from chiasm.models import identity
-from chiasm.models.checkpoint import Checkpoint
 from chiasm.models.registry import load_family
+from chiasm.peer_checkpoint import open_checkpoint
 from chiasm.preprocessor.decoding.pool import WorkerPool
 from chiasm.preprocessor.encoders import Encoders
 from chiasm.preprocessor.fetch import Fetcher
@@ -33,7 +32,8 @@ async def run(settings: PreprocessorSettings) -> None:
 
 @asynccontextmanager
 async def load(settings: PreprocessorSettings) -> AsyncIterator[Service]:
-    family = load_family(await asyncio.to_thread(Checkpoint, settings.model, settings.revision))
+    async with open_checkpoint(settings, "encoder", settings.encoder_peers) as checkpoint:
+        family = load_family(checkpoint)
     config_id = identity.config_id(family)
     expected = DescribeResponse(role="encoder", config_id=config_id)
     encoders = Pool(settings.encoder_peers, expected, tls=PeerTls.of(settings))

@@ -9,19 +9,18 @@ queues.
 import asyncio
 import json
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from itertools import accumulate, pairwise, starmap
-from typing import Any
 
 from chiasm.budget import Budget, Hold
 from chiasm.cache.keys import source_key
 from chiasm.cache.store import CacheStore, SourceEntry
-from chiasm.concurrency import gather, off_loop, task_group
+from chiasm.concurrency import TaskGroup, gather, off_loop
 from chiasm.errors import InvalidRequest, MediaChanged, TooLarge
 from chiasm.models.family import Family
-from chiasm.preprocessor import metrics
+from chiasm.preprocessor import metrics, text_files
 from chiasm.preprocessor.decoding.jobs import Cut, Measure, Recipe
 from chiasm.preprocessor.decoding.pool import WorkerPool
 from chiasm.preprocessor.encoders import REQUEST_SHARE, Encoders, Order
@@ -59,6 +58,7 @@ class Source:
     file: bytes
     layout: Layout = field(init=False)
     unit_keys: list[bytes] = field(default_factory=list)
+    is_text: bool = False  # it has a layout with its text, and nothing to cut or to cache
     cached: bool = False  # its unit keys are known, and this call need not encode any of them
     keys_only: bool = False  # it is cut for its keys, and encoded only when they are wanted
     is_cut: asyncio.Event = field(default_factory=asyncio.Event)
@@ -76,7 +76,8 @@ class Preparation:
         self._start = start
         self._send_inline = send_inline
         self._send_progress = send_progress
-        self._rules = shared.family.media.with_options(json.loads(start.options_json or "{}"))
+        self._options = json.loads(start.options_json or "{}")
+        self._rules = shared.family.media.with_options(self._options)
         # The only units to encode, if the call names any.
         self._asked_for = {*start.wanted_unit_keys, *start.repair_unit_keys}
         self._sources: dict[bytes, Source] = {}
@@ -105,6 +106,7 @@ class Preparation:
                 load_one(item, urls[begin:end])
                 for item, (begin, end) in zip(items, bounds, strict=True)
             )
+        text_files.check_size(sum(len(source.file) for source in self._items if source.is_text))
 
     async def plan(self) -> list[Layout]:
         """Each item's layout, from the cache or else from the file's header."""
@@ -160,10 +162,14 @@ class Preparation:
         options, start, recipe = self._shared.options, self._start, self._recipe(item)
         max_bytes = options.max_video_bytes if recipe.kind == "video" else options.max_image_bytes
         file = await self._shared.fetcher.read(url, max_bytes, hold)
-        how = json.dumps([recipe.kind, asdict(recipe.rules), recipe.pages, recipe.page_break])
+        how = json.dumps(asdict(recipe), default=repr)  # even its limits may change a page's size
         key = await off_loop(len(file), source_key, start.fingerprint, start.cache_salt, how, file)
         if item.expected_source_key and key != item.expected_source_key:
             raise MediaChanged(f"{item.param}: The URL's content changed during the request.")
+        if recipe.kind == "document" and file and text_files.is_text(file):
+            source = Source(key, item.param, recipe, file, is_text=True)
+            source.layout = Layout(("",), (), file_text=text_files.read_text(file, item.pages))
+            return source
         recipe = replace(recipe, source_key=key)
         source = self._sources.setdefault(key, Source(key, item.param, recipe, file))
         if item.answered and not self._asked_for:
@@ -172,7 +178,12 @@ class Preparation:
 
     def _recipe(self, item: pb.MediaItem) -> Recipe:
         options, start = self._shared.options, self._start
-        rules = self._rules.cheapest() if item.low_detail else self._rules
+        rules = self._rules
+        if item.options_json:
+            own = self._options | json.loads(item.options_json)
+            rules = self._shared.family.media.with_options(own)
+        if item.low_detail:
+            rules = rules.cheapest()
         if start.fast_resize:
             rules = replace(rules, resizer="fast")
         if item.kind == pb.MEDIA_KIND_VIDEO:
@@ -227,7 +238,7 @@ class Preparation:
                 await decoded_ahead.wait_for(min(num_bytes, decoded_ahead.capacity)),
                 await shared.pixel_bytes.wait_for(num_bytes),
             ):
-                async with task_group() as encodings:
+                async with TaskGroup() as encodings:
                     await self._run_job(source, first, job, encodings, in_flight)
                     await note_cut(first)
 
@@ -237,22 +248,22 @@ class Preparation:
             await gather(starmap(run, jobs.items()))
 
     async def _run_job(
-        self, source: Source, first: int, job: Cut, encodings: asyncio.TaskGroup, in_flight: Budget
+        self, source: Source, first: int, job: Cut, encodings: TaskGroup, in_flight: Budget
     ) -> None:
         """Runs one decode job, and sends each unit to an encoder as soon as it has been cut."""
         shapes = enumerate(job.layout.units, first)
 
         async def look_up(key: bytes, shape: UnitShape, pixels: memoryview) -> None:
             if await self._must_encode(key, shape):
-                _start_unless_failing(encodings, self._encode(key, shape, pixels, in_flight))
+                encodings.start(self._encode(key, shape, pixels, in_flight))
 
         def take(key: bytes, pixels: memoryview) -> None:
             index, shape = next(shapes)
             source.unit_keys[index] = key
             if not job.keys_only:
-                _start_unless_failing(look_ups, look_up(key, shape, pixels))
+                look_ups.start(look_up(key, shape, pixels))
 
-        async with task_group() as look_ups, self._worker_slots:
+        async with TaskGroup() as look_ups, self._worker_slots:
             began = time.perf_counter()
             work_s = await self._shared.workers.run(job, source.file, take)
             self._work_s += work_s
@@ -309,15 +320,6 @@ class Preparation:
         began = time.perf_counter()
         yield
         self._seconds[stage] += time.perf_counter() - began
-
-
-def _start_unless_failing(group: asyncio.TaskGroup, job: Coroutine[Any, Any, None]) -> None:
-    """Starts the job, unless the group is closing because another unit has failed. Raising here
-    would make the pool kill a healthy decode worker."""
-    try:
-        group.create_task(job)
-    except RuntimeError:
-        job.close()
 
 
 @contextmanager

@@ -1,6 +1,15 @@
 from pydantic import ByteSize, Field
 
-from chiasm.settings import GIB, MIB, PEER_FORMS, Bytes, CacheSettings, CommaList, Port
+from chiasm.settings import (
+    GIB,
+    MIB,
+    PEER_FORMS,
+    Bytes,
+    CacheSettings,
+    CommaList,
+    Port,
+    WeightlessSettings,
+)
 
 
 class PreprocessorOptions(CacheSettings):
@@ -72,7 +81,7 @@ class PreprocessorOptions(CacheSettings):
     )
 
 
-class PreprocessorSettings(PreprocessorOptions):
+class PreprocessorSettings(PreprocessorOptions, WeightlessSettings):
     port: Port = Field(8001, description="The service listens for gRPC on this port.")
     metrics_port: Port = Field(9001, description="The service serves /metrics on this port.")
     encoder_peers: CommaList = Field(

@@ -2,21 +2,18 @@
 
 import asyncio
 import logging
-import os
 import threading
 from collections.abc import AsyncIterator, Callable, Iterable
 from http import HTTPStatus
-from pathlib import Path
 from typing import Any
 
-from kubernetes import client, config, watch
+from kubernetes import client, watch
 
-from chiasm.errors import StartupError
+from chiasm.rpc.kubernetes_api import connect
 from chiasm.rpc.options import join_address
 
 log = logging.getLogger(__name__)
 
-OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 # Each watch ends after this long and the slices are listed again, which also replaces a connection
 # that has silently died.
 WATCH_S = 60
@@ -30,17 +27,9 @@ class EndpointSlices:
     def __init__(self, target: str, port: int) -> None:
         self._service, _, namespace = target.partition(".")
         self._port = port
-        settings = client.Configuration()
-        try:
-            if "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ:
-                config.load_incluster_config(settings)
-                namespace = namespace or OWN_NAMESPACE.read_text().strip()
-            else:
-                config.load_kube_config(os.environ.get("KUBECONFIG"), None, settings)
-        except (config.ConfigException, OSError) as error:
-            raise StartupError(f"cannot watch the Service {target}: {error}") from None
-        self._namespace = namespace or "default"
-        self._api = client.DiscoveryV1Api(client.ApiClient(settings))
+        api_client, own_namespace = connect(f"watch the Service {target}")
+        self._namespace = namespace or own_namespace
+        self._api = client.DiscoveryV1Api(api_client)
 
     async def addresses(self) -> AsyncIterator[set[str]]:
         loop, changed, closed = asyncio.get_running_loop(), asyncio.Event(), threading.Event()

@@ -6,14 +6,14 @@ import re
 from collections import Counter as Tally
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import grpc
 from blake3 import blake3
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client import Counter, Gauge
 
-from chiasm.concurrency import first_of, in_background, task_group
+from chiasm.concurrency import TaskGroup, first_of, in_background
 from chiasm.errors import Overloaded, RequestError, Unavailable
 from chiasm.rpc.discovery import discover
 from chiasm.rpc.options import CLIENT_OPTIONS, PROTOCOL
@@ -99,6 +99,9 @@ class Peer:
         await self.channel.close()
 
 
+Ranking: TypeAlias = Callable[[], Sequence[Peer]]  # gives ready peers, the best first
+
+
 class Pool:
     """Holds one channel to each peer, and watches its health."""
 
@@ -137,10 +140,16 @@ class Pool:
             )
         return Unavailable(f"No {self.role} is ready.")
 
-    def attempts(self, peers: Sequence[Peer]) -> Iterator[AbstractContextManager[Peer]]:
-        """One attempt for each peer in order, and then the error of them all:
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has peers, and none is starting or down."""
+        return bool(self._ready) and all(peer.state != "down" for peer in self._peers.values())
 
-            for attempt in pool.attempts(peers):
+    def attempts(self, ranked: Ranking) -> Iterator[AbstractContextManager[Peer]]:
+        """One attempt for each peer, the best first, and then the error of them all. They are
+        ranked anew for each attempt, since one may have become ready meanwhile.
+
+            for attempt in pool.attempts(ranked):
                 with attempt as peer:
                     return await ask(peer)
 
@@ -164,14 +173,18 @@ class Pool:
                 if not isinstance(failure, Overloaded):
                     failure = error.detached()
 
-        for peer in peers:
-            if peer.state == "ready" and num_lost < MAX_LOST_PEERS:
-                yield attempt(peer)
+        tried: set[tuple[Peer, str]] = set()  # a peer that has restarted has another instance id
+        while num_lost < MAX_LOST_PEERS:
+            untried = (p for p in ranked() if (p, p.description.instance_id) not in tried)
+            if not (best := next(untried, None)):
+                break
+            tried.add((best, best.description.instance_id))
+            yield attempt(best)
         raise failure.detached()
 
-    async def call(self, peers: Sequence[Peer], attempt: Callable[[Peer], Awaitable[T]]) -> T:
+    async def call(self, ranked: Ranking, attempt: Callable[[Peer], Awaitable[T]]) -> T:
         """Tries the peers in order, until one is neither overloaded nor lost."""
-        attempts = self.attempts(peers)
+        attempts = self.attempts(ranked)
         while True:
             with next(attempts) as peer:
                 return await attempt(peer)
@@ -186,17 +199,17 @@ class Pool:
                 addresses = set().union(*listed)
                 for address in addresses - self._peers.keys():
                     peer = self._peers[address] = Peer(address, self._tls)
-                    watchers[address] = group.create_task(self._keep_watching(peer))
+                    watchers[address] = group.start(self._keep_watching(peer))
                 for address in self._peers.keys() - addresses:
                     watchers.pop(address).cancel()
                     peer = self._peers.pop(address)
                     self._set_state(peer, "down")
-                    group.create_task(peer.retire())
+                    group.start(peer.retire())
 
         self._publish()
-        async with task_group() as group:
+        async with TaskGroup() as group:
             for index in range(len(self._sources)):
-                group.create_task(follow(index))
+                group.start(follow(index))
 
     async def _keep_watching(self, peer: Peer) -> None:
         last_logged = ""

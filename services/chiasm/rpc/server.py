@@ -4,9 +4,10 @@ import asyncio
 import gc
 import logging
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -21,7 +22,7 @@ from chiasm.errors import RequestError, StartupError, Unavailable
 from chiasm.lifecycle import Lifecycle
 from chiasm.rpc import status
 from chiasm.rpc.options import PROTOCOL, SERVER_OPTIONS, join_address
-from chiasm.rpc.streams import CALLER_CLOSES_KEY, REQUEST_ID_KEY, ServerStream
+from chiasm.rpc.streams import CALLER_CLOSES_KEY, REQUEST_ID_KEY, ServerStream, chunks
 from chiasm.rpc.tls import PeerTls
 from chiasm.settings import Settings
 from chiasm.telemetry import traces
@@ -61,6 +62,7 @@ class Service:
     current: Callable[[], peer_pb2.DescribeResponse] = peer_pb2.DescribeResponse
     # Awaited at shutdown after the service's calls have ended, within the same time limit.
     linger: Callable[[], Coroutine[Any, Any, None]] | None = None
+    model_files: Sequence[Path] = ()  # that it hands out to its callers
 
 
 class RpcServer:
@@ -195,6 +197,18 @@ class RpcServer:
             return description
         except Unavailable as error:
             await status.abort(context, error)
+
+    async def ModelFiles(  # noqa: N802 - the contract's name
+        self, request: peer_pb2.ModelFilesRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> AsyncIterator[peer_pb2.ModelFilesResponse]:
+        await self._check_caller(context)
+        try:
+            paths = self._loaded().model_files
+        except Unavailable as error:
+            await status.abort(context, error)
+        for path in paths:
+            for data in chunks(memoryview(await asyncio.to_thread(path.read_bytes))):
+                yield peer_pb2.ModelFilesResponse(name=path.name, data=data)
 
     async def _handle(
         self, requests: AsyncIterator[Any], context: grpc.aio.ServicerContext[Any, Any]

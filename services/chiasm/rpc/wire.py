@@ -19,11 +19,14 @@ def read_shape(message: pb.UnitShape) -> UnitShape:
 
 
 def layout_message(layout: Layout) -> pb.Layout:
-    return pb.Layout(texts=layout.texts, units=map(shape_message, layout.units))
+    return pb.Layout(
+        texts=layout.texts, units=map(shape_message, layout.units), file_text=layout.file_text
+    )
 
 
 def read_layout(message: pb.Layout) -> Layout:
-    return Layout(tuple(message.texts), tuple(map(read_shape, message.units)))
+    units = tuple(map(read_shape, message.units))
+    return Layout(tuple(message.texts), units, file_text=message.file_text)
 
 
 def tensor_chunks(key: bytes, embedding: Embedding) -> Iterator[pb.TensorChunk]:

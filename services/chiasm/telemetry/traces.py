@@ -1,32 +1,48 @@
 """One OpenTelemetry trace across the services. Without an endpoint, none of this costs anything."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib import import_module
 
 from opentelemetry import propagate, trace
 
 from chiasm import __version__
+from chiasm.errors import StartupError
 from chiasm.settings import Settings
 from chiasm.telemetry.logs import request_id
 
 FLUSH_TIMEOUT_MS = 2000
+EXPORTERS = {"grpc": "grpc", "http/protobuf": "http"}  # each protocol's package
 
 _tracer = trace.get_tracer("chiasm", __version__)
 
 
 def configure_traces(role: str, settings: Settings) -> None:
-    """The standard OTEL_* variables set sampling, headers and the size of the export queue."""
-    if not settings.otlp_traces_endpoint:
+    """The standard OTEL_* variables decide whatever the flag does not."""
+    endpoint = settings.otlp_traces_endpoint
+    if not endpoint and (not _otlp("ENDPOINT") or os.environ.get("OTEL_TRACES_EXPORTER") == "none"):
         return
-    from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
-    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.resources import OTELResourceDetector, Resource
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    provider = TracerProvider(resource=Resource.create({"service.name": f"chiasm-{role}"}))
-    exporter = OTLPSpanExporter(settings.otlp_traces_endpoint, timeout=FLUSH_TIMEOUT_MS / 1000)
+    if (protocol := _otlp("PROTOCOL") or "grpc") not in EXPORTERS:
+        raise StartupError(f"OTEL_EXPORTER_OTLP_PROTOCOL must be {' or '.join(EXPORTERS)}")
+    module = import_module(
+        f"opentelemetry.exporter.otlp.proto.{EXPORTERS[protocol]}.trace_exporter"
+    )
+    timeout_s = None if _otlp("TIMEOUT") else FLUSH_TIMEOUT_MS / 1000
+    ours = Resource.create({"service.name": f"chiasm-{role}"})
+    provider = TracerProvider(resource=ours.merge(OTELResourceDetector().detect()))
+    exporter = module.OTLPSpanExporter(endpoint, timeout=timeout_s)
     provider.add_span_processor(BatchSpanProcessor(exporter))
     trace.set_tracer_provider(provider)
+
+
+def _otlp(name: str) -> str | None:
+    variables = (f"OTEL_EXPORTER_OTLP_TRACES_{name}", f"OTEL_EXPORTER_OTLP_{name}")
+    return next(filter(None, map(os.environ.get, variables)), None)
 
 
 def flush_traces() -> None:

@@ -58,6 +58,9 @@ class Layout(_message.Message):
 
     TEXTS_FIELD_NUMBER: _builtins.int
     UNITS_FIELD_NUMBER: _builtins.int
+    FILE_TEXT_FIELD_NUMBER: _builtins.int
+    file_text: _builtins.str
+    """A text file has no units, and this content."""
     @_builtins.property
     def texts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -67,10 +70,11 @@ class Layout(_message.Message):
         *,
         texts: _abc.Iterable[_builtins.str] | None = ...,
         units: _abc.Iterable[Global___UnitShape] | None = ...,
+        file_text: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["texts", b"texts", "units", b"units"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["file_text", b"file_text", "texts", b"texts", "units", b"units"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -50,6 +50,9 @@ class DescribeResponse(_message.Message):
     ADAPTERS_FIELD_NUMBER: _builtins.int
     TAKES_TRANSFERS_FIELD_NUMBER: _builtins.int
     PROTOCOL_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    COMMIT_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """"preprocessor", "encoder", "prefiller" or "decoder". A prefiller has a decoder's fields."""
     config_id: _builtins.str
@@ -61,7 +64,7 @@ class DescribeResponse(_message.Message):
     tokenizer_id: _builtins.str
     """Decoders: hash of the tokenizer."""
     weights_id: _builtins.str
-    """Decoders: hash of a sample of the language model's weights."""
+    """Decoders: hash of a sample of every tensor."""
     max_model_len: _builtins.int
     """Decoders: the context length in tokens."""
     max_queued_bytes: _builtins.int
@@ -74,6 +77,11 @@ class DescribeResponse(_message.Message):
     """Decoders: they can read a prompt's KV blocks from a prefiller."""
     protocol: _builtins.int
     """The version of these contracts. A caller uses only peers that have its own."""
+    model: _builtins.str
+    """Encoders and decoders: the hub id or folder that they were given, and the revision."""
+    revision: _builtins.str
+    commit: _builtins.str
+    """The hub's commit that those led to."""
     @_builtins.property
     def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Decoders: the names of their LoRA adapters."""
@@ -94,11 +102,53 @@ class DescribeResponse(_message.Message):
         adapters: _abc.Iterable[_builtins.str] | None = ...,
         takes_transfers: _builtins.bool = ...,
         protocol: _builtins.int = ...,
+        model: _builtins.str = ...,
+        revision: _builtins.str = ...,
+        commit: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "config_id", b"config_id", "dtype", b"dtype", "encoder_device", b"encoder_device", "fingerprint", b"fingerprint", "instance_id", b"instance_id", "max_model_len", b"max_model_len", "max_queued_bytes", b"max_queued_bytes", "protocol", b"protocol", "role", b"role", "takes_transfers", b"takes_transfers", "tokenizer_id", b"tokenizer_id", "weights_id", b"weights_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "commit", b"commit", "config_id", b"config_id", "dtype", b"dtype", "encoder_device", b"encoder_device", "fingerprint", b"fingerprint", "instance_id", b"instance_id", "max_model_len", b"max_model_len", "max_queued_bytes", b"max_queued_bytes", "model", b"model", "protocol", b"protocol", "revision", b"revision", "role", b"role", "takes_transfers", b"takes_transfers", "tokenizer_id", b"tokenizer_id", "weights_id", b"weights_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DescribeResponse: _TypeAlias = DescribeResponse  # noqa: Y015
+
+@_typing.final
+class ModelFilesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ModelFilesRequest: _TypeAlias = ModelFilesRequest  # noqa: Y015
+
+@_typing.final
+class ModelFilesResponse(_message.Message):
+    """The next part of a file."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    data: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ModelFilesResponse: _TypeAlias = ModelFilesResponse  # noqa: Y015

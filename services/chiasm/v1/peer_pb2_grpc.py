@@ -40,6 +40,11 @@ class PeerServiceStub:
                 request_serializer=chiasm_dot_v1_dot_peer__pb2.DescribeRequest.SerializeToString,
                 response_deserializer=chiasm_dot_v1_dot_peer__pb2.DescribeResponse.FromString,
                 _registered_method=True)
+        self.ModelFiles = channel.unary_stream(
+                '/chiasm.v1.PeerService/ModelFiles',
+                request_serializer=chiasm_dot_v1_dot_peer__pb2.ModelFilesRequest.SerializeToString,
+                response_deserializer=chiasm_dot_v1_dot_peer__pb2.ModelFilesResponse.FromString,
+                _registered_method=True)
 
 
 class PeerServiceServicer:
@@ -52,6 +57,13 @@ class PeerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ModelFiles(self, request, context):
+        """Encoders and decoders hand out the model's configuration, tokenizer and chat template.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PeerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -59,6 +71,11 @@ def add_PeerServiceServicer_to_server(servicer, server):
                     servicer.Describe,
                     request_deserializer=chiasm_dot_v1_dot_peer__pb2.DescribeRequest.FromString,
                     response_serializer=chiasm_dot_v1_dot_peer__pb2.DescribeResponse.SerializeToString,
+            ),
+            'ModelFiles': grpc.unary_stream_rpc_method_handler(
+                    servicer.ModelFiles,
+                    request_deserializer=chiasm_dot_v1_dot_peer__pb2.ModelFilesRequest.FromString,
+                    response_serializer=chiasm_dot_v1_dot_peer__pb2.ModelFilesResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -89,6 +106,33 @@ class PeerService:
             '/chiasm.v1.PeerService/Describe',
             chiasm_dot_v1_dot_peer__pb2.DescribeRequest.SerializeToString,
             chiasm_dot_v1_dot_peer__pb2.DescribeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ModelFiles(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/chiasm.v1.PeerService/ModelFiles',
+            chiasm_dot_v1_dot_peer__pb2.ModelFilesRequest.SerializeToString,
+            chiasm_dot_v1_dot_peer__pb2.ModelFilesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -34,6 +34,8 @@ class PeerServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> PeerServiceAsyncStub: ...
     Describe: _grpc.UnaryUnaryMultiCallable[_peer_pb2.DescribeRequest, _peer_pb2.DescribeResponse]
+    ModelFiles: _grpc.UnaryStreamMultiCallable[_peer_pb2.ModelFilesRequest, _peer_pb2.ModelFilesResponse]
+    """Encoders and decoders hand out the model's configuration, tokenizer and chat template."""
 
 @_typing.type_check_only
 class PeerServiceAsyncStub(PeerServiceStub):
@@ -41,6 +43,8 @@ class PeerServiceAsyncStub(PeerServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Describe: _aio.UnaryUnaryMultiCallable[_peer_pb2.DescribeRequest, _peer_pb2.DescribeResponse]  # type: ignore[assignment]
+    ModelFiles: _aio.UnaryStreamMultiCallable[_peer_pb2.ModelFilesRequest, _peer_pb2.ModelFilesResponse]  # type: ignore[assignment]
+    """Encoders and decoders hand out the model's configuration, tokenizer and chat template."""
 
 class PeerServiceServicer(metaclass=_abc_1.ABCMeta):
     """Every gRPC service answers this, so that callers route only to peers that match them."""
@@ -51,5 +55,13 @@ class PeerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _peer_pb2.DescribeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_peer_pb2.DescribeResponse, _abc.Awaitable[_peer_pb2.DescribeResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def ModelFiles(
+        self,
+        request: _peer_pb2.ModelFilesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_peer_pb2.ModelFilesResponse], _abc.AsyncIterator[_peer_pb2.ModelFilesResponse]]:
+        """Encoders and decoders hand out the model's configuration, tokenizer and chat template."""
 
 def add_PeerServiceServicer_to_server(servicer: PeerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -141,6 +141,7 @@ class MediaItem(_message.Message):
     EXPECTED_SOURCE_KEY_FIELD_NUMBER: _builtins.int
     ANSWERED_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
+    OPTIONS_JSON_FIELD_NUMBER: _builtins.int
     kind: Global___MediaKind.ValueType
     param: _builtins.str
     """Where the item stands in the client's request. Errors name it."""
@@ -154,6 +155,8 @@ class MediaItem(_message.Message):
     """
     pages: _builtins.str
     """The pages to take, counted from 1, as in "1-3,7,10-". Empty means all."""
+    options_json: _builtins.str
+    """Options for this item alone, on top of the call's."""
     def __init__(
         self,
         *,
@@ -164,10 +167,11 @@ class MediaItem(_message.Message):
         expected_source_key: _builtins.bytes = ...,
         answered: _builtins.bool = ...,
         pages: _builtins.str = ...,
+        options_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answered", b"answered", "expected_source_key", b"expected_source_key", "kind", b"kind", "low_detail", b"low_detail", "pages", b"pages", "param", b"param", "url_bytes", b"url_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answered", b"answered", "expected_source_key", b"expected_source_key", "kind", b"kind", "low_detail", b"low_detail", "options_json", b"options_json", "pages", b"pages", "param", b"param", "url_bytes", b"url_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

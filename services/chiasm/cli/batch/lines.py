@@ -10,6 +10,7 @@ from chiasm.cache.keys import digest
 from chiasm.errors import StartupError
 
 ROUTES = ("/v1/chat/completions", "/v1/responses", "/v1/completions", "/v1/messages")
+FORMAT_VERSION = 2  # of the output; version 1 does not say what an answer was made from
 
 
 @dataclass
@@ -20,10 +21,15 @@ class Line:
     route: str = ROUTES[0]
     body: dict[str, Any] = field(default_factory=dict)
     problem: str = ""  # why it cannot be sent
+    files: dict[str, str] = field(default_factory=dict)  # the hash of each that it has read
 
-    def result(self, status: int, request_id: str, body: Any) -> dict[str, Any]:
+    def result(
+        self, status: int, request_id: str, body: Any, weights: str | None
+    ) -> dict[str, Any]:
         response = {"status_code": status, "request_id": request_id, "body": body}
-        return {"id": self.id, "custom_id": self.custom_id, "response": response, "error": None}
+        made_from = {"version": FORMAT_VERSION, "weights_id": weights, "files": self.files}
+        fields = {"id": self.id, "custom_id": self.custom_id, "response": response, "error": None}
+        return fields | {"chiasm": made_from}
 
     def failure(self, code: str, problem: str) -> dict[str, Any]:
         error = {"code": code, "message": f"Line {self.number}: {problem}.", "line": self.number}
@@ -38,6 +44,8 @@ def read_lines(path: Path) -> Iterator[Line]:
     try:
         with path.open(encoding="utf-8-sig") as file:
             for number, text in enumerate(file, 1):
+                if number == 1 and text.lstrip().startswith("["):
+                    raise StartupError(f"{path} is a JSON array; save one request on each line")
                 if text.strip():
                     yield _parse(number, text.strip())
     except UnicodeDecodeError:

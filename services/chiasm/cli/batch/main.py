@@ -1,4 +1,4 @@
-"""Resumes, starts a server if need be, sends, and reports."""
+"""Starts a server if need be, resumes, sends, and reports."""
 
 import asyncio
 import time
@@ -10,7 +10,8 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from chiasm.cli.batch.ledger import Ledger
-from chiasm.cli.batch.sender import send_all
+from chiasm.cli.batch.sender import ask_what_is_served, send_all
+from chiasm.cli.local_files import Folders
 from chiasm.errors import StartupError
 from chiasm.local import serve
 
@@ -20,17 +21,24 @@ console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
 
 def run_batch(
-    source: Path, target: Path, server: str | Sequence[str], api_key: str, concurrency: int
+    source: Path,
+    target: Path,
+    server: str | Sequence[str],
+    api_key: str,
+    concurrency: int,
+    media_folders: Sequence[Path] = (),
 ) -> None:
     """`server` is a URL, or the arguments of `chiasm serve`."""
     with ExitStack() as cleanup:
-        ledger = Ledger(source, target, cleanup)
+        ledger = Ledger(source, target, Folders(source.parent, *media_folders), cleanup)
+        if not isinstance(server, str):
+            server = cleanup.enter_context(serve(*server, api_key=api_key or None)).url
+        url = server.rstrip("/").removesuffix("/v1")
+        ledger.resume(asyncio.run(ask_what_is_served(url, api_key)))
         if ledger.num_answered:
             console.print(f"Resuming: {_tally(ledger)}")
         if ledger.num_answered < ledger.num_lines:
-            if not isinstance(server, str):
-                server = cleanup.enter_context(serve(*server, api_key=api_key or None)).url
-            _send(ledger, server.rstrip("/").removesuffix("/v1"), api_key, concurrency)
+            _send(ledger, url, api_key, concurrency)
     if ledger.num_failed:
         raise StartupError(f"{_tally(ledger)}; see {target}, and run this again to retry those")
     console.print(f"Done: {_tally(ledger)}")

@@ -5,14 +5,14 @@ import json
 import random
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import aiohttp
 
-from chiasm.cli.batch.ledger import Ledger
+from chiasm.cache.keys import digest
+from chiasm.cli.batch.ledger import Ledger, Served
 from chiasm.cli.batch.lines import Line
-from chiasm.cli.local_files import embed_files
+from chiasm.cli.local_files import Folders, embed_files
 from chiasm.concurrency import gather
 from chiasm.errors import StartupError
 
@@ -22,44 +22,53 @@ FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.25, 5
 TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=3600)
 
 
+def _session(api_key: str) -> aiohttp.ClientSession:
+    headers = {"content-type": "application/json"}
+    headers |= {"authorization": f"Bearer {api_key}"} if api_key else {}
+    connector = aiohttp.TCPConnector(limit=0)
+    return aiohttp.ClientSession(headers=headers, connector=connector, timeout=TIMEOUT)
+
+
 async def send_all(
     ledger: Ledger, url: str, api_key: str, concurrency: int, progress: Callable[[], None]
 ) -> None:
-    headers = {"content-type": "application/json"}
-    headers |= {"authorization": f"Bearer {api_key}"} if api_key else {}
-    connector, lines = aiohttp.TCPConnector(limit=0), ledger.unanswered()
-    async with aiohttp.ClientSession(
-        headers=headers, connector=connector, timeout=TIMEOUT
-    ) as session:
-        await _check_server(session, url)
+    lines = ledger.unanswered()
+    async with _session(api_key) as session:
 
         async def work() -> None:
             for line in lines:
-                ledger.write(await _result(session, url, line, ledger.source.parent))
+                ledger.write(await _result(session, url, line, ledger))
                 progress()
 
         await gather(work() for _ in range(concurrency))
 
 
-async def _check_server(session: aiohttp.ClientSession, url: str) -> None:
-    """A wrong address or key would fail every line alike."""
-    try:
-        async with session.get(f"{url}/v1/models") as reply:
-            if not reply.ok and reply.status not in (BUSY, *AWAY):
-                raise StartupError(
-                    f"{reply.url} answered {reply.status}: {await reply.text():.300}"
-                )
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise StartupError(f"cannot reach {url}: {error}") from None
+async def ask_what_is_served(url: str, api_key: str) -> Served:
+    """Waits until the server has its model. A wrong address or key would fail every line alike."""
+    deadline = time.monotonic() + AWAY_PATIENCE_S
+    while time.monotonic() < deadline:
+        try:
+            async with _session(api_key) as session, session.get(f"{url}/v1/models") as reply:
+                text = await reply.text(errors="replace")
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise StartupError(f"cannot reach {url}: {error}") from None
+        if not reply.ok and reply.status not in (BUSY, *AWAY):
+            raise StartupError(f"{reply.url} answered {reply.status}: {text:.300}")
+        cards = listing.get("data", []) if isinstance(listing := _json(text), dict) else []
+        first = cards[0] if cards else {}
+        if reply.ok and first.get("weights_id", "") is not None:
+            return Served([card["id"] for card in cards], first.get("weights_id"))
+        await asyncio.sleep(1)
+    raise StartupError(f"{url} has no decoder that is ready")
 
 
 async def _result(
-    session: aiohttp.ClientSession, url: str, line: Line, folder: Path
+    session: aiohttp.ClientSession, url: str, line: Line, ledger: Ledger
 ) -> dict[str, Any]:
     if line.problem:
         return line.failure("invalid_line", line.problem)
     try:
-        body = await asyncio.to_thread(_body, line, folder)
+        body = await asyncio.to_thread(_body, line, ledger.folders)
     except StartupError as error:
         return line.failure("unreadable_file", str(error))
     pause_s, deadline = FIRST_PAUSE_S, time.monotonic() + AWAY_PATIENCE_S
@@ -74,14 +83,19 @@ async def _result(
             if reply.status == BUSY:
                 deadline = time.monotonic() + AWAY_PATIENCE_S
             elif reply.status not in AWAY or time.monotonic() > deadline:
-                return line.result(reply.status, reply.headers.get("x-request-id", ""), _json(text))
+                request_id = reply.headers.get("x-request-id", "")
+                return line.result(reply.status, request_id, _json(text), ledger.served.weights_id)
         await asyncio.sleep(pause_s * random.uniform(0.5, 1.5))
         pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
 
 
-def _body(line: Line, folder: Path) -> bytes:
+def _body(line: Line, folders: Folders) -> bytes:
+    def read(place: str) -> bytes:
+        line.files[place] = digest(file := folders.read(place)).hex()
+        return file
+
     body, line.body = line.body, {}  # so that its files are held only once
-    embed_files(body, folder)
+    embed_files(body, read)
     return json.dumps(body).encode()
 
 

@@ -9,7 +9,7 @@ from chiasm.errors import RequestError
 from chiasm.gateway.job import Visit
 
 T = TypeVar("T")
-ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
 

@@ -17,6 +17,7 @@ from chiasm.gateway.prompt.conversation import Turn
 from chiasm.gateway.prompt.dialogue import Dialogue, Tool, ToolChoice
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Budget = Annotated[int, Field(ge=-1, lt=2**31)]  # -1 is no limit
 ToolName = Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
 
 
@@ -28,6 +29,11 @@ def _details(value: dict[str, Any], key: str, param: str) -> tuple[Any, str]:
 class SchemaFormat(Fields):
     schema_: dict[str, Any] = Field(alias="schema")
     strict: bool = False
+    description: str = ""
+
+    def format(self, param: str, *, strict: bool) -> grammar.Format:
+        schema = grammar.json_value(self.schema_, f"{param}.schema", strict=strict)
+        return schema | {"description": self.description} if self.description else schema
 
 
 def read_format(value: dict[str, Any], param: str) -> grammar.Format | None:
@@ -39,7 +45,7 @@ def read_format(value: dict[str, Any], param: str) -> grammar.Format | None:
         case "json_schema" | "json_object":
             details, param = _details(value, "json_schema", param)
             given = SchemaFormat.parse(details, param)
-            return grammar.json_value(given.schema_, f"{param}.schema", strict=given.strict)
+            return given.format(param, strict=given.strict)
     raise InvalidRequest(f"{param}.type must be text, json_object or json_schema.", f"{param}.type")
 
 
@@ -110,13 +116,13 @@ def _function(value: dict[str, Any], param: str) -> tuple[Function, str]:
 
 class Thinking(Fields):
     type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: int | None = None
+    budget_tokens: Budget | None = None
 
 
 class Reasoning(Fields):
     effort: Effort | None = None
     enabled: bool | None = None
-    max_tokens: int | None = None
+    max_tokens: Budget | None = None
 
 
 class DialogueFields(FormatFields):
@@ -129,6 +135,7 @@ class DialogueFields(FormatFields):
     enable_thinking: bool | None = None
     reasoning: Reasoning = Reasoning()
     reasoning_effort: Effort | None = None
+    thinking_token_budget: Budget | None = None
     top_logprobs: int = Field(0, ge=0, le=20)
     chat_template_kwargs: dict[str, Any] = {}
     mm_processor_kwargs: dict[str, Any] = {}
@@ -151,6 +158,7 @@ class DialogueFields(FormatFields):
             tools=[self._tool(index) for index in range(len(self.tools))],
             tool_choice=self._tool_choice(),
             thinking=self._thinking(model),
+            thinking_budget=min(self._budgets().values(), default=None),
             variables=variables | self.chat_template_kwargs,
             ignored=self._unusable_hints(model),
             **more,
@@ -193,13 +201,16 @@ class DialogueFields(FormatFields):
 
     def _unusable_hints(self, model: ServedModel) -> list[str]:
         """The names of the reasoning options that the request sets and this model ignores."""
-        hints: dict[str, object] = {
-            "thinking.budget_tokens": self.thinking and self.thinking.budget_tokens,
-            "reasoning.max_tokens": self.reasoning.max_tokens,
-        }
-        if not _thinks(model):
-            hints |= self._switches()
+        hints = {} if _thinks(model) else {**self._budgets(), **self._switches()}
         return [name for name, value in hints.items() if value]
+
+    def _budgets(self) -> dict[str, int]:
+        given = {
+            "thinking.budget_tokens": self.thinking.budget_tokens if self.thinking else None,
+            "reasoning.max_tokens": self.reasoning.max_tokens,
+            "thinking_token_budget": self.thinking_token_budget,
+        }
+        return {name: value for name, value in given.items() if value is not None and value >= 0}
 
     def _switches(self) -> dict[str, object]:
         """Each field by which clients turn reasoning on or off, with None for those not sent."""

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from chiasm.errors import InvalidRequest, NotFound
+from chiasm.errors import InvalidRequest, NotFound, Unavailable
 from chiasm.gateway.api.unsupported import UNSUPPORTED, unsupported
 from chiasm.gateway.job import Job, OutputRules
 from chiasm.gateway.model import SAMPLING_DEFAULTS, ServedModel
@@ -65,8 +65,8 @@ class GenerationFields(Fields):
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1, lt=2**31)
     min_p: float | None = Field(None, ge=0, le=1)
-    presence_penalty: Penalty = 0
-    frequency_penalty: Penalty = 0
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
@@ -108,8 +108,6 @@ class GenerationFields(Fields):
             **chosen,
             max_tokens=limit,
             min_tokens=self.min_tokens,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
             seed=None if self.seed == -1 else self.seed,
             logit_bias=tuple(self.logit_bias.items()),
             stop_token_ids=tuple(self.stop_token_ids),
@@ -142,6 +140,12 @@ def check_token_ids(model: ServedModel, token_ids: list[int], param: str) -> Non
 def model_name(model: ServedModel, asked: str) -> str:
     names = [*model.names, *model.adapters]
     if asked and asked not in names:
+        if not model.knows_all_adapters:
+            raise Unavailable(
+                f"No decoder that is ready has {asked[:100]!r}, but one that is starting may. "
+                f"This server has {', '.join(names)}.",
+                "model",
+            )
         raise NotFound(
             f"The model {asked[:100]!r} does not exist. This server has {', '.join(names)}.",
             "model",

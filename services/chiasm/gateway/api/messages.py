@@ -1,6 +1,7 @@
 """Chat messages, as turns."""
 
 import json
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
@@ -15,6 +16,15 @@ Detail = Literal["auto", "low", "high", "original"]
 Pages = Annotated[str, Field(max_length=1000, coerce_numbers_to_str=True)]
 TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 THOUGHT_TYPES = ("thinking", "reasoning", "reasoning_text")
+# What clients put in a part for its own media. One that the model lacks is refused by name.
+IMAGE_OPTIONS = ("min_pixels", "max_pixels")
+MEDIA_OPTIONS = (
+    *IMAGE_OPTIONS,
+    *("size", "total_pixels", "resized_width", "resized_height", "max_long_side_pixel"),
+    *("do_image_splitting", "split_image", "max_image_size", "max_dynamic_patch"),
+    *("fps", "nframes", "num_frames", "min_frames", "max_frames", "video_start", "video_end"),
+    "mm_processor_kwargs",
+)
 
 
 class MediaUrl(Fields):
@@ -62,13 +72,20 @@ class Part(File):
         if self.image_url and self.type in ("image_url", "input_image", "image", ""):
             low = (self.image_url.detail or self.detail) == "low"
             pages = self.image_url.pages or self.pages
-            return Media("image", self.image_url.url, low, param, pages=pages)
+            options = _options(self, self.image_url)
+            return Media("image", self.image_url.url, low, param, pages=pages, options=options)
         if self.video_url and self.type in ("video_url", "input_video", "video", ""):
             low = (self.video_url.detail or self.detail) == "low"
-            return Media("video", self.video_url.url, low, param)
+            options = _options(self, self.video_url)
+            if name := next((name for name in IMAGE_OPTIONS if name in options), None):
+                raise InvalidRequest(
+                    f"{param}: {name} sizes only images. Give a video size.", param
+                )
+            return Media("video", self.video_url.url, low, param, options=options)
         if self.type in ("file", "input_file"):
             beside = self.model_dump(include={"pages", "detail"}, exclude_unset=True)
-            return (self.file or self).model_copy(update=beside).document(param)
+            document = (self.file or self).model_copy(update=beside).document(param)
+            return replace(document, options=_options(self, self.file or self))
         text = self.refusal if self.type == "refusal" else self.text
         if text is not None and self.type in (*TEXT_TYPES, ""):
             return text
@@ -77,6 +94,11 @@ class Part(File):
             "Audio, stored files and ready-made embeddings are not supported.",
             param,
         )
+
+
+def _options(part: Fields, inner: Fields) -> dict[str, Any]:
+    given = (part.model_extra or {}) | (inner.model_extra or {})
+    return {name: given[name] for name in MEDIA_OPTIONS if name in given}
 
 
 def as_parts(content: Any) -> Any:

@@ -1,11 +1,13 @@
 """A conversation, whichever route it came by, and the prompt that it becomes."""
 
-import json
 import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any, Literal
+
+from pydantic_core import from_json
 
 from chiasm.errors import InvalidRequest
 from chiasm.gateway.job import Media, Prompt, ToolCall
@@ -34,6 +36,9 @@ def render(
     """Renders the chat template. `continuing` leaves the last turn open for the model to extend."""
     if model.family.chat.one_system_turn:
         turns = _with_one_system_turn(turns)
+    if model.template.needs_a_user and not any(turn.role == "user" for turn in turns):
+        first = int(turns[0].role == "system")  # an agent has trimmed its history
+        turns = [*turns[:first], Turn("user", []), *turns[first:]]
     media = _media(turns)
     _check_media(model, media)
     messages = [_message(model, turn) for turn in turns]
@@ -60,13 +65,12 @@ def render(
 
 
 def _with_one_system_turn(turns: Sequence[Turn]) -> Sequence[Turn]:
-    """Merges the leading system turns, since clients often send a system and a developer one."""
+    """Merges the leading system turns, since clients often send a system and a developer one. A
+    later one becomes a user's, and keeps its place so that the prefix cache still serves."""
     leading = list(takewhile(lambda turn: turn.role == "system", turns))
-    rest = turns[len(leading) :]
-    if any(turn.role == "system" for turn in rest):
-        raise InvalidRequest("This model takes system messages only at the start.", "messages")
+    rest = [replace(t, role="user") if t.role == "system" else t for t in turns[len(leading) :]]
     if len(leading) < 2:
-        return turns
+        return [*leading, *rest]
     parts = [part for turn in leading for part in ("\n\n", *turn.parts)]
     return [Turn("system", parts[1:]), *rest]
 
@@ -123,19 +127,18 @@ def _wants_objects(model: ServedModel) -> bool:
 
 
 def _call(model: ServedModel, call: ToolCall) -> dict[str, Any]:
-    arguments: Any = call.arguments
-    if _wants_objects(model):
-        try:
-            arguments = json.loads(call.arguments.strip() or "{}")
-        except (ValueError, RecursionError):
-            arguments = None
-        if not isinstance(arguments, dict):
-            raise InvalidRequest(
-                f"The arguments of an earlier call to {call.name[:128]} are not a JSON object.",
-                "messages",
-            )
+    arguments = _as_object(call.arguments) if _wants_objects(model) else call.arguments
     function = {"name": call.name, "arguments": arguments}
     return {"id": call.id, "type": "function", "function": function}
+
+
+def _as_object(arguments: str) -> dict[str, Any]:
+    """As much as can be read, since the token limit may have cut the call off."""
+    with suppress(ValueError):
+        read = from_json(arguments.strip() or "{}", allow_partial="trailing-strings")
+        if isinstance(read, dict):
+            return read
+    return {"arguments": arguments}
 
 
 def _part(model: ServedModel, part: str | Media) -> dict[str, str]:

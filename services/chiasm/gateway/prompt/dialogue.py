@@ -1,5 +1,6 @@
 """Makes the prompt, the grammar and the parsers of one request agree."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -42,6 +43,7 @@ class Dialogue:
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
     answer_format: grammar.Format | None = None
     thinking: bool | None = None  # None leaves it to the model
+    thinking_budget: int | None = None  # the most tokens of reasoning
     variables: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continuing: bool = False
@@ -66,7 +68,12 @@ class Dialogue:
             offered = [tool.declaration for tool in self._callable()]
             optional = self.tool_choice.mode == "auto"
             turns = tool_history.as_plain_text(self.turns, offered, optional=optional)
-        prompt = render(model, list(turns), variables, continuing=self.continuing)
+        prompt = render(
+            model,
+            _with_schema(list(turns), self.answer_format),
+            variables,
+            continuing=self.continuing,
+        )
         thought = model.thought
         if self.thinking is False and thought and _ends_with(model, prompt, thought.begin):
             # The template has no switch, so the thought is closed before it starts.
@@ -81,24 +88,22 @@ class Dialogue:
         markup = (chat.tools or PLAIN_TOOLS) if callable_tools else None
         thought, opened = self._thought(model, prompt)
         answer = self._answer(callable_tools, markup, sampling, native=chat.tools is not None)
-        if answer and thought and (opened or thought.expected):
+        if answer and thought:
             answer = grammar.after_thought(answer, thought, markup, opened=opened)
-        elif answer:
-            thought = None  # the grammar leaves no room for reasoning, so none is parsed
         if answer:
             # The grammar does not end free text, so the model's end markers must still do that.
             may_be_text = self.tool_choice.mode == "auto" and markup and not self.answer_format
             end_texts = rules.end_texts if may_be_text else ()
             sampling, rules = constrained(sampling, rules, answer)
             rules = replace(rules, end_texts=end_texts)
-        elif model.thought and self._must_stop_thought(model, prompt) and not sampling.ignore_eos:
-            tag = grammar.structural_tag(grammar.without_thought(model.thought))
-            sampling = replace(sampling, structural_tag=tag)
-        if self.tools and chat.tools and not callable_tools:
-            # The prompt shows tools that may not be called, so ban the token that opens a call.
-            (opener,) = model.tokenizer.encode(model.tokenizer.mark(chat.tools.opener))
-            biases = dict(sampling.logit_bias) | {opener: BANNED}
-            sampling = replace(sampling, logit_bias=tuple(biases.items()))
+        else:
+            sampling = self._with_bans(model, prompt, sampling, may_call=bool(callable_tools))
+        if thought and self.thinking_budget is not None:
+            if thought != chat.thought:
+                raise InvalidRequest(
+                    "A thinking budget needs the server's usual --reasoning-parser."
+                )
+            sampling = replace(sampling, thinking_token_budget=self.thinking_budget)
         rules = replace(
             rules,
             thought=thought,
@@ -108,6 +113,21 @@ class Dialogue:
             parallel_calls=self.tool_choice.several,
         )
         return Job(prompt, sampling, rules, ignored=self.ignored)
+
+    def _with_bans(
+        self, model: ServedModel, prompt: Prompt, sampling: SamplingParams, *, may_call: bool
+    ) -> SamplingParams:
+        """Rules out reasoning that is off, and calls of tools that the prompt shows in vain."""
+        banned = model.family.chat.tools if self.tools and not may_call else None
+        no_thought = model.thought if self._must_stop_thought(model, prompt) else None
+        if (banned or no_thought) and not sampling.ignore_eos:
+            tag = grammar.structural_tag(grammar.plain_text(banned, no_thought))
+            return replace(sampling, structural_tag=tag)
+        if banned:  # a grammar would stop at the end token; vLLM takes no bias while speculating
+            (opener,) = model.tokenizer.encode(model.tokenizer.mark(banned.opener))
+            biases = dict(sampling.logit_bias) | {opener: BANNED}
+            return replace(sampling, logit_bias=tuple(biases.items()))
+        return sampling
 
     def _callable(self) -> list[Tool]:
         choice, by_name = self.tool_choice, {tool.name: tool for tool in self.tools}
@@ -135,7 +155,7 @@ class Dialogue:
     def _must_stop_thought(self, model: ServedModel, prompt: Prompt) -> bool:
         """Whether a grammar must forbid reasoning: it is off, but the template has no switch."""
         thought = model.thought
-        if self.thinking is not False or thought is None or not thought.expected:
+        if self.thinking is not False or thought is None:
             return False
         return not any(_ends_with(model, prompt, marker) for marker in (thought.begin, thought.end))
 
@@ -189,6 +209,25 @@ def constrained(
     # The grammar treats special tokens as text, and ends the answer itself.
     rules = replace(rules, skip_special_tokens=False, end_texts=())
     return replace(sampling, structural_tag=grammar.structural_tag(answer)), rules
+
+
+def _with_schema(turns: list[Turn], answer_format: grammar.Format | None) -> list[Turn]:
+    """Shows the model the schema that it must answer in. It goes at the end of the last question,
+    so that the prefix cache still covers the images and turns before it."""
+    if not answer_format or "param" not in answer_format:  # no schema of the client's
+        return turns
+    schema = json.dumps(answer_format["json_schema"], ensure_ascii=False)
+    lines = ["Answer in JSON that fits this schema.", answer_format.get("description"), schema]
+    text = "\n".join(filter(None, lines))
+    for index, turn in reversed(list(enumerate(turns))):
+        if turn.role == "user":
+            return [
+                *turns[:index],
+                replace(turn, parts=[*turn.parts, f"\n\n{text}"]),
+                *turns[index + 1 :],
+            ]
+    first = int(turns[0].role == "system")
+    return [*turns[:first], Turn("user", [text]), *turns[first:]]
 
 
 def _ends_with(model: ServedModel, prompt: Prompt, marker: str) -> bool:

@@ -72,9 +72,11 @@ def after_thought(
     return thoughtful if opened else one_of([thoughtful, answer])
 
 
-def without_thought(thought: ThoughtFormat) -> Format:
-    """Any text whose first character is not that of the marker that opens reasoning."""
-    return _sequence(regex(f"[^{re.escape(thought.begin[0])}]"), _text_without(None))
+def plain_text(tools: ToolFormat | None, thought: ThoughtFormat | None) -> Format:
+    """Any text without a call of these tools, whose first character does not open this thought."""
+    if thought is None:
+        return _text_without(tools)
+    return _sequence(regex(f"[^{re.escape(thought.begin[0])}]"), _text_without(tools))
 
 
 def structural_tag(answer: Format) -> str:

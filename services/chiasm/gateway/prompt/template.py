@@ -1,6 +1,7 @@
 """The checkpoint's chat template, run in Jinja's sandbox, with its control tokens marked."""
 
 import json
+import secrets
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -62,6 +63,10 @@ class ChatTemplate:
         self.placeholder = tokenizer.mark(chat.placeholder)
         for marker in chat.video_markers:
             source = source.replace(marker, chat.placeholder)
+        # Markers that are plain text get a secret name too, until clients' text has been cleared.
+        self._text_markers = {marker: secrets.token_hex(16) for marker in chat.text_markers}
+        for marker, secret in self._text_markers.items():
+            source = source.replace(marker, secret)
         self._template = _compile(tokenizer.mark(source))
         try:
             probe = self.render(PROBE, {})
@@ -73,6 +78,15 @@ class ChatTemplate:
         if probe.count(self.placeholder) != 1:
             raise StartupError(f"the chat template does not write {chat.placeholder} for an image")
         self.page_break = self._between_images()
+        self.around_image = self._around_image()
+        self.needs_a_user = self._refuses(PROBE[:1])
+
+    def _refuses(self, messages: Sequence[Mapping[str, Any]]) -> bool:
+        try:
+            self.render(messages, {})
+        except InvalidRequest:
+            return True
+        return False
 
     def _between_images(self) -> str:
         """The text that the template writes between two images. It goes between a file's pages too,
@@ -84,6 +98,27 @@ class ChatTemplate:
             return ""
         return self._tokenizer.unmark(between)
 
+    def _around_image(self) -> tuple[str, str]:
+        """What the template writes before and after an image, and not around text."""
+
+        def around(part: dict[str, str]) -> tuple[str, str, str]:
+            return self.render([{"role": "user", "content": [part]}], {}).partition(
+                self.placeholder
+            )
+
+        before, _, after = around({"type": "image"})
+        start, _, end = around({"type": "text", "text": self.placeholder})
+        return (
+            before.removeprefix(start) if before.startswith(start) else "",
+            after.removesuffix(end) if after.endswith(end) else "",
+        )
+
+    def without_markers(self, text: str) -> str:
+        """Breaks up the markers of turns that a client has typed, where they are plain text."""
+        for marker in self._text_markers:
+            text = text.replace(marker, f"{marker[0]} {marker[1:-1]} {marker[-1]}")
+        return text
+
     @property
     def reserved_names(self) -> set[str]:
         return {"messages", "tools", "add_generation_prompt", *self._special_tokens}
@@ -91,10 +126,14 @@ class ChatTemplate:
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         defaults = {"add_generation_prompt": True, **self._special_tokens}
         try:
-            return self._template.render({**defaults, **variables, "messages": messages})
+            text = self._template.render({**defaults, **variables, "messages": messages})
         except (TemplateError, TypeError, ValueError) as error:
             reason = self._tokenizer.unmark(str(error))[:200]
             raise InvalidRequest(f"The chat template failed: {reason}", "messages") from None
+        text = self.without_markers(text)
+        for marker, secret in self._text_markers.items():
+            text = text.replace(secret, marker)
+        return text
 
 
 def _compile(source: str) -> Template:

@@ -10,7 +10,6 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from chiasm import __version__
@@ -19,13 +18,9 @@ from chiasm.gateway.api import chat, completions, responses, tokenize
 from chiasm.gateway.api.anthropic import routes as anthropic
 from chiasm.gateway.api.fields import model_name
 from chiasm.gateway.pipeline import Pipeline
-from chiasm.gateway.settings import GatewayOptions
-from chiasm.gateway.tenants import Tenants
 from chiasm.gateway.web import playground
 from chiasm.gateway.web.endpoint import Admission, Endpoint
 from chiasm.gateway.web.exchange import error_format, error_response, is_anthropics
-from chiasm.gateway.web.headers import IGNORED, UNENFORCED
-from chiasm.gateway.web.middleware import ApiKeys, ProbePort, RequestIds
 from chiasm.gateway.web.openapi import openapi_document
 from chiasm.gateway.web.scrape import scrape
 
@@ -38,7 +33,6 @@ WORK_ROUTES = {
     "/tokenize": tokenize.handle,
     "/detokenize": tokenize.detokenize,
 }
-OPEN_ROUTES = ("/health", "/ready", "/metrics", *playground.FILES)
 
 
 def build_app(pipeline: Pipeline, admission: Admission, other_metrics: Sequence[str]) -> ASGIApp:
@@ -57,16 +51,17 @@ def build_app(pipeline: Pipeline, admission: Admission, other_metrics: Sequence[
     def card(name: str, request: Request) -> dict[str, Any]:
         try:
             decoder = pipeline.decoder_description()
-            context, dtype = decoder.max_model_len, decoder.dtype
+            context, dtype, weights = decoder.max_model_len, decoder.dtype, decoder.weights_id
         except Unavailable:
-            context, dtype = None, None
+            context, dtype, weights = None, None, None
         if is_anthropics(request.scope):
             times = {"created_at": datetime.fromtimestamp(started, UTC).isoformat()}
             names = {"id": name, "type": "model", "display_name": name}
             return {**names, **times, "max_input_tokens": context}
         fixed = {"object": "model", "created": started, "owned_by": "chiasm"}
         parent = {"parent": pipeline.model.names[0]} if name in pipeline.model.adapters else {}
-        return {"id": name, **fixed, "max_model_len": context, "dtype": dtype, **parent}
+        ours = {"max_model_len": context, "dtype": dtype, "weights_id": weights}
+        return {"id": name, **fixed, **ours, **parent}
 
     @app.get("/v1/models")
     async def list_models(request: Request) -> Response:
@@ -118,20 +113,4 @@ def build_app(pipeline: Pipeline, admission: Admission, other_metrics: Sequence[
         target: ASGIApp = endpoints.get(scope["path"], app) if scope["method"] == "POST" else app
         await target(scope, receive, send)
 
-    return _guarded(dispatch, admission.options)
-
-
-def _guarded(app: ASGIApp, options: GatewayOptions) -> ASGIApp:
-    if options.api_key or options.tenants:
-        app = ApiKeys(app, Tenants(options), OPEN_ROUTES)
-    if options.probe_port:
-        app = ProbePort(app, options.probe_port)
-    if options.allowed_origins:  # outside the key check, since a preflight carries no key
-        app = CORSMiddleware(
-            app,
-            allow_origins=options.allowed_origins,
-            allow_methods=["GET", "POST"],
-            allow_headers=["*"],
-            expose_headers=["x-request-id", "server-timing", "retry-after", IGNORED, UNENFORCED],
-        )
-    return RequestIds(app)
+    return dispatch

@@ -17,6 +17,7 @@ for _cause in ("crowded", "silent", "headers", "handshake"):
 
 MAX_HEADER_BYTES = 64 * 1024
 SPARE_CONNECTIONS = 1024
+CLOSE = (b"connection", b"close")
 
 Client: TypeAlias = "Connection | Handshake"
 
@@ -29,6 +30,7 @@ class Connections:
         # Connections with no request under way, the oldest first, each with its closing timer.
         self._idle: dict[Client, asyncio.TimerHandle] = {}
         self._capacity = options.max_connections or 2 * options.max_requests + SPARE_CONNECTIONS
+        self.draining = False
 
     def protocol(self, **uvicorn_args: Any) -> asyncio.Protocol:
         connection = Connection(self, **uvicorn_args)
@@ -41,6 +43,14 @@ class Connections:
         self.note_idle(client, self.options.client_timeout)
         if len(self._open) > self._capacity:
             self.drop(next(iter(self._idle)), "crowded")
+
+    def drain(self) -> None:
+        """Closes each connection once it has no request. A balancer moves only new connections, so
+        a client's retries would otherwise all come back here."""
+        self.draining = True
+        for client in list(self._open):
+            if isinstance(client, Connection):
+                client.shutdown()
 
     def note_idle(self, client: Client, timeout_s: float) -> None:
         self.note_busy(client)
@@ -123,6 +133,8 @@ class Connection(HttpToolsProtocol):
         if not self.transport.is_closing():
             self._connections.note_busy(self)
             super().on_headers_complete()
+            if self._connections.draining:
+                self.cycle.default_headers = [*self.cycle.default_headers, CLOSE]
 
     def on_body(self, body: bytes) -> None:
         self._header_bytes = 0

@@ -2,13 +2,14 @@
 
 import re
 import uuid
-from collections.abc import Awaitable, Container, Iterable
+from collections.abc import Awaitable, Container, Iterable, Sequence
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from chiasm.errors import NotFound, Unauthorized
+from chiasm.errors import Forbidden, NotFound, Unauthorized
 from chiasm.gateway.tenants import Keys, Tenant, Tenants
 from chiasm.gateway.web.access_log import note_refused_key
 from chiasm.gateway.web.exchange import error_response, is_anthropics
@@ -63,6 +64,31 @@ class ApiKeys:
                 advice = "Send a valid key as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
                 app = error_response(Unauthorized(advice), scope)
         await app(scope, receive, send)
+
+
+class OwnPagesOnly:
+    """For a gateway with no key. A browser lets any page send it requests, and read the answers too
+    if the page's own name is made to resolve to this machine."""
+
+    def __init__(self, app: ASGIApp, allowed_origins: Sequence[str], *, is_local: bool) -> None:
+        self._app, self._origins, self._is_local = app, allowed_origins, is_local
+        self._names = {"localhost", *(urlsplit(origin).hostname for origin in allowed_origins)}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, app = Headers(scope=scope), self._app
+        host, origin = headers.get("host", "").lower(), headers.get("origin")
+        is_own = origin is None or origin in self._origins or origin.partition("://")[2] == host
+        if not is_own or (self._is_local and not self._is_own_name(host)):
+            advice = "Add its origin to --allowed-origins, or give the gateway an --api-key."
+            who = "for this host name" if is_own else "from this web page"
+            app = error_response(Forbidden(f"Requests {who} are not allowed. {advice}"), scope)
+        await app(scope, receive, send)
+
+    def _is_own_name(self, host: str) -> bool:
+        """An address cannot be made to resolve elsewhere, and browsers keep .localhost local."""
+        name = re.sub(r":\d*$", "", host)
+        is_address = re.fullmatch(r"[\d.]*|\[.*\]", name)
+        return bool(is_address) or name in self._names or name.endswith(".localhost")
 
 
 def _given_keys(headers: Headers) -> list[bytes]:

@@ -43,6 +43,7 @@ def load_aria(checkpoint: Checkpoint) -> Family:
             placeholder="<|img|>",
             placeholder_id=config.get("image_token_index", 9),
             end_texts=("<|im_end|>",),
+            text_markers=("<|im_start|>", "<|im_end|>"),
             control_tokens=("<fim_prefix>", "<fim_suffix>"),
         ),
         vision=vision(siglip, rules.max_unit_rows, text["hidden_size"], mean, std),

@@ -27,9 +27,7 @@ def load_vl(checkpoint: Checkpoint) -> Family:
     )
     rules = KimiVlRules(tower.patch_size, tower.merge_side, preprocessing["in_token_limit"])
     family = _family("kimi-vl", checkpoint, tower, rules, preprocessing)
-    # Only its name tells a Thinking checkpoint from an Instruct one.
-    thought = replace(VL_THOUGHT, expected="think" in checkpoint.name.lower())
-    return replace(family, chat=replace(family.chat, thought=thought))
+    return replace(family, chat=replace(family.chat, thought=VL_THOUGHT))
 
 
 def load_k25(checkpoint: Checkpoint) -> Family:

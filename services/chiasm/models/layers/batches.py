@@ -1,5 +1,6 @@
 """One batch's way through a tower and back to the host. A bad unit fails no other."""
 
+import logging
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 
@@ -9,10 +10,13 @@ from torch import Tensor
 from chiasm.models.layers.runner import TowerRunner
 from chiasm.units import UnitShape
 
+log = logging.getLogger(__name__)
+
 
 class Fault(Enum):
     OUT_OF_MEMORY = auto()
     NOT_FINITE = auto()
+    RAISED = auto()
 
 
 def start_batch(
@@ -22,13 +26,19 @@ def start_batch(
     note_split: Callable[[], None],
 ) -> Callable[[], list[Tensor | Fault]]:
     """Starts a batch, and returns a function that waits for its results from any thread. On a GPU
-    this only queues the work. A batch that does not fit in the device's memory is halved."""
+    this only queues the work. A batch that fails is halved, unless it has broken the device."""
     try:
         return _start(runner, units, pixels)
     except torch.OutOfMemoryError:
-        pass  # go on outside the handler, whose traceback keeps the batch's tensors alive
+        fault = Fault.OUT_OF_MEMORY
+    except Exception:
+        torch.ones(1, device=runner.device).item()  # a broken GPU raises again
+        fault = Fault.RAISED
+        if len(units) == 1:
+            log.exception("the tower failed on a unit of %s", units[0])
+    # Go on outside the handlers, whose tracebacks keep the batch's tensors alive.
     if len(units) == 1:
-        return lambda: [Fault.OUT_OF_MEMORY]
+        return lambda: [fault]
     note_split()
     half = len(units) // 2
     first = start_batch(runner, units[:half], pixels[:half], note_split)

@@ -91,11 +91,7 @@ class MessagesRequest(DialogueFields):
     def _formats(self) -> list[grammar.Format]:
         given = {"output_config.format": self.output_config.format}
         given["output_format"] = self.output_format
-        return [
-            grammar.json_value(form.schema_, f"{param}.schema", strict=True)
-            for param, form in given.items()
-            if form
-        ]
+        return [form.format(param, strict=True) for param, form in given.items() if form]
 
     def _tool(self, index: int) -> Tool:
         param = f"tools[{index}]"
