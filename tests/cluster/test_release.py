@@ -10,11 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-import trustme
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.certificates import write_certificate
 from tests.support.chart import CHART
 from tests.support.kubernetes import tool
 from tests.support.photos import file_of, photo
@@ -89,13 +87,10 @@ def set_tenants_key(key):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def release(tmp_path_factory):
+def release():
     run(f"kubectl create namespace {NAMESPACE}")
     try:
         run(f"kubectl label namespace {NAMESPACE} pod-security.kubernetes.io/enforce=restricted")
-        run(f"kubectl create secret generic keys --from-literal keys={secrets.token_hex()}")
-        certificate = write_certificate(tmp_path_factory.mktemp("peers"), trustme.CA())
-        run("kubectl create secret generic peers --from-file", certificate)
         set_tenants_key("first")
         helm("install --wait --timeout 15m")
         yield
@@ -184,6 +179,4 @@ def test_uninstalling_leaves_nothing():
     assert run(f"kubectl get {kinds} {OURS} -o name")
     run("helm uninstall chiasm --wait --cascade foreground")
     wait_until(lambda: not run(f"kubectl get {kinds} {OURS} -o name"), 200)
-    assert run("kubectl get secrets -o name").split() == [
-        f"secret/{name}" for name in ("keys", "peers", "tenants")
-    ]
+    assert run("kubectl get secrets -o name").split() == ["secret/tenants"]

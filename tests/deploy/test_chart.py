@@ -18,6 +18,7 @@ from tests.support.chart import (
     of_kind,
     pods,
     render,
+    variables_of,
 )
 
 pytestmark = pytest.mark.kubernetes
@@ -69,6 +70,8 @@ def test_the_programs_accept_what_each_values_file_gives_them(file, values):
         ({"gateway": {"memory": "256Mi"}}, "gateway.memory must be at least"),
         ({"networkPolicy": {"egress": {"enabled": True}}}, "a rule for the API server"),
         ({"tls": {"peerSecret": "a", "peerIssuer": {"name": "b"}}}, "not both"),
+        ({"tls": {"peerSecret": "a", "plaintextPeers": True}}, "not both"),
+        ({"allowAnonymous": True, "tenantsSecret": {"name": "a"}}, "not both"),
         ({"decoder": {"nodes": 2}}, "withEncoder must be false"),
         ({"gateway": {"autoscaling": {"enabled": True}}}, "needs monitoring.podMonitor"),
     ],
@@ -131,8 +134,8 @@ def test_an_external_redis_replaces_ours_and_dns_needs_no_rights():
     assert "redis" not in containers(documents)
     url = accepted(containers(documents)["decoder"]).redis_url
     assert url.get_secret_value() == SECRETS["CHIASM_REDIS_URL"]
-    assert not of_kind(documents, "Role")
-    for pod in pods(documents):
+    assert of_kind(documents, "Role").keys() == {"prepare"}
+    for pod in pods([d for d in documents if d["kind"] != "Job"]):
         assert (
             pod["spec"]["automountServiceAccountToken"]
             is pod["spec"]["enableServiceLinks"]
@@ -165,6 +168,67 @@ def test_with_tls_and_tenants_the_files_are_mounted_and_probes_have_their_port()
         )
         for probe in (container[f"{kind}Probe"] for kind in ("startup", "readiness", "liveness")):
             assert (probe.get("grpc") or probe["httpGet"])["port"] == settings.probe_port
+
+
+@pytest.mark.parametrize("values", [{}, EVERYTHING_ON], ids=["as it is", "everything on"])
+def test_two_renderings_are_the_same_and_hold_no_secret(values):
+    documents = render(values=values)
+    assert documents == render(values=values)
+    assert [s.keys() & {"data", "stringData"} for s in of_kind(documents, "Secret").values()] == [
+        set()
+    ]
+
+
+def test_by_default_clients_need_a_key_and_peers_a_certificate():
+    documents = render("values-kimi-vl.yaml", {"service": {"type": "LoadBalancer"}})
+    found = containers(documents)
+    for client in ("gateway", "test", "verify"):
+        source = variables_of(found[client])["CHIASM_API_KEY"]["valueFrom"]["secretKeyRef"]
+        assert source == {"name": "chiasm-generated", "key": "api-key"}
+    for role in ("gateway", "preprocessor", "encoder", "decoder"):
+        settings = accepted(found[role])
+        assert (str(settings.peer_tls_dir), settings.peer_tls_name) == (
+            "/etc/chiasm/peers",
+            "chiasm",
+        )
+    gateway = accepted(found["gateway"])
+    (public,) = of_kind(documents, "Service")["gateway"]["spec"]["ports"]
+    ports = {port["name"]: port["containerPort"] for port in found["gateway"]["ports"]}
+    assert ports[public["targetPort"]] == gateway.port != gateway.probe_port == ports["metrics"]
+
+
+def test_an_open_api_and_plaintext_must_be_asked_for():
+    values = {"allowAnonymous": True, "tls": {"plaintextPeers": True}}
+    gateway = accepted(containers(render(values=values))["gateway"])
+    assert (gateway.api_key, gateway.peer_tls_dir, gateway.probe_port) == ([], None, 9000)
+
+
+def test_pods_that_parse_clients_input_hold_no_token_and_no_weights():
+    values = {"model": EVERYTHING_ON["model"]}
+    pools = of_kind(render("values-kimi-vl.yaml", values), "Deployment")
+    for role in ("gateway", "preprocessor", "encoder", "decoder"):
+        pod, has_weights = pools[role]["spec"]["template"]["spec"], role in ("encoder", "decoder")
+        variables = variables_of(pod["containers"][0])
+        assert ("HF_TOKEN" in variables) == has_weights
+        assert any("persistentVolumeClaim" in volume for volume in pod["volumes"]) == has_weights
+        assert ("CHIASM_MODEL_FROM_PEERS" in variables) != has_weights
+        assert ("CHIASM_API_KEY" in variables) == (role == "gateway")
+        (secret,) = (volume["secret"] for volume in pod["volumes"] if "secret" in volume)
+        assert {item["key"] for item in secret["items"]} == {"tls.crt", "tls.key", "ca.crt"}
+
+
+def test_every_pod_reads_one_commit():
+    def source(**model):
+        found = containers(render("values-kimi-vl.yaml", {"model": model}))
+        roles = ("gateway", "preprocessor", "encoder", "decoder")
+        (shared,) = {str(variables_of(found[role]).get("CHIASM_REVISION")) for role in roles}
+        return shared
+
+    pinned = [source(), source(revision="v2"), source(name="team/other")]
+    assert all("configMapKeyRef" in text for text in pinned)
+    assert len(set(pinned)) == 3
+    assert "a" * 40 in source(revision="a" * 40)
+    assert source(name="/models/own") == "None"
 
 
 def test_each_alert_links_to_its_entry_in_the_runbook():

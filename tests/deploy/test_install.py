@@ -1,12 +1,15 @@
 """Each values file, on a real API server that enforces Pod Security "restricted"."""
 
+import base64
 import json
 import os
+import subprocess
 
 import pytest
 
 from tests.support.chart import EVERYTHING_ON, VALUES_FILES, helm, of_kind, pods, render
-from tests.support.processes import wait_until
+from tests.support.kubernetes import tool
+from tests.support.processes import run_chiasm, users_environment, wait_until
 
 pytestmark = pytest.mark.kubernetes
 
@@ -59,7 +62,7 @@ def test_the_pods_are_admitted(kubernetes, kubectl, file):
         return {item["metadata"]["labels"]["app.kubernetes.io/component"] for item in items}
 
     documents = render(file, EVERYTHING_ON)
-    wait_until(lambda: created() == {*of_kind(documents, "Deployment"), "loadtest"}, 60)
+    wait_until(lambda: created() == {*of_kind(documents, "Deployment"), "loadtest", "prepare"}, 60)
 
     # Unlike Helm, this refuses a field that a schema lacks.
     foreign = [d for d in documents if d["kind"] in {kind for *_, kind in FOREIGN_KINDS}]
@@ -84,11 +87,39 @@ def test_the_pods_are_admitted(kubernetes, kubectl, file):
     assert "violates PodSecurity" in kubectl(offer, pod, check=False).stderr
 
 
-def test_an_upgrade_keeps_the_password_of_redis(kubernetes, kubectl):
-    passwords = []
-    for _ in range(2):
+def test_credentials_and_the_commit_are_chosen_once_and_outlast_upgrades(
+    kubernetes, kubectl, tmp_path
+):
+    """No node runs pods here, so the Job's command runs as a process, with the Job's own rights."""
+    cache = tmp_path / "hub/models--team--model"
+    (cache / "refs").mkdir(parents=True)
+    values, seen = {"model": {"name": "team/model"}}, []
+
+    for commit in ("a" * 40, "b" * 40):  # main moves between the two
+        (cache / "refs/main").write_text(commit)
+        (cache / "snapshots" / commit).mkdir(parents=True)
         where = ["--kubeconfig", kubernetes.kubeconfig]
-        assert helm("upgrade --install chiasm", "values-cpu.yaml", {}, *where).returncode == 0
-        passwords.append(json.loads(kubectl("get secret chiasm-redis -o json").stdout)["data"])
-    assert passwords[0] == passwords[1]
-    assert of_kind(render(), "Secret")["redis"]["data"] != passwords[0]
+        result = helm("upgrade --install chiasm", "values-cpu.yaml", values, *where)
+        assert result.returncode == 0, result.stderr
+        (job,) = json.loads(kubectl("get jobs -o json").stdout)["items"]
+        pod = job["spec"]["template"]["spec"]
+        config = json.loads(kubectl("config view --raw -o json").stdout)
+        token = kubectl(f"create token {pod['serviceAccountName']}").stdout.strip()
+        config["users"][0]["user"] = {"token": token}
+        (own := tmp_path / "kubeconfig").write_text(json.dumps(config))
+        env = {"KUBECONFIG": str(own), "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+        done = run_chiasm(*pod["containers"][0]["args"], env=users_environment(env))
+        assert done.returncode == 0, done.stderr
+        ours = "get secrets,configmaps -l app.kubernetes.io/name=chiasm -o json"
+        seen.append([item["data"] for item in json.loads(kubectl(ours).stdout)["items"]])
+
+    assert seen[0] == seen[1]
+    credentials, pinned = seen[0]
+    assert pinned == {"commit": "a" * 40}
+    assert credentials.keys() == {"api-key", "redis-password", "tls.crt", "tls.key", "ca.crt"}
+    assert "forbidden" in kubectl(f"--kubeconfig {own} get secrets", check=False).stderr
+
+    (line,) = (line.strip() for line in result.stdout.splitlines() if "KEY=$(" in line)
+    line = line.replace("kubectl", f"{tool('kubectl')} --kubeconfig {kubernetes.kubeconfig}")
+    shown = subprocess.check_output(["sh", "-c", f'{line}; printf %s "$KEY"'])
+    assert shown == base64.b64decode(credentials["api-key"])

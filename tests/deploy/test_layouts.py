@@ -86,7 +86,9 @@ def test_the_prefill_pool_is_off_by_default_and_has_its_own_cards_and_parallelis
     prefill = {"enabled": True, "nodes": 2, "gpu": {"count": 4, "resourceName": "a.example/gpu"}}
     documents = render("values-kimi-vl.yaml", {"prefill": prefill})
     found = containers(documents)
-    settings = {k: {v["name"]: v.get("value") for v in c.get("env", ())} for k, c in found.items()}
+    settings = {
+        k: {v["name"]: v.get("value") for v in c.get("env") or ()} for k, c in found.items()
+    }
     assert settings["gateway"]["CHIASM_PREFILLER_PEERS"].endswith("chiasm-prefill.default:8003")
     assert [settings[name]["CHIASM_ROLE"] for name in ("decoder", "prefill")] == [
         "decode",

@@ -8,7 +8,7 @@ image:
 
 model:
   name: HuggingFaceTB/SmolVLM2-256M-Video-Instruct # a hub id, or a folder below /models
-  revision: "" # pin a commit, or pods that start later may get other weights
+  revision: "" # by default main; a branch or tag is resolved once, for all pods and later upgrades
   servedNames: [] # by default, name
   dtype: bfloat16 # stated, so that pools on different cards agree
   maxModelLen: 0 # 0 is the model's own
@@ -16,13 +16,15 @@ model:
   cacheClaim: "" # a PersistentVolumeClaim for /models; without one, pods download and compile anew
   startupSeconds: 1800 # allowed for downloading and loading
 
-apiKeySecret: { name: "", key: keys } # keys with commas between them; without it the API is open
+apiKeySecret: { name: "", key: keys } # keys with commas between them; by default, one is made
+allowAnonymous: false # true opens the API to anyone who reaches it
 tenantsSecret: { name: "", key: tenants.yaml } # the file of --tenants; a change needs no restart
 tls:
   gatewaySecret: "" # with tls.crt and tls.key, for HTTPS
-  # Either of these turns on mutual TLS between the services.
+  # The services use mutual TLS, with a certificate that is made for the release, or one of these.
   peerSecret: "" # with tls.crt for the DNS name "chiasm", tls.key and ca.crt
   peerIssuer: { name: "", kind: Issuer } # cert-manager's, of a kind that also writes ca.crt
+  plaintextPeers: false # true turns that off, as for a service mesh that has its own
 discovery: kubernetes # or dns, which needs no RBAC and is slower to see changes
 shutdownSeconds: 120 # that running requests get to finish
 otlpTracesEndpoint: ""
@@ -188,8 +190,7 @@ redis:
   memory: 4Gi # 70% of it is maxmemory
   nodeSelector: {}
   tolerations: []
-  # By default a password is made at installation. Tools that only render the chart need yours.
-  passwordSecret: { name: "", key: password }
+  passwordSecret: { name: "", key: password } # by default, one is made
   # With either of these, no Redis is deployed. Yours needs maxmemory and an evicting policy.
   externalUrl: ""
   externalUrlSecret: { name: "", key: url }

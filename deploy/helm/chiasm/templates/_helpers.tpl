@@ -106,6 +106,23 @@ securityContext:
 {{- end }}
 {{- end }}
 
+{{/* The ConfigMap that holds the model's commit. Empty for a folder, or if the values give one. */}}
+{{- define "chiasm.commitConfigMap" -}}
+{{- $revision := .Values.model.revision | default "" -}}
+{{- if and (regexMatch `^\w[\w.-]*/\w[\w.-]*$` .Values.model.name) (not (regexMatch "^[0-9a-f]{40}$" $revision)) -}}
+{{ include "chiasm.name" . }}-commit-{{ printf "%s@%s" .Values.model.name $revision | sha256sum | trunc 8 }}
+{{- end -}}
+{{- end }}
+
+{{- define "chiasm.modelsVolume" -}}
+- name: models
+  {{- with .Values.model.cacheClaim }}
+  persistentVolumeClaim: { claimName: {{ . }} }
+  {{- else }}
+  emptyDir: {}
+  {{- end }}
+{{- end }}
+
 {{/* Surging needs GPUs to spare. Without them it would wait for ever, so the old pod goes first. */}}
 {{- define "chiasm.rollingUpdate" -}}
 {{- $surge := or .gpu.spare (not .gpu.count) -}}
@@ -135,7 +152,7 @@ containers:
       {{- if $https }}
       - { name: SSL_CERT_FILE, value: /etc/chiasm/https/ca.crt }
       {{- end }}
-      {{- include "chiasm.secretVariable" (list "CHIASM_API_KEY" $root.Values.apiKeySecret) | nindent 6 }}
+      {{- include "chiasm.secretVariable" (list "CHIASM_API_KEY" (include "chiasm.apiKey" $root | fromJson)) | nindent 6 }}
     resources:
       requests: { cpu: 100m, memory: 128Mi }
       limits: { memory: 2Gi }

@@ -5,18 +5,19 @@
 {{- $values := $root.Values -}}
 {{- $pool := get $values $role -}}
 {{- $port := include "chiasm.port" $role | int -}}
-{{- $watches := and (eq $values.discovery "kubernetes") (has $role (list "gateway" "preprocessor")) -}}
+{{- /* The others parse what clients send, so they get neither the hub's token nor the weights. */ -}}
+{{- $hasWeights := has $role (list "encoder" "decoder" "prefill") -}}
+{{- $watches := and (eq $values.discovery "kubernetes") (not $hasWeights) -}}
 {{- $probed := include "chiasm.probePort" (list $root $role) | default $port | int -}}
 {{- $secrets := include "chiasm.mountedSecrets" (list $root $role) | fromJson -}}
 {{- $alive := dict "grpc" (dict "port" $probed "service" "liveness") -}}
 {{- $ready := dict "grpc" (dict "port" $probed) -}}
-{{- /* A gateway is not ready without a decoder, and must not be restarted for that. */ -}}
-{{- $started := $ready -}}
 {{- if eq $role "gateway" -}}
 {{- $alive = dict "httpGet" (dict "path" "/health" "port" $probed) -}}
 {{- $ready = dict "httpGet" (dict "path" "/ready" "port" $probed) -}}
-{{- $started = $alive -}}
 {{- end -}}
+{{- /* A pod that waits for a decoder or an encoder must not be restarted for that. */ -}}
+{{- $started := ternary $ready $alive $hasWeights -}}
 {{- $preStopSeconds := 5 -}}
 metadata:
   labels:
@@ -64,9 +65,14 @@ spec:
         - { name: CHIASM_{{ $name }}, value: {{ quote $value }} }
         {{- end }}
         {{- end }}
+        {{- with include "chiasm.commitConfigMap" $root }}
+        - { name: CHIASM_REVISION, valueFrom: { configMapKeyRef: { name: {{ . }}, key: commit } } }
+        {{- end }}
+        {{- if $hasWeights }}
         {{- include "chiasm.secretVariable" (list "HF_TOKEN" $values.model.tokenSecret) | nindent 8 }}
+        {{- end }}
         {{- if eq $role "gateway" }}
-        {{- include "chiasm.secretVariable" (list "CHIASM_API_KEY" $values.apiKeySecret) | nindent 8 }}
+        {{- include "chiasm.secretVariable" (list "CHIASM_API_KEY" (include "chiasm.apiKey" $root | fromJson)) | nindent 8 }}
         {{- else }}
         {{- include "chiasm.secretVariable" (list "CHIASM_REDIS_URL" $values.redis.externalUrlSecret) | nindent 8 }}
         {{- include "chiasm.secretVariable" (list "CHIASM_REDIS_PASSWORD" (include "chiasm.redisPassword" $root | fromJson)) | nindent 8 }}
@@ -77,9 +83,7 @@ spec:
       ports:
         {{- if eq $role "gateway" }}
         - { name: http, containerPort: {{ $port }} }
-        {{- if ne $probed $port }}
         - { name: metrics, containerPort: {{ $probed }} }
-        {{- end }}
         {{- else }}
         - { name: grpc, containerPort: {{ $port }} }
         - { name: metrics, containerPort: {{ add $port 1000 }} }
@@ -116,7 +120,9 @@ spec:
           {{- end }}
       {{- include "chiasm.containerSecurity" . | nindent 6 }}
       volumeMounts:
+        {{- if $hasWeights }}
         - { name: models, mountPath: /models }
+        {{- end }}
         - { name: tmp, mountPath: /tmp }
         - { name: shm, mountPath: /dev/shm }
         {{- range $folder, $_ := $secrets }}
@@ -126,16 +132,22 @@ spec:
         - {{ toJson . }}
         {{- end }}
   volumes:
-    - name: models
-      {{- if $values.model.cacheClaim }}
-      persistentVolumeClaim: { claimName: {{ $values.model.cacheClaim }} }
-      {{- else }}
-      emptyDir: {}
-      {{- end }}
+    {{- if $hasWeights }}
+    {{- include "chiasm.modelsVolume" $root | nindent 4 }}
+    {{- end }}
     - { name: tmp, emptyDir: {} }
     - { name: shm, emptyDir: { medium: Memory, sizeLimit: {{ $pool.sharedMemory }} } }
     {{- range $folder, $name := $secrets }}
-    - { name: chiasm-{{ $folder }}, secret: { secretName: {{ quote $name }}, defaultMode: 288 } } # 0440
+    - name: chiasm-{{ $folder }}
+      secret:
+        secretName: {{ quote $name }}
+        defaultMode: 288 # 0440
+        {{- if eq $folder "peers" }}
+        items: # not the Secret's other keys; the pod waits until these exist
+          {{- range list "tls.crt" "tls.key" "ca.crt" }}
+          - { key: {{ . }}, path: {{ . }} }
+          {{- end }}
+        {{- end }}
     {{- end }}
     {{- range $pool.extraVolumes }}
     - {{ toJson . }}

@@ -7,11 +7,35 @@
 {{ (.Values.tls).gatewaySecret | default "" }}
 {{- end }}
 
+{{/* The Secret that prepare.yaml fills with an API key, Redis's password and a certificate. */}}
+{{- define "chiasm.generatedSecret" -}}
+{{ include "chiasm.name" . }}-generated
+{{- end }}
+
+{{/* A {name, key} as JSON. The name is empty for an open API. */}}
+{{- define "chiasm.apiKey" -}}
+{{- if .Values.allowAnonymous -}}
+{{- if or .Values.apiKeySecret.name (include "chiasm.tenantsSecret" .) -}}
+{{- fail "Set allowAnonymous, or apiKeySecret and tenantsSecret, not both." -}}
+{{- end -}}
+{{ toJson (dict "name" "") }}
+{{- else if .Values.apiKeySecret.name -}}
+{{ toJson .Values.apiKeySecret }}
+{{- else -}}
+{{ toJson (dict "name" (include "chiasm.generatedSecret" .) "key" "api-key") }}
+{{- end -}}
+{{- end }}
+
 {{- define "chiasm.peerSecret" -}}
-{{- if (.Values.tls).peerSecret -}}
-{{ .Values.tls.peerSecret }}
-{{- else if ((.Values.tls).peerIssuer).name -}}
+{{- $tls := .Values.tls | default dict -}}
+{{- if and $tls.plaintextPeers (or $tls.peerSecret ($tls.peerIssuer).name) -}}
+{{- fail "Set tls.plaintextPeers, or tls.peerSecret or tls.peerIssuer, not both." -}}
+{{- else if $tls.peerSecret -}}
+{{ $tls.peerSecret }}
+{{- else if ($tls.peerIssuer).name -}}
 {{ include "chiasm.name" . }}-peers
+{{- else if not $tls.plaintextPeers -}}
+{{ include "chiasm.generatedSecret" . }}
 {{- end -}}
 {{- end }}
 
@@ -24,18 +48,18 @@
 {{- if (.Values.redis.passwordSecret).name -}}
 {{ toJson .Values.redis.passwordSecret }}
 {{- else -}}
-{{ dict "name" (ternary "" (printf "%s-redis" (include "chiasm.name" .)) (empty (include "chiasm.ownRedis" .))) "key" "password" | toJson }}
+{{ dict "name" (ternary "" (include "chiasm.generatedSecret" .) (empty (include "chiasm.ownRedis" .))) "key" "redis-password" | toJson }}
 {{- end -}}
 {{- end }}
 
 {{/*
-The port without TLS, if a role needs one. Takes the root context and the role. With tenants the
-gateway's metrics move there too, since they would tell one tenant about another.
+The port without TLS, if a role needs one. Takes the root context and the role. The gateway's
+metrics are there too, since they need no key and the API's port may be public.
 */}}
 {{- define "chiasm.probePort" -}}
 {{- $root := first . -}}
 {{- if eq (last .) "gateway" -}}
-{{ if or (include "chiasm.gatewaySecret" $root) (include "chiasm.tenantsSecret" $root) }}9000{{ end }}
+9000
 {{- else if include "chiasm.peerSecret" $root -}}
 {{ add (include "chiasm.port" (last .)) 2000 }}
 {{- end -}}

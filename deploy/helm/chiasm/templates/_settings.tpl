@@ -19,12 +19,17 @@ HOST: 0.0.0.0
 PROBE_PORT: "{{ include "chiasm.probePort" . }}"
 {{- if include "chiasm.peerSecret" $root }}
 PEER_TLS_DIR: /etc/chiasm/peers
-{{- if not $values.tls.peerSecret }}
+{{- if (($values.tls).peerIssuer).name }}
 PEER_TLS_NAME: {{ include "chiasm.name" $root }}.{{ $root.Release.Namespace }}
 {{- end }}
 {{- end }}
 MODEL: {{ $values.model.name | quote }}
+{{- if not (include "chiasm.commitConfigMap" $root) }}
 REVISION: {{ $values.model.revision | quote }}
+{{- end }}
+{{- if has $role (list "gateway" "preprocessor") }}
+MODEL_FROM_PEERS: "true"
+{{- end }}
 {{- if has $role (list "gateway" "decoder" "prefill") }}
 SERVED_MODEL_NAME: {{ join "," $values.model.servedNames | quote }}
 {{- end }}

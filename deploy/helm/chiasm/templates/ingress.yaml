@@ -25,7 +25,7 @@ spec:
   rules:
     - host: {{ quote $host }}
       http:
-        paths: # not /metrics, which needs no key
+        paths:
           {{- range list "/v1" "/tokenize" "/detokenize" "/version" "/openapi.json" "/playground" "/" }}
           - path: {{ . }}
             pathType: {{ get (dict "/" "Exact" "/openapi.json" "ImplementationSpecific") . | default "Prefix" }}

@@ -11,6 +11,7 @@ spec:
       labels:
         {{- include "chiasm.selector" (list . "loadtest") | nindent 8 }}
     spec:
-      {{- $arguments := concat (list "loadtest" "--wait" (int .Values.model.startupSeconds)) .Values.loadtest.args }}
+      {{- $metrics := printf "http://%s-gateway-metrics:9000/metrics" (include "chiasm.name" .) }}
+      {{- $arguments := concat (list "loadtest" "--wait" (int .Values.model.startupSeconds) "--metrics-url" $metrics) .Values.loadtest.args }}
       {{- include "chiasm.clientPod" (list . "loadtest" $arguments) | nindent 6 }}
 {{- end }}

@@ -10,13 +10,11 @@ spec:
   selector:
     {{- include "chiasm.servicePods" . | nindent 4 }}
   podMetricsEndpoints:
-    {{- range ternary (list "http" "metrics") (list "metrics") (empty (include "chiasm.probePort" (list . "gateway"))) }}
-    - port: {{ . }}
+    - port: metrics
       interval: 15s
       relabelings:
         - { targetLabel: chiasm_release, replacement: {{ $.Release.Name }} }
         - { targetLabel: service, sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_component] }
-    {{- end }}
 {{- end }}
 {{- if .Values.monitoring.alerts }}
 ---

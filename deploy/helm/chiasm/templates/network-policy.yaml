@@ -10,7 +10,7 @@ spec:
       app.kubernetes.io/instance: {{ .Release.Name }}
   policyTypes: [Ingress]
   ingress:
-    # The engine's own ports check no credentials, nor does gRPC without TLS.
+    # The engine's own ports check no credentials.
     - from:
         - podSelector:
             {{- include "chiasm.servicePods" . | nindent 12 }}

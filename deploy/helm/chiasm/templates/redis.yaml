@@ -1,15 +1,6 @@
 {{- if include "chiasm.ownRedis" . }}
 {{- $memory := include "chiasm.mebibytes" .Values.redis.memory }}
 {{- $password := include "chiasm.redisPassword" . | fromJson }}
-{{- if not (.Values.redis.passwordSecret).name }}
-apiVersion: v1
-kind: Secret
-metadata:
-  {{- include "chiasm.metadata" (list . "redis") | nindent 2 }}
-data: # an upgrade keeps it
-  password: {{ ((lookup "v1" "Secret" .Release.Namespace $password.name).data).password | default (randAlphaNum 32 | b64enc) }}
----
-{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -11,6 +11,17 @@ spec:
     {{- include "chiasm.selector" (list . "gateway") | nindent 4 }}
   ports:
     - { name: http, port: {{ .Values.service.port }}, targetPort: http }
+---
+apiVersion: v1
+kind: Service # apart from the one above, which may be public
+metadata:
+  {{- include "chiasm.metadata" (list . "gateway-metrics") | nindent 2 }}
+spec:
+  clusterIP: None
+  selector:
+    {{- include "chiasm.selector" (list . "gateway") | nindent 4 }}
+  ports:
+    - { name: metrics, port: 9000 }
 {{- range $role := list "preprocessor" "encoder" "decoder" (ternary "prefill" "" (has "prefill" (include "chiasm.roles" . | splitList " "))) | compact }}
 {{- $pods := ternary "decoder" $role (and (eq $role "encoder") $.Values.decoder.withEncoder) }}
 ---
