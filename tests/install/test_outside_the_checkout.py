@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -101,3 +102,21 @@ def test_the_base_install_runs_the_front_and_the_load_test_without_torch(
         run = run_chiasm("loadtest", *options, program=program)
     assert run.returncode == 0, run.stdout + run.stderr
     assert "<svg" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.large
+@pytest.mark.engine
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_plain_pip_installs_a_server(wheel, tiny, tmp_path, monkeypatch, source):
+    (command,) = re.findall(r"^pip install .*$", (ROOT / "README.md").read_text(), re.M)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.setenv("SOURCE", wheel.as_uri() if source == "wheel" else f"git+{ROOT.as_uri()}")
+    subprocess.run([sys.executable, "-m", "venv", "own"], check=True)
+    try:
+        subprocess.run(f"own/bin/{command} --quiet --no-compile", shell=True, check=True)
+        with Serve(tiny("smolvlm"), program=tmp_path / "own/bin/chiasm").wait_ready() as stack:
+            reply = stack.chat(user(photo("chelsea"), "What is this?", detail="low"))
+            assert reply.choices[0].token_ids
+    finally:
+        shutil.rmtree("own")  # several GB
