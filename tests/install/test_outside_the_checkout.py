@@ -111,7 +111,9 @@ def test_plain_pip_installs_a_server(wheel, tiny, tmp_path, monkeypatch, source)
     (command,) = re.findall(r"^pip install .*$", (ROOT / "README.md").read_text(), re.M)
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    monkeypatch.setenv("SOURCE", wheel.as_uri() if source == "wheel" else f"git+{ROOT.as_uri()}")
+    monkeypatch.setenv(
+        "SOURCE", wheel.as_uri() if source == "wheel" else f"git+file://localhost{ROOT}"
+    )
     subprocess.run([sys.executable, "-m", "venv", "own"], check=True)
     try:
         subprocess.run(f"own/bin/{command} --quiet --no-compile", shell=True, check=True)
