@@ -20,10 +20,8 @@ def pytest_configure(config):
 
 
 def _needs_another_model(item):
-    """The main suite has two engines, both with the tiny SmolVLM, and no real weights."""
-    family = item.callspec.params.get("family") if hasattr(item, "callspec") else None
-    another_engine = "tiny_stack" in item.fixturenames and family not in (None, "smolvlm")
-    return another_engine or "smolvlm" in item.fixturenames
+    """The main suite has one engine, which is tests/handover's, and no real weights."""
+    return not {"tiny_stack", "smolvlm"}.isdisjoint(item.fixturenames)
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m and xdist read the marks

@@ -90,6 +90,7 @@ def test_a_line_that_a_kill_has_torn_is_answered_again(stack, tmp_path):
     assert len(stack.decoder.starts) == 4
 
 
+@pytest.mark.slow
 def test_an_output_that_is_not_this_runs_is_left_alone(stack, tmp_path):
     def refusal(*more):
         before = (tmp_path / "out.jsonl").read_bytes()

@@ -40,6 +40,7 @@ def test_equal_indices_with_another_palette_are_another_image(stack):
     assert len(set(unit_keys(stack, first, second))) == 2
 
 
+@pytest.mark.slow
 def test_a_large_photo_in_a_large_data_url_is_scaled_down(stack):
     file = file_of(photo("astronaut", (4032, 3024)), "BMP")
     assert len(file) > 30_000_000

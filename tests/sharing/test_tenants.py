@@ -107,6 +107,7 @@ def test_slow_urls_shut_nobody_out(stack):
 
 
 @pytest.mark.parametrize("kind", ["clips", "images"])
+@pytest.mark.slow
 def test_a_small_request_passes_a_floods_work_in_every_stage(stack, kind):
     if kind == "clips":  # 128 frames each, which would be 77 MB of pixels
         parts = [[Video.noise((448, 448), 128 + n, 2, codec="mpeg4")] for n in range(4)]
