@@ -11,7 +11,6 @@ class Receipt(BaseModel):
     total: float
 
 
-# The schema constrains the answer but is not shown to the model, so the prompt names the fields.
 prompt = {
     "type": "text",
     "text": "Give the name of the shop and the total of this receipt as JSON.",

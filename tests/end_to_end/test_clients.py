@@ -1,6 +1,7 @@
 """The official client and LangChain, against the real engine."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -118,11 +119,10 @@ def test_json_object_and_vllms_structured_outputs(tiny_stack, tiny):
     stack = tiny_stack("kimi-vl")
     tokenizer = kimi_tiktoken(tiny("kimi-vl"))
     closers = {tokenizer.encode_single_token(text): 9 for text in ('"', "}")}
-    reply = stack.chat(
-        *HELLO, response_format={"type": "json_object"}, logit_bias=closers, max_tokens=900
-    )
+    chat = partial(stack.chat, *HELLO, reasoning_effort="none")
+    reply = chat(response_format={"type": "json_object"}, logit_bias=closers, max_tokens=900)
     assert isinstance(json.loads(reply.choices[0].message.content), dict)
-    reply = stack.chat(*HELLO, extra={"structured_outputs": {"choice": ["yes", "no"]}})
+    reply = chat(extra={"structured_outputs": {"choice": ["yes", "no"]}})
     assert reply.choices[0].message.content in ("yes", "no")
 
 

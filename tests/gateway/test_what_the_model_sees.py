@@ -62,7 +62,7 @@ def test_the_schema_and_its_descriptions_are_shown_and_counted(k25):
     wanted = {"name": "bill", "description": "What is owed", "schema": schema}
     fields = {"response_format": {"type": "json_schema", "json_schema": wanted}}
     shown = prompt(k25, *HELLO, **fields)
-    assert shown.index("Hello") < shown.index(
+    assert shown.index("Hello") > shown.index(
         f"What is owed\n{json.dumps(schema, ensure_ascii=False)}"
     )
     counted = k25.http.post("/tokenize", json={"messages": HELLO} | fields).json()["tokens"]

@@ -64,6 +64,13 @@ def render(
     )
 
 
+def with_system_text(turns: Sequence[Turn], text: str) -> list[Turn]:
+    """Adds text to the system message that opens the conversation, or opens it with one."""
+    if turns[0].role == "system":
+        return [replace(turns[0], parts=[*turns[0].parts, f"\n\n{text}"]), *turns[1:]]
+    return [Turn("system", [text]), *turns]
+
+
 def _with_one_system_turn(turns: Sequence[Turn]) -> Sequence[Turn]:
     """Merges the leading system turns, since clients often send a system and a developer one. A
     later one becomes a user's, and keeps its place so that the prefix cache still serves."""

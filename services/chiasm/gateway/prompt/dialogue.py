@@ -9,7 +9,7 @@ from chiasm.errors import InvalidRequest
 from chiasm.gateway.job import Job, OutputRules, Prompt
 from chiasm.gateway.model import ServedModel
 from chiasm.gateway.prompt import grammar, tool_history
-from chiasm.gateway.prompt.conversation import Turn, render
+from chiasm.gateway.prompt.conversation import Turn, render, with_system_text
 from chiasm.gateway.sampling import SamplingParams
 from chiasm.models.markup import PLAIN_TOOLS, ThoughtFormat, ToolFormat
 
@@ -212,22 +212,13 @@ def constrained(
 
 
 def _with_schema(turns: list[Turn], answer_format: grammar.Format | None) -> list[Turn]:
-    """Shows the model the schema that it must answer in. It goes at the end of the last question,
-    so that the prefix cache still covers the images and turns before it."""
+    """Shows the model the schema that it must answer in. Beside the question, it would make a
+    small model copy the schema's first choice instead of answering."""
     if not answer_format or "param" not in answer_format:  # no schema of the client's
         return turns
     schema = json.dumps(answer_format["json_schema"], ensure_ascii=False)
     lines = ["Answer in JSON that fits this schema.", answer_format.get("description"), schema]
-    text = "\n".join(filter(None, lines))
-    for index, turn in reversed(list(enumerate(turns))):
-        if turn.role == "user":
-            return [
-                *turns[:index],
-                replace(turn, parts=[*turn.parts, f"\n\n{text}"]),
-                *turns[index + 1 :],
-            ]
-    first = int(turns[0].role == "system")
-    return [*turns[:first], Turn("user", [text]), *turns[first:]]
+    return with_system_text(turns, "\n".join(filter(None, lines)))
 
 
 def _ends_with(model: ServedModel, prompt: Prompt, marker: str) -> bool:

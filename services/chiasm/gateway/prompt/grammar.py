@@ -68,7 +68,9 @@ def after_thought(
     """Unconstrained reasoning, then the answer. The reasoning is optional unless `opened`."""
     begin = "" if opened else thought.begin
     free = {"type": "tag", "begin": begin, "content": _text_without(tools), "end": thought.end}
-    thoughtful = _sequence(free, regex("[ \\n]{0,2}"), answer)
+    # Only what the gateway strips may stand before the answer, or it would not fit its format.
+    gap = [regex("\\n{0,2}")] if thought.on_own_lines else []
+    thoughtful = _sequence(free, *gap, answer)
     return thoughtful if opened else one_of([thoughtful, answer])
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from chiasm.gateway.prompt.conversation import Turn
+from chiasm.gateway.prompt.conversation import Turn, with_system_text
 from chiasm.models.markup import PLAIN_TOOLS, ToolFormat, Tools
 
 
@@ -48,11 +48,7 @@ def as_plain_text(turns: Sequence[Turn], tools: Tools, *, optional: bool = False
         text = f"You can call these tools:\n{listing}\nWrite a call as {_call('NAME', '{...}')}"
         if optional:
             text += "\nIf you need no tool, or have its result, answer in plain words."
-        if turns[0].role == "system":
-            yield replace(turns[0], parts=[*turns[0].parts, f"\n\n{text}"])
-            turns = turns[1:]
-        else:
-            yield Turn("system", [text])
+        turns = with_system_text(turns, text)
     names: dict[str, str] = {}
     for turn in turns:
         if turn.role == "tool":
