@@ -48,8 +48,8 @@ def test_a_tenants_request_passes_anothers_queue(stack, tmp_path):
 def test_a_tenant_below_its_share_pauses_one_of_anothers_answers(stack, tmp_path, full):
     (file := tmp_path / "tenants.yaml").write_text("tenants: [{name: small, keys: [none]}]")
     # Two of the long prompts leave 10 of the cache's 34 blocks, and the question needs 11.
-    count, words = (8, "") if full == "batch" else (2, "one two " * 44)
-    length, question = stack.layout.long_answer_tokens // 5, [*stack.images(1), "a b " * 62]
+    count, words = (8, "") if full == "batch" else (2, "one two " * 175)
+    length, question = stack.layout.long_answer_tokens // 5, [*stack.images(1), "a b " * 132]
     with (
         stack.another_gateway(stack.preprocessor, tenants=file, api_key="flood") as front,
         ThreadPoolExecutor(count) as pool,

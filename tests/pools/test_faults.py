@@ -92,6 +92,7 @@ def test_a_redis_smaller_than_one_request(cluster, reference):
 
 def test_a_draining_gateway_finishes_its_streams_and_refuses_more(cluster):
     with Gateway(cluster.model, resizer="pillow", **cluster.peers) as gateway:
+        gateway.http.headers["connection"] = "close"  # the drain closes idle connections
         stream = gateway.wait_ready().chat(*HELLO, stream=True, **LONG)
         with (
             cluster.decoders[0].frozen(),

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
+from PIL import Image
 
 from chiasm.v1.common_pb2 import UnitShape
 from tests.support.clips import Video
@@ -119,7 +120,8 @@ def test_a_refusal_during_a_large_upload_keeps_its_status(stack):
 
 
 def test_a_file_that_takes_too_long_to_decode(stack):
-    options = {"encoder_peers": stack.encoder.address, "decode_timeout": 0.001}
+    options = {"encoder_peers": stack.encoder.address, "decode_timeout": 0.1}
+    large = image_part(file_of(Image.new("RGB", (7000, 7000)), compress_level=1))
     with (
         Service("preprocessor", stack.model, **options) as hasty,
         Gateway(
@@ -127,5 +129,8 @@ def test_a_file_that_takes_too_long_to_decode(stack):
         ) as gateway,
     ):
         wait_until(lambda: hasty.wait_ready().metric("chiasm_peers", state="ready"))
-        error = error_of(post(gateway.wait_ready(), image_part(file_of(noise((900, 900))))))
-    assert "more than 0.001 seconds to decode" in error["message"]
+        gateway.wait_ready()
+        # On a busy machine the worker gets too little of the time to blame the file: a 503.
+        replies = (post(gateway, large) for _ in range(10))
+        error = error_of(next(reply for reply in replies if reply.status_code != 503))
+    assert "more than 0.1 seconds to decode" in error["message"]

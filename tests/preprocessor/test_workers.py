@@ -49,3 +49,10 @@ async def test_a_worker_that_is_killed_is_not_the_files_fault(workers):
     workers.first.kill()
     with pytest.raises(Unavailable, match="killed"):
         await job
+
+
+async def test_a_worker_that_gets_no_cpu_time_is_not_the_files_fault(workers):
+    workers.first.suspend()
+    workers._timeout_s = 0.1
+    with pytest.raises(Unavailable, match="too little CPU time"):
+        await workers.decode(pdf("One"))
