@@ -59,18 +59,18 @@ test-large: tools
 # Installs the chart on the cluster that KUBECONFIG names. ARGS go to helm.
 test-cluster: tools
 	CHIASM_TEST_HELM_ARGS="--set image.registry=$(REGISTRY) --set-string image.tag=$(TAG) $(ARGS)" \
-	  $(BIN)/pytest -m cluster -x -rP tests/cluster
+	  $(BIN)/pytest -m cluster -x -rP tests/system/cluster
 
 # Installs the chart on a control plane that has the published CRDs in the folder CRDS.
 test-crds: tools
 	CHIASM_TEST_CRDS=$(or $(CRDS),$(error Set CRDS)) $(BIN)/pytest tests/deploy/test_install.py $(ARGS)
 
 soak: tools
-	SOAK_REQUESTS=1024 $(BIN)/pytest -s tests/soak
+	SOAK_REQUESTS=1024 $(BIN)/pytest -s tests/system/soak
 
 # Faults in twos and threes under load, for ten minutes in each of two modes. CHAOS_SEED picks another mix.
 chaos: tools
-	CHAOS_SECONDS=600 $(BIN)/pytest -s tests/chaos
+	CHAOS_SECONDS=600 $(BIN)/pytest -s tests/system/chaos
 
 # Against stock vLLM. bench-stages measures the towers, preprocessing and the gateway alone.
 bench: setup

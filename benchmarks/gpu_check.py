@@ -25,13 +25,13 @@ from benchmarks.tower_cases import (
     random_tensors,
     small_cases,
 )
-from chiasm.models.layers.attention import KERNELS
-from chiasm.models.layers.batches import Fault, start_batch
-from chiasm.models.layers.runner import TowerRunner, auto_dtype
-from chiasm.models.layers.trials import TOLERANCES
-from chiasm.models.layers.tuning import Bench, quickest, try_kernels, try_steps
-from chiasm.verify.reference_tower import error_limit, reference_embeddings, relative_error
-from chiasm.verify.report import Failure, Report
+from chiasm.models.native.layers.attention import KERNELS
+from chiasm.models.native.layers.batches import Fault, start_batch
+from chiasm.models.native.layers.runner import TowerRunner, auto_dtype
+from chiasm.models.native.layers.trials import TOLERANCES
+from chiasm.models.native.layers.tuning import Bench, quickest, try_kernels, try_steps
+from chiasm.tools.verify.reference_tower import error_limit, reference_embeddings, relative_error
+from chiasm.tools.verify.report import Failure, Report
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 LENGTHS = [[10764 + 312 * n, 1656] for n in range(4)] if ON_GPU else [[40], [48]]

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from benchmarks import ratios
 from benchmarks.sides import model_folder
-from chiasm.models.checkpoint import Checkpoint
-from chiasm.planning.cards import CARDS
-from chiasm.planning.layouts import MOST_UTILISATION, Layout
-from chiasm.planning.planner import Hardware, make_plan
-from chiasm.planning.sizes import Workload
+from chiasm.models.checkpoint.files import Checkpoint
+from chiasm.tools.plan.cards import CARDS
+from chiasm.tools.plan.layouts import MOST_UTILISATION, Layout
+from chiasm.tools.plan.planner import Hardware, make_plan
+from chiasm.tools.plan.sizes import Workload
 from tests.support.processes import Serve, flags, run_chiasm
 
 TEXT_TOKENS = 20  # of the load test's question, in its template

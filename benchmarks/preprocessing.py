@@ -8,11 +8,11 @@ import transformers
 from PIL import Image
 
 from benchmarks import ratios
-from chiasm.models.aria.media import AriaRules
-from chiasm.models.kimi.media import KimiK25Rules, KimiVlRules
-from chiasm.models.qwen.media import IMAGE_AREAS, QwenRules
-from chiasm.models.smolvlm.media import SmolVlmRules
-from chiasm.preprocessor.decoding.jobs import Cut, Recipe
+from chiasm.models.native.aria.media import AriaRules
+from chiasm.models.native.kimi.media import KimiK25Rules, KimiVlRules
+from chiasm.models.native.qwen.media import IMAGE_AREAS, QwenRules
+from chiasm.models.native.smolvlm.media import SmolVlmRules
+from chiasm.preprocessor.workers.jobs import Cut, Recipe
 from tests.support.photos import file_of, photo
 
 ROUNDS = 15

@@ -10,9 +10,9 @@ import psutil
 import torch
 
 from benchmarks import documents
-from chiasm.machine import free_port, num_cores
-from chiasm.models.checkpoint import Checkpoint
-from chiasm.settings import DEFAULT_MODEL
+from chiasm.models.checkpoint.files import Checkpoint
+from chiasm.runtime.host.machine import free_port, num_cores
+from chiasm.runtime.settings import DEFAULT_MODEL
 from tests.support.processes import Process, RedisServer, Serve, flags
 
 ON_GPU = torch.cuda.is_available()

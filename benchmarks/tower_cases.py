@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import torch
 import transformers
 
-from chiasm.models.aria import architecture as aria
-from chiasm.models.kimi.architecture import MoonVitConfig
-from chiasm.models.qwen import architecture as qwen
-from chiasm.models.shapes import SiglipConfig
-from chiasm.models.smolvlm.architecture import TowerConfig
+from chiasm.models.checkpoint.shapes import SiglipConfig
+from chiasm.models.native.aria import architecture as aria
+from chiasm.models.native.kimi.architecture import MoonVitConfig
+from chiasm.models.native.qwen import architecture as qwen
+from chiasm.models.native.smolvlm.architecture import TowerConfig
 from chiasm.models.vision import Vision
-from chiasm.units import UnitShape
-from chiasm.verify import reference_tower
+from chiasm.tools.verify import reference_tower
+from chiasm.wire.types import UnitShape
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"

@@ -16,10 +16,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import ratios
 from benchmarks.tower_cases import DEVICE, ON_GPU, cases, kimi, random_pixels, random_tensors
-from chiasm.models.layers.attention import KERNELS
-from chiasm.models.layers.runner import TowerRunner, auto_dtype
-from chiasm.models.layers.steps import PLAIN
-from chiasm.models.layers.tuning import Bench, try_kernels, try_steps
+from chiasm.models.native.layers.attention import KERNELS
+from chiasm.models.native.layers.runner import TowerRunner, auto_dtype
+from chiasm.models.native.layers.steps import PLAIN
+from chiasm.models.native.layers.tuning import Bench, try_kernels, try_steps
 
 HEAD_SIZE = 72
 

@@ -8,7 +8,7 @@ import av
 import numpy as np
 
 from benchmarks import ratios
-from chiasm.preprocessor.decoding.videos import VideoFile
+from chiasm.preprocessor.formats.videos import VideoFile
 from tests.support.photos import photo
 
 ROUNDS, FPS, FRAMES = 5, 30, 8

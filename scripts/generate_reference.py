@@ -14,8 +14,8 @@ from chiasm.cli.settings import DecoderCommandSettings
 from chiasm.decoder.settings import DecoderSettings
 from chiasm.encoder.settings import EncoderSettings
 from chiasm.gateway.settings import GatewaySettings
-from chiasm.launcher.settings import ServeSettings
 from chiasm.preprocessor.settings import PreprocessorSettings
+from chiasm.tools.launcher.settings import ServeSettings
 
 PAGE = Path(__file__).parents[1] / "docs/configuration.md"
 SERVICES = {

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import settings
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
-from chiasm.decoder.vllm_flags import CPU_OPERATORS
-from chiasm.models.checkpoint import Checkpoint
-from chiasm.settings import DEFAULT_MODEL
+from chiasm.decoder.engine.vllm_flags import CPU_OPERATORS
+from chiasm.models.checkpoint.files import Checkpoint
+from chiasm.runtime.settings import DEFAULT_MODEL
 from tests.support.checkpoints import write_checkpoint
 from tests.support.kubernetes import control_plane
 from tests.support.processes import RedisServer

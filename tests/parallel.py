@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from chiasm import machine
+from chiasm.runtime.host import machine
 
 # These fixtures start servers that serve a whole folder of tests.
 FOLDER_FIXTURES = {"stack", "tiny_stack", "scripted", "running_stack", "running_cluster"}
@@ -20,8 +20,13 @@ def pytest_configure(config):
 
 
 def _needs_another_model(item):
-    """The main suite has one engine, which is tests/handover's, and no real weights."""
+    """The main suite has one engine, which is tests/system/staging's, and no real weights."""
     return not {"tiny_stack", "smolvlm"}.isdisjoint(item.fixturenames)
+
+
+def _folder_with_conftest(path):
+    folder = next(parent for parent in path.parents if (parent / "conftest.py").exists())
+    return path.parent if folder.name == "tests" else folder
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m and xdist read the marks
@@ -34,6 +39,6 @@ def pytest_collection_modifyitems(config, items):
     sharing = {item.path for item in items if FOLDER_FIXTURES.intersection(item.fixturenames)}
     with_engine = {item.path for item in items if item.get_closest_marker("engine")}
     for item in items:
-        group = item.path.parent if item.path in sharing else item.path
+        group = _folder_with_conftest(item.path) if item.path in sharing else item.path
         item.add_marker(pytest.mark.xdist_group(str(group.relative_to(config.rootpath))))
     items.sort(key=lambda item: (item.path not in sharing, item.path not in with_engine))

@@ -9,8 +9,9 @@ import typer.main
 
 from chiasm.cli import commands
 from chiasm.encoder.settings import EncoderOptions
-from chiasm.models.registry import FAMILIES, THOUGHT_FORMATS
-from chiasm.planning.cards import CARDS
+from chiasm.models.registry import THOUGHT_FORMATS
+from chiasm.tools.plan.cards import CARDS
+from chiasm.tools.tiny.command import TINY_MODELS
 from chiasm_loadtest.plan import Scenario
 
 ROOT = Path(__file__).parents[1]
@@ -75,7 +76,7 @@ def test_a_label_is_not_a_sentence(label):
         ("--log-format", ["json", "text"]),
         ("--detail", ["low", "auto"]),
         ("--card", [card.name for card in CARDS.values()]),
-        ("FAMILY", list(FAMILIES)),
+        ("FAMILY", list(TINY_MODELS)),
     ],
 )
 def test_the_reference_shows_a_flags_choices(flag, choices):
@@ -92,6 +93,11 @@ def test_each_hook_into_vllm_names_its_code_and_a_test():
     for code, file, test in rows:
         assert (decoder / code).exists()
         assert f"def {test}(" in (ROOT / "tests" / file).read_text()
-    importing = {p.name for p in decoder.glob("*.py") if re.search(r"from vllm\S+ ", p.read_text())}
-    # The others use only vLLM's settings.
-    assert importing - {code for code, _, _ in rows} == {"engine_args.py", "main.py"}
+    importing = {
+        str(path.relative_to(decoder))
+        for path in decoder.rglob("*.py")
+        if re.search(r"from vllm\S+ ", path.read_text())
+    }
+    # The CPU operators have one row for all, and the others use only vLLM's settings.
+    others = {code for code in importing if not code.startswith("plugin/cpu/")}
+    assert others - {code for code, _, _ in rows} == {"engine/arguments.py", "main.py"}

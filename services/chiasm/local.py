@@ -8,8 +8,8 @@ from contextlib import suppress
 from os import PathLike
 from typing import Self
 
-from chiasm.errors import StartupError
-from chiasm.machine import free_port
+from chiasm.runtime.errors import StartupError
+from chiasm.runtime.host.machine import free_port
 
 READY = "Chiasm is ready at "
 STOP_TIMEOUT_S = 20
@@ -25,7 +25,7 @@ class Server:
         # The server gets its own process session, so that interrupting a notebook's cell does not
         # stop it.
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "chiasm.cli.tethered", "serve", *arguments],
+            [sys.executable, "-P", "-m", "chiasm.cli.exit_with_parent", "serve", *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from chiasm.errors import StartupError
-from chiasm.machine import free_port
+from chiasm.runtime.errors import StartupError
+from chiasm.runtime.host.machine import free_port
 from tests.cache.test_store import KEY, SPEC, embedding, eventually_stores, open_store
 from tests.support.processes import RedisServer, flags, wait_until
 

@@ -7,9 +7,9 @@ import pytest
 import redis as redis_library
 from prometheus_client import REGISTRY
 
-from chiasm.errors import StartupError
-from chiasm.launcher.children import find_redis_server
-from chiasm.machine import free_port
+from chiasm.runtime.errors import StartupError
+from chiasm.runtime.host.machine import free_port
+from chiasm.tools.launcher.children import find_redis_server
 from tests.cache.test_store import KEY, SPEC, embedding, eventually_stores, open_store
 from tests.support.processes import Process, RedisServer, wait_until
 from tests.support.proxy import proxy_to

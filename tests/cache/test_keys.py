@@ -1,5 +1,5 @@
 from chiasm.cache.keys import digest, source_key, unit_key
-from chiasm.units import UnitShape
+from chiasm.wire.types import UnitShape
 
 PIXELS = memoryview(bytes(range(48)))
 

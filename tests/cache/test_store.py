@@ -6,9 +6,9 @@ import pytest
 
 from chiasm.cache.connection import RedisConnection
 from chiasm.cache.store import CacheStore, SourceEntry
-from chiasm.errors import StartupError
-from chiasm.settings import MIB, CacheSettings
-from chiasm.units import Embedding, Layout, TensorSpec, UnitShape
+from chiasm.runtime.errors import StartupError
+from chiasm.runtime.settings import MIB, CacheSettings
+from chiasm.wire.types import Embedding, Layout, TensorSpec, UnitShape
 from tests.support.processes import RedisServer
 
 KEY, OTHER = b"k" * 32, b"o" * 32

@@ -5,8 +5,8 @@ import tomllib
 import pytest
 import yaml
 
-from chiasm.decoder.engine_parser import parse_engine_args
-from chiasm.rpc.discovery import SPEC
+from chiasm.decoder.engine.parser import parse_engine_args
+from chiasm.wire.rpc.discovery import SPEC
 from tests.support.chart import (
     CHART,
     EVERYTHING_ON,

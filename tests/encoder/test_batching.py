@@ -4,12 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from chiasm.concurrency import in_background
 from chiasm.encoder import metrics
 from chiasm.encoder.batcher import Batcher
 from chiasm.encoder.model import EncoderModel, Unit
-from chiasm.errors import RequestError
-from chiasm.units import UnitShape
+from chiasm.runtime.concurrency import in_background
+from chiasm.runtime.errors import RequestError
+from chiasm.wire.types import UnitShape
 from tests.support.checkpoints import write_checkpoint
 from tests.support.photos import noise
 from tests.support.towers import runner_of

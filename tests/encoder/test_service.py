@@ -6,11 +6,11 @@ import grpc
 import psutil
 import pytest
 
-from chiasm.v1 import encoder_pb2 as pb
-from chiasm.v1.common_pb2 import UnitShape
-from chiasm.v1.encoder_pb2_grpc import EncoderServiceStub
-from chiasm.v1.peer_pb2 import DescribeRequest
-from chiasm.v1.peer_pb2_grpc import PeerServiceStub
+from chiasm.wire.v1 import encoder_pb2 as pb
+from chiasm.wire.v1.common_pb2 import UnitShape
+from chiasm.wire.v1.encoder_pb2_grpc import EncoderServiceStub
+from chiasm.wire.v1.peer_pb2 import DescribeRequest
+from chiasm.wire.v1.peer_pb2_grpc import PeerServiceStub
 from tests.support.processes import Service, wait_until
 
 SHAPE = UnitShape(frames=1, height=280, width=280, num_rows=100)

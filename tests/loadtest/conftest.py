@@ -11,7 +11,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from chiasm.machine import free_port
+from chiasm.runtime.host.machine import free_port
 from chiasm_loadtest.run import Server
 from tests.support.processes import flags, run_chiasm
 

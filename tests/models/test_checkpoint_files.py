@@ -6,12 +6,12 @@ import shutil
 import pytest
 import transformers
 
-from chiasm.cli.check import check
-from chiasm.errors import StartupError
-from chiasm.gateway.model import ServedModel
+from chiasm.gateway.prompt.model import ServedModel
 from chiasm.gateway.settings import GatewayOptions
 from chiasm.models.adapters import load_adapters
-from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.checkpoint.files import Checkpoint
+from chiasm.runtime.errors import StartupError
+from chiasm.tools.check import check
 from tests.support.checkpoints import FAMILY_NAMES, QWEN_NAMES
 from tests.support.finetunes import resave, write_adapter
 from tests.support.processes import run_chiasm

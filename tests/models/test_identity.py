@@ -8,7 +8,7 @@ from PIL.Image import Resampling
 from safetensors.numpy import save_file
 
 from chiasm.models import identity
-from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.models.registry import load_family
 from tests.support.checkpoints import FAMILY_NAMES, QWEN_NAMES, write_checkpoint
 

@@ -9,5 +9,5 @@ def test_a_service_imports_no_tiny_checkpoint():
     imports = ", ".join(f"chiasm.{name}" for name in ENTRY_POINTS)
     script = f"import sys, {imports}; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert "chiasm.models.kimi.family" in modules
+    assert "chiasm.models.native.kimi.family" in modules
     assert [name for name in modules if name.startswith("chiasm.") and ".tiny" in name] == []

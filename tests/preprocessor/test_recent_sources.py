@@ -2,8 +2,8 @@ import gc
 import sys
 
 from chiasm.cache.store import SourceEntry
-from chiasm.preprocessor.recent_sources import RecentSources
-from chiasm.units import Layout, UnitShape
+from chiasm.preprocessor.stages.recent_sources import RecentSources
+from chiasm.wire.types import Layout, UnitShape
 
 
 def entry(num_units):

@@ -6,9 +6,9 @@ from contextlib import closing
 import psutil
 import pytest
 
-from chiasm.errors import InvalidRequest, Unavailable
-from chiasm.preprocessor.decoding.jobs import Cut, Recipe
-from chiasm.preprocessor.decoding.pool import WorkerPool
+from chiasm.preprocessor.workers.jobs import Cut, Recipe
+from chiasm.preprocessor.workers.pool import WorkerPool
+from chiasm.runtime.errors import InvalidRequest, Unavailable
 from tests.support.documents import pdf
 from tests.support.towers import family_of
 

@@ -3,8 +3,8 @@
 import copy
 from dataclasses import replace
 
-from chiasm.models.registry import FAMILIES
-from chiasm.models.tiny_writer import write_tiny_model
+from chiasm.tools.tiny.command import TINY_MODELS
+from chiasm.tools.tiny.writer import write_tiny_model
 
 FAMILY_NAMES = ["kimi-vl", "kimi-k2.5", "aria", "smolvlm"]
 QWEN_NAMES = ["qwen3-vl", "qwen3-vl-moe", "qwen3.5", "qwen3.5-moe"]
@@ -18,7 +18,7 @@ def merged(base, changes):
 
 def write_checkpoint(family, folder, seed=0, **changes):
     """Each keyword names a JSON file, and gives the values to merge into it."""
-    model = FAMILIES[family].tiny()
+    model = TINY_MODELS[family]()
     files = merged(dict(model.files), {f"{name}.json": value for name, value in changes.items()})
     width = files["config.json"]["vision_config"]["hidden_size"]
     unused = model.unused if family in QWEN_NAMES else dict.fromkeys(model.unused, (width,))

@@ -5,14 +5,14 @@ from queue import SimpleQueue
 
 import grpc
 
-from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.models.registry import load_family
-from chiasm.preprocessor.decoding.jobs import Cut, Recipe
-from chiasm.rpc.wire import shape_message
-from chiasm.v1.encoder_pb2 import EncodeRequest, EncodeStart
-from chiasm.v1.encoder_pb2_grpc import EncoderServiceStub
-from chiasm.v1.peer_pb2 import DescribeRequest
-from chiasm.v1.peer_pb2_grpc import PeerServiceStub
+from chiasm.preprocessor.workers.jobs import Cut, Recipe
+from chiasm.wire.messages import shape_message
+from chiasm.wire.v1.encoder_pb2 import EncodeRequest, EncodeStart
+from chiasm.wire.v1.encoder_pb2_grpc import EncoderServiceStub
+from chiasm.wire.v1.peer_pb2 import DescribeRequest
+from chiasm.wire.v1.peer_pb2_grpc import PeerServiceStub
 from tests.support.photos import file_of
 
 

@@ -2,7 +2,7 @@
 
 from llguidance import LLMatcher
 
-from chiasm.grammars.lark import BYTES, translate
+from chiasm.decoder.grammar.lark import BYTES, translate
 
 
 def accepts(lark, text):

@@ -6,7 +6,7 @@ import subprocess
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from chiasm.machine import free_port
+from chiasm.runtime.host.machine import free_port
 from tests.support.processes import Process, flags, wait_until
 
 TOOLS = Path(

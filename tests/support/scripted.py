@@ -9,19 +9,19 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager
 
 from tokenizers import Tokenizer
 
-from chiasm.concurrency import gather
-from chiasm.grammars.lark import translate
-from chiasm.machine import free_port
+from chiasm.decoder.grammar.lark import translate
 from chiasm.models import identity
-from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.models.registry import load_family
 from chiasm.models.vocabulary import load_vocabulary
-from chiasm.rpc.server import RpcServer, Service
-from chiasm.settings import Settings
-from chiasm.telemetry.logs import request_id
-from chiasm.telemetry.traces import outgoing_headers
-from chiasm.v1 import decoder_pb2 as pb
-from chiasm.v1.peer_pb2 import DescribeResponse
+from chiasm.runtime.concurrency import gather
+from chiasm.runtime.host.machine import free_port
+from chiasm.runtime.settings import Settings
+from chiasm.runtime.telemetry.logs import request_id
+from chiasm.runtime.telemetry.traces import outgoing_headers
+from chiasm.wire.rpc.server import RpcServer, Service
+from chiasm.wire.v1 import decoder_pb2 as pb
+from chiasm.wire.v1.peer_pb2 import DescribeResponse
 from tests.support import processes
 
 

@@ -3,9 +3,9 @@
 import torch
 
 from chiasm.encoder.weights import read_vision_tensors
-from chiasm.models.checkpoint import Checkpoint
-from chiasm.models.layers.attention import sdpa
-from chiasm.models.layers.runner import TowerRunner
+from chiasm.models.checkpoint.files import Checkpoint
+from chiasm.models.native.layers.attention import sdpa
+from chiasm.models.native.layers.runner import TowerRunner
 from chiasm.models.registry import load_family
 
 

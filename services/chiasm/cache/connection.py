@@ -21,11 +21,11 @@ from redis.exceptions import (
     ResponseError,
 )
 
-from chiasm.budget import Budget
 from chiasm.cache import sentinel
-from chiasm.concurrency import in_background
-from chiasm.errors import StartupError
-from chiasm.settings import MIB, CacheSettings
+from chiasm.runtime.budget import Budget
+from chiasm.runtime.concurrency import in_background
+from chiasm.runtime.errors import StartupError
+from chiasm.runtime.settings import MIB, CacheSettings
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from blake3 import blake3
 
-from chiasm.units import UnitShape
+from chiasm.wire.types import UnitShape
 
 # Part of every Redis key. Raise it when an entry's format changes, or when the same file or
 # pixels would give another result.

@@ -7,7 +7,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import ConnectionError as RedisConnectionError
 
-from chiasm.errors import StartupError
+from chiasm.runtime.errors import StartupError
 
 SCHEMES = ("redis+sentinel://", "rediss+sentinel://")
 USUAL_PORT = 26379

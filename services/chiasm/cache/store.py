@@ -18,9 +18,9 @@ from prometheus_client import Counter
 
 from chiasm.cache.connection import CacheDown, Command, RedisConnection
 from chiasm.cache.keys import FORMAT_VERSION, digest, start_digest
-from chiasm.concurrency import off_loop
-from chiasm.settings import MIB, CacheSettings
-from chiasm.units import Embedding, Layout, TensorSpec, UnitShape
+from chiasm.runtime.concurrency import off_loop
+from chiasm.runtime.settings import MIB, CacheSettings
+from chiasm.wire.types import Embedding, Layout, TensorSpec, UnitShape
 
 BYTES = Counter("chiasm_cache_bytes", "Embedding bytes moved to or from Redis.", ["direction"])
 DAMAGED = Counter("chiasm_cache_damaged_entries", "Entries that failed their checksum.")

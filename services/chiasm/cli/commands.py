@@ -10,17 +10,17 @@ import typer
 
 from chiasm import __version__
 from chiasm.cli.flags import settings_command
-from chiasm.cli.installation import require_engine, require_torch
-from chiasm.cli.process import run_service
 from chiasm.cli.settings import DecoderCommandSettings
 from chiasm.encoder.settings import EncoderSettings
-from chiasm.errors import StartupError
 from chiasm.gateway.settings import GatewaySettings
-from chiasm.imports import large_import
-from chiasm.launcher.gpus import usable_gpus
-from chiasm.launcher.settings import ServeSettings
-from chiasm.nvidia import require_driver
 from chiasm.preprocessor.settings import PreprocessorSettings
+from chiasm.runtime.errors import StartupError
+from chiasm.runtime.host.imports import large_import
+from chiasm.runtime.host.installation import require_engine, require_torch
+from chiasm.runtime.host.nvidia import require_driver
+from chiasm.runtime.process import run_service
+from chiasm.tools.launcher.gpus import usable_gpus
+from chiasm.tools.launcher.settings import ServeSettings
 from chiasm_loadtest import command as loadtest
 
 LOCAL_URL = "http://127.0.0.1:8000"
@@ -52,7 +52,7 @@ def root(
 @settings_command(app)
 def serve(settings: ServeSettings) -> None:
     """Run every service on this machine."""
-    from chiasm.launcher.main import serve
+    from chiasm.tools.launcher.main import serve
 
     require_engine(settings.allow_untested_vllm)
     usable_gpus(settings)  # a GPU's fault is named before any download
@@ -90,8 +90,8 @@ def encoder(settings: EncoderSettings) -> None:
 @settings_command(app)
 def decoder(settings: DecoderCommandSettings) -> None:
     """Run the language model on vLLM."""
-    from chiasm.decoder.engine_imports import run_first_in_children
-    from chiasm.decoder.environment import prepare_environment
+    from chiasm.decoder.engine.environment import prepare_environment
+    from chiasm.decoder.engine.imports import run_first_in_children
 
     require_engine(settings.allow_untested_vllm)
     prepare_environment(settings)
@@ -154,7 +154,7 @@ def ask(
     ] = 64,
 ) -> None:
     """Ask a running gateway about pictures, PDFs or clips."""
-    from chiasm.cli.ask import ask
+    from chiasm.tools.ask import ask
 
     media = [*(image or ()), *(files or ())] or os.environ.get("CHIASM_IMAGE")
     ask(question, media, detail, url, api_key, expect, max_tokens)
@@ -212,7 +212,7 @@ def run_batch(
     ] = None,
 ) -> None:
     """Answer a file of requests in OpenAI's batch format. Media may be local paths."""
-    from chiasm.cli.batch.main import run_batch
+    from chiasm.tools.batch.main import run_batch
 
     if model and url:
         raise StartupError("give either --url or --model")
@@ -236,7 +236,7 @@ def check(
     ] = None,
 ) -> None:
     """Describe a checkpoint and check every tensor's name and shape, without its weights."""
-    from chiasm.cli.check import check
+    from chiasm.tools.check import check
 
     check(model, revision)
 
@@ -314,9 +314,9 @@ def plan(
     ] = None,
 ) -> None:
     """Say what to deploy for a load, and write the chart's values for it."""
-    from chiasm.cli.plan import plan, read_card, read_limits, read_size
-    from chiasm.planning.planner import Hardware
-    from chiasm.planning.sizes import Workload
+    from chiasm.tools.plan.planner import Hardware
+    from chiasm.tools.plan.report import plan, read_card, read_limits, read_size
+    from chiasm.tools.plan.sizes import Workload
 
     if detail not in ("low", "auto", "high"):
         raise StartupError("--detail must be low or auto")
@@ -403,7 +403,7 @@ def verify(
     ] = None,
 ) -> None:
     """Check that a machine, or a deployment, gives right answers."""
-    from chiasm.cli.verify import Remote, verify
+    from chiasm.tools.verify.command import Remote, verify
 
     tower_flags: dict[str, object] = {
         "revision": revision,
@@ -442,12 +442,12 @@ def tiny_model(
     ] = False,
 ) -> None:
     """Write a small checkpoint of a real architecture, with random weights, for tests."""
-    from chiasm.models.registry import FAMILIES
-    from chiasm.models.tiny_writer import write_tiny_model
+    from chiasm.tools.tiny.command import INT4_MODELS, TINY_MODELS
+    from chiasm.tools.tiny.writer import write_tiny_model
 
-    if family not in FAMILIES:
-        raise StartupError(f"there is no family {family}; choose from {', '.join(FAMILIES)}")
-    make = FAMILIES[family].tiny_int4 if int4 else FAMILIES[family].tiny
+    if family not in TINY_MODELS:
+        raise StartupError(f"there is no family {family}; choose from {', '.join(TINY_MODELS)}")
+    make = (INT4_MODELS if int4 else TINY_MODELS).get(family)
     if make is None:
         raise StartupError(f"{family} has no int4 form")
     write_tiny_model(make(), folder, seed)
@@ -462,7 +462,7 @@ def prepare_release(
     revision: Annotated[str | None, typer.Option(help="This branch or tag is resolved.")] = None,
 ) -> None:
     """The Helm chart runs this once for each installation and upgrade."""
-    from chiasm.cli.prepare_release import prepare_release
+    from chiasm.tools.prepare_release import prepare_release
 
     prepare_release(secret, config_map, model, revision)
 

@@ -11,9 +11,9 @@ from pydantic import ByteSize, ValidationError
 from pydantic.fields import FieldInfo
 from typer.core import TyperCommand
 
-from chiasm.cli.pasted import translate
-from chiasm.errors import StartupError
-from chiasm.settings import Settings
+from chiasm.cli.vllm_args import translate
+from chiasm.runtime.errors import StartupError
+from chiasm.runtime.settings import Settings
 
 # The headings of --help, by the class that declares a setting. A class that is not listed here
 # comes under "General".

@@ -2,7 +2,7 @@ from pydantic import Field
 
 from chiasm.decoder.settings import DecoderSettings
 from chiasm.encoder.settings import EncoderOptions
-from chiasm.settings import Port
+from chiasm.runtime.settings import Port
 
 
 class DecoderCommandSettings(EncoderOptions, DecoderSettings):

@@ -5,12 +5,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from chiasm.cli.settings import DecoderCommandSettings
-from chiasm.concurrency import gather, stop_signal
 from chiasm.decoder import main as decoder
 from chiasm.encoder import main as encoder
-from chiasm.rpc.server import RpcServer, Service
-from chiasm.settings import SHARED_ENCODER_FRACTION, engine_fraction
-from chiasm.telemetry.metrics import serve_metrics
+from chiasm.runtime.concurrency import gather, stop_signal
+from chiasm.runtime.settings import SHARED_ENCODER_FRACTION, engine_fraction
+from chiasm.runtime.telemetry.metrics import serve_metrics
+from chiasm.wire.rpc.server import RpcServer, Service
 
 
 async def run(settings: DecoderCommandSettings) -> None:

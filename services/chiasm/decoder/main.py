@@ -12,28 +12,28 @@ import torch
 from vllm import AsyncEngineArgs
 from vllm.platforms import current_platform
 
-from chiasm.decoder.engine import Engine
-from chiasm.decoder.engine_args import build_engine_args, parallel_args
-from chiasm.decoder.engine_link import serve_schedulers
-from chiasm.decoder.folder import engine_folder, write_engine_folder
-from chiasm.decoder.handover import Handover
-from chiasm.decoder.nodes import takes_requests
-from chiasm.decoder.rendezvous import meet
+from chiasm.decoder.cluster.nodes import takes_requests
+from chiasm.decoder.cluster.rendezvous import meet
+from chiasm.decoder.engine.arguments import build_engine_args, parallel_args
+from chiasm.decoder.engine.engine import Engine
+from chiasm.decoder.engine.folder import engine_folder, write_engine_folder
+from chiasm.decoder.engine.worker_node import WorkerNode
 from chiasm.decoder.service import DecoderService
 from chiasm.decoder.settings import DecoderOptions, DecoderSettings, split_settings
-from chiasm.decoder.staging import StagingArea
-from chiasm.decoder.worker_node import WorkerNode
-from chiasm.errors import Unavailable
+from chiasm.decoder.staging.area import StagingArea
+from chiasm.decoder.staging.engine_link import serve_schedulers
+from chiasm.decoder.staging.stager import Handover
 from chiasm.models import identity
 from chiasm.models.adapters import Adapter, load_adapters
-from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.models.family import Family
 from chiasm.models.registry import load_family
-from chiasm.nvidia import no_gpu
-from chiasm.rpc.server import RpcServer, Service
-from chiasm.telemetry.metrics import serve_metrics
-from chiasm.v1 import decoder_pb2
-from chiasm.v1.peer_pb2 import DescribeResponse
+from chiasm.runtime.errors import Unavailable
+from chiasm.runtime.host.nvidia import no_gpu
+from chiasm.runtime.telemetry.metrics import serve_metrics
+from chiasm.wire.rpc.server import RpcServer, Service
+from chiasm.wire.v1 import decoder_pb2
+from chiasm.wire.v1.peer_pb2 import DescribeResponse
 
 log = logging.getLogger(__name__)
 

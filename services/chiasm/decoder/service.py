@@ -7,21 +7,21 @@ from contextlib import AsyncExitStack, aclosing
 from functools import partial
 from typing import Any
 
-from chiasm.budget import CAPACITY, USED, Budget, Hold
-from chiasm.concurrency import gather, in_background
-from chiasm.decoder.caller import Caller, Stream
-from chiasm.decoder.engine import Engine
-from chiasm.decoder.handover import CallUnits, Handover
-from chiasm.decoder.ranks import Ranks
+from chiasm.decoder.cluster.ranks import Ranks
+from chiasm.decoder.cluster.remote_prefill import Outputs, Split
+from chiasm.decoder.engine.engine import Engine
+from chiasm.decoder.grammar.translator import Translator
 from chiasm.decoder.settings import DecoderOptions, split_settings
-from chiasm.decoder.spans import PromptUnit, checked_units
-from chiasm.decoder.split import Outputs, Split
-from chiasm.errors import InvalidRequest, TooLarge
-from chiasm.grammars.translator import Translator
+from chiasm.decoder.staging.gateway_stream import Caller, Stream
+from chiasm.decoder.staging.spans import PromptUnit, checked_units
+from chiasm.decoder.staging.stager import CallUnits, Handover
 from chiasm.models.family import Family
-from chiasm.tenancy import FairOrder
-from chiasm.v1 import decoder_pb2 as pb
-from chiasm.v1.peer_pb2 import DescribeResponse
+from chiasm.runtime.budget import CAPACITY, USED, Budget, Hold
+from chiasm.runtime.concurrency import gather, in_background
+from chiasm.runtime.errors import InvalidRequest, TooLarge
+from chiasm.runtime.tenancy import FairOrder
+from chiasm.wire.v1 import decoder_pb2 as pb
+from chiasm.wire.v1.peer_pb2 import DescribeResponse
 
 CHOICE_COST = 256  # in the engine's queue, a choice counts as this many tokens of a prompt
 SUBMIT_INTERVAL_S = 0.001  # between a call's choices

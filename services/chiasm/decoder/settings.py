@@ -3,7 +3,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ByteSize, Field
 
-from chiasm.settings import (
+from chiasm.runtime.settings import (
     GIB,
     WITH_SUFFIX,
     Bytes,

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
-from chiasm.concurrency import gather
 from chiasm.encoder import metrics
 from chiasm.encoder.model import Pending, Unit
-from chiasm.errors import RequestError
-from chiasm.tenancy import owner
-from chiasm.units import Embedding
+from chiasm.runtime.concurrency import gather
+from chiasm.runtime.errors import RequestError
+from chiasm.runtime.tenancy import owner
+from chiasm.wire.types import Embedding
 
 
 @dataclass(eq=False)

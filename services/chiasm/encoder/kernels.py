@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 
 from chiasm.encoder.settings import EncoderOptions
-from chiasm.errors import StartupError
 from chiasm.models.family import Family
-from chiasm.models.layers.attention import KERNELS
-from chiasm.models.layers.steps import PLAIN, Steps
-from chiasm.models.layers.trials import Trial
-from chiasm.models.layers.tuning import Bench, quickest, try_kernels, try_steps
+from chiasm.models.native.layers.attention import KERNELS
+from chiasm.models.native.layers.steps import PLAIN, Steps
+from chiasm.models.native.layers.trials import Trial
+from chiasm.models.native.layers.tuning import Bench, quickest, try_kernels, try_steps
+from chiasm.runtime.errors import StartupError
 
 log = logging.getLogger(__name__)
 

@@ -8,21 +8,21 @@ import psutil
 
 from chiasm.cache.connection import RedisConnection
 from chiasm.cache.store import CacheStore
-from chiasm.cores import needing_cores
 from chiasm.encoder.batcher import Batcher
 from chiasm.encoder.model import EncoderModel
 from chiasm.encoder.service import EncoderService
 from chiasm.encoder.settings import EncoderOptions, EncoderSettings
 from chiasm.models import identity
-from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.models.family import Family
 from chiasm.models.registry import load_family
-from chiasm.rpc.server import RpcServer, Service
-from chiasm.stalls import unless_stalled
-from chiasm.telemetry.metrics import serve_metrics
-from chiasm.units import UnitShape
-from chiasm.v1 import encoder_pb2
-from chiasm.v1.peer_pb2 import DescribeResponse
+from chiasm.runtime.host.cores import needing_cores
+from chiasm.runtime.telemetry.metrics import serve_metrics
+from chiasm.runtime.watchdog import unless_stalled
+from chiasm.wire.rpc.server import RpcServer, Service
+from chiasm.wire.types import UnitShape
+from chiasm.wire.v1 import encoder_pb2
+from chiasm.wire.v1.peer_pb2 import DescribeResponse
 
 CONTRACT = encoder_pb2.DESCRIPTOR.services_by_name["EncoderService"]
 LARGE_PHOTO = (4096, 4096)

@@ -1,6 +1,6 @@
 from prometheus_client import Counter, Gauge, Histogram
 
-from chiasm.telemetry.metrics import SECONDS_BUCKETS
+from chiasm.runtime.telemetry.metrics import SECONDS_BUCKETS
 
 ENCODED_UNITS = Counter("chiasm_encoded_units", "Units that went through the tower.")
 ENCODED_PATCHES = Counter("chiasm_encoded_patches", "Patches that went through the tower.")

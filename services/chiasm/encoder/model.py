@@ -7,18 +7,18 @@ from typing import TypeAlias
 
 import torch
 
-from chiasm import nvidia
 from chiasm.encoder import metrics
 from chiasm.encoder.kernels import Kernels, pick_kernels
 from chiasm.encoder.settings import EncoderOptions
 from chiasm.encoder.weights import read_vision_tensors
-from chiasm.errors import RequestError, StartupError
-from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.models.family import Family
-from chiasm.models.layers.attention import KERNELS
-from chiasm.models.layers.batches import Fault, start_batch
-from chiasm.models.layers.runner import TowerRunner, auto_dtype
-from chiasm.units import Embedding, TensorSpec, UnitShape
+from chiasm.models.native.layers.attention import KERNELS
+from chiasm.models.native.layers.batches import Fault, start_batch
+from chiasm.models.native.layers.runner import TowerRunner, auto_dtype
+from chiasm.runtime.errors import RequestError, StartupError
+from chiasm.runtime.host import nvidia
+from chiasm.wire.types import Embedding, TensorSpec, UnitShape
 
 log = logging.getLogger(__name__)
 

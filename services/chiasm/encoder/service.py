@@ -8,19 +8,19 @@ import asyncio
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from chiasm.budget import Budget
 from chiasm.cache.store import CacheStore
 from chiasm.encoder import metrics
 from chiasm.encoder.batcher import Batcher
 from chiasm.encoder.model import Unit
-from chiasm.errors import InvalidRequest, Unavailable
 from chiasm.models.family import Family
-from chiasm.rpc import wire
-from chiasm.rpc.streams import ServerStream
-from chiasm.telemetry.logs import request_id
-from chiasm.units import Embedding, TensorSpec, UnitShape
-from chiasm.v1 import encoder_pb2 as pb
-from chiasm.v1.peer_pb2 import DescribeResponse
+from chiasm.runtime.budget import Budget
+from chiasm.runtime.errors import InvalidRequest, Unavailable
+from chiasm.runtime.telemetry.logs import request_id
+from chiasm.wire import messages
+from chiasm.wire.rpc.streams import ServerStream
+from chiasm.wire.types import Embedding, TensorSpec, UnitShape
+from chiasm.wire.v1 import encoder_pb2 as pb
+from chiasm.wire.v1.peer_pb2 import DescribeResponse
 
 Stream: TypeAlias = ServerStream[pb.EncodeRequest, pb.EncodeResponse]
 UPLOAD_TIMEOUT_S = 30
@@ -74,13 +74,13 @@ class EncoderService:
             return
         if not encoded.stored:
             metrics.INLINE_FALLBACKS.inc()
-        for chunk in wire.tensor_chunks(start.unit_key, encoded.embedding):
+        for chunk in messages.tensor_chunks(start.unit_key, encoded.embedding):
             await stream.write(pb.EncodeResponse(tensor=chunk))
 
     def _checked_shape(self, start: pb.EncodeStart) -> UnitShape:
         if start.fingerprint != self._description.fingerprint:
             raise Unavailable("This encoder has another fingerprint.", code="fingerprint_mismatch")
-        shape = wire.read_shape(start.shape)
+        shape = messages.read_shape(start.shape)
         # A shape that the tower cannot take would fail every unit in its batch.
         if not self._family.media.makes(shape):
             raise InvalidRequest(f"This model has no unit of {shape}.")

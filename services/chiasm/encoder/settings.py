@@ -2,7 +2,7 @@ from typing import Literal
 
 from pydantic import ByteSize, Field
 
-from chiasm.settings import MIB, Bytes, CacheSettings, DeviceSettings, Port
+from chiasm.runtime.settings import MIB, Bytes, CacheSettings, DeviceSettings, Port
 
 
 class EncoderOptions(CacheSettings, DeviceSettings):

@@ -4,7 +4,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.models.family import Family
 from chiasm.models.identity import vision_headers
 

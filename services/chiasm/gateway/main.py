@@ -9,20 +9,20 @@ from contextlib import asynccontextmanager, contextmanager, nullcontext
 import uvicorn
 from starlette.types import ASGIApp
 
-from chiasm.concurrency import TaskGroup, in_background, stop_signal
-from chiasm.gateway.model import ServedModel
-from chiasm.gateway.pipeline import Pipeline
+from chiasm.gateway.http.app import build_app
+from chiasm.gateway.http.connections import Connections
+from chiasm.gateway.http.endpoint import Admission
+from chiasm.gateway.http.front import Front
+from chiasm.gateway.pipeline.pipeline import Pipeline
+from chiasm.gateway.prompt.model import ServedModel
 from chiasm.gateway.settings import GatewaySettings
-from chiasm.gateway.web.app import build_app
-from chiasm.gateway.web.connections import Connections
-from chiasm.gateway.web.endpoint import Admission
-from chiasm.gateway.web.front import Front
-from chiasm.machine import listen
+from chiasm.models.checkpoint.from_peers import open_checkpoint
 from chiasm.models.identity import expected_weights
-from chiasm.peer_checkpoint import open_checkpoint
-from chiasm.rpc.pool import Pool
-from chiasm.rpc.tls import PeerTls
-from chiasm.v1.peer_pb2 import DescribeResponse
+from chiasm.runtime.concurrency import TaskGroup, in_background, stop_signal
+from chiasm.runtime.host.machine import listen
+from chiasm.wire.rpc.pool import Pool
+from chiasm.wire.rpc.tls import PeerTls
+from chiasm.wire.v1.peer_pb2 import DescribeResponse
 
 log = logging.getLogger(__name__)
 

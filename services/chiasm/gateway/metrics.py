@@ -2,7 +2,7 @@
 
 from prometheus_client import Counter, Histogram
 
-from chiasm.telemetry.metrics import SECONDS_BUCKETS
+from chiasm.runtime.telemetry.metrics import SECONDS_BUCKETS
 
 REQUESTS = Counter(
     "chiasm_requests",

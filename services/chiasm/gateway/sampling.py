@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 
-from chiasm.v1.decoder_pb2 import Sampling
+from chiasm.wire.v1.decoder_pb2 import Sampling
 
 
 @dataclass(frozen=True)

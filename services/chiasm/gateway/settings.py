@@ -3,7 +3,7 @@ from typing import Literal
 
 from pydantic import ByteSize, Field
 
-from chiasm.settings import (
+from chiasm.runtime.settings import (
     GIB,
     MIB,
     PEER_FORMS,

@@ -11,8 +11,8 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, Validation
 
 from chiasm.cache.keys import digest
 from chiasm.gateway.settings import GatewayOptions
-from chiasm.tenancy import DEFAULT_OWNER, Owner
-from chiasm.watched import Watched
+from chiasm.runtime.tenancy import DEFAULT_OWNER, Owner
+from chiasm.runtime.watched import Watched
 
 Name = Annotated[
     str, StringConstraints(strip_whitespace=True, pattern=r"^[!-~]([ -~]{0,61}[!-~])?$")

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from chiasm.errors import StartupError
-from chiasm.models.checkpoint import ADAPTER_CONFIG, ModelFiles
+from chiasm.models.checkpoint.files import ADAPTER_CONFIG, ModelFiles
 from chiasm.models.family import Family
+from chiasm.runtime.errors import StartupError
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MERGE = "merge it into the model with PEFT's merge_and_unload(), and serve that"

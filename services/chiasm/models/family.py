@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.checkpoint.files import Checkpoint
+from chiasm.models.checkpoint.shapes import Shapes
 from chiasm.models.markup import ThoughtFormat, ToolFormat
 from chiasm.models.media import MediaRules
-from chiasm.models.shapes import Shapes
 from chiasm.models.vision import Vision
 
 # For a language model that is published under "language_model.", and that transformers has moved.

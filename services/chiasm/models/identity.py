@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
 from chiasm.cache.keys import digest
-from chiasm.errors import StartupError
-from chiasm.models.checkpoint import FLOAT_DTYPES, Checkpoint, TensorHeader
+from chiasm.models.checkpoint.files import FLOAT_DTYPES, Checkpoint, TensorHeader
 from chiasm.models.family import Family
 from chiasm.models.tensor_check import PACKED_WEIGHTS
-from chiasm.v1.peer_pb2 import DescribeResponse
+from chiasm.runtime.errors import StartupError
+from chiasm.wire.v1.peer_pb2 import DescribeResponse
 
 SAMPLED_BYTES = 4096
 READERS, BATCH = 16, 256  # a large MoE has 200,000 tensors, often on a network volume

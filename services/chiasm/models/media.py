@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from PIL.Image import Image, Resampling
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from chiasm.errors import InvalidRequest
 from chiasm.models.resizing import ResizerName, resize
-from chiasm.units import Grid, Layout, UnitShape
+from chiasm.runtime.errors import InvalidRequest
+from chiasm.wire.types import Grid, Layout, UnitShape
 
 Pixels: TypeAlias = NDArray[np.uint8]  # [frames, height, width, 3]
 Size: TypeAlias = tuple[int, int]  # width, height

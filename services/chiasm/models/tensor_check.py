@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator, Mapping
 
-from chiasm.models.checkpoint import FLOAT_DTYPES, TensorHeader
+from chiasm.models.checkpoint.files import FLOAT_DTYPES, TensorHeader
+from chiasm.models.checkpoint.shapes import Shapes
 from chiasm.models.family import Family
-from chiasm.models.shapes import Shapes
 
 # What quantisation stores beside a layer's weight. Kimi's int4 and FP8's fused experts join these
 # to the weight's name with an underscore.

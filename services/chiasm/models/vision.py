@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from chiasm.models.shapes import Shapes
+from chiasm.models.checkpoint.shapes import Shapes
 
 TowerConfig = TypeVar("TowerConfig")
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from tokenizers import Tokenizer
 
-from chiasm.errors import StartupError
-from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.models.family import Family
+from chiasm.runtime.errors import StartupError
 
 
 @dataclass(frozen=True)

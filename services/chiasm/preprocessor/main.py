@@ -1,25 +1,25 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 
-from chiasm.budget import Budget
 from chiasm.cache.connection import RedisConnection
 from chiasm.cache.store import CacheStore
-from chiasm.machine import num_cores
 from chiasm.models import identity
+from chiasm.models.checkpoint.from_peers import open_checkpoint
 from chiasm.models.registry import load_family
-from chiasm.peer_checkpoint import open_checkpoint
-from chiasm.preprocessor.decoding.pool import WorkerPool
-from chiasm.preprocessor.encoders import Encoders
-from chiasm.preprocessor.fetch import Fetcher
-from chiasm.preprocessor.preparation import Resources
+from chiasm.preprocessor.fetch.fetcher import Fetcher
 from chiasm.preprocessor.service import PreprocessorService
 from chiasm.preprocessor.settings import PreprocessorSettings
-from chiasm.rpc.pool import Pool
-from chiasm.rpc.server import RpcServer, Service
-from chiasm.rpc.tls import PeerTls
-from chiasm.telemetry.metrics import serve_metrics
-from chiasm.v1 import preprocessor_pb2
-from chiasm.v1.peer_pb2 import DescribeResponse
+from chiasm.preprocessor.stages.encode import Resources
+from chiasm.preprocessor.stages.encoders import Encoders
+from chiasm.preprocessor.workers.pool import WorkerPool
+from chiasm.runtime.budget import Budget
+from chiasm.runtime.host.machine import num_cores
+from chiasm.runtime.telemetry.metrics import serve_metrics
+from chiasm.wire.rpc.pool import Pool
+from chiasm.wire.rpc.server import RpcServer, Service
+from chiasm.wire.rpc.tls import PeerTls
+from chiasm.wire.v1 import preprocessor_pb2
+from chiasm.wire.v1.peer_pb2 import DescribeResponse
 
 CONTRACT = preprocessor_pb2.DESCRIPTOR.services_by_name["PreprocessorService"]
 MAX_DEFAULT_WORKERS = 8

@@ -3,13 +3,13 @@
 import asyncio
 from typing import TypeAlias
 
-from chiasm.budget import Budget, Hold
-from chiasm.errors import InvalidRequest
-from chiasm.preprocessor.preparation import Preparation, Resources
-from chiasm.rpc import wire
-from chiasm.rpc.streams import ServerStream
-from chiasm.units import DTYPE_BYTES, Embedding
-from chiasm.v1 import preprocessor_pb2 as pb
+from chiasm.preprocessor.stages.encode import Preparation, Resources
+from chiasm.runtime.budget import Budget, Hold
+from chiasm.runtime.errors import InvalidRequest
+from chiasm.wire import messages
+from chiasm.wire.rpc.streams import ServerStream
+from chiasm.wire.types import DTYPE_BYTES, Embedding
+from chiasm.wire.v1 import preprocessor_pb2 as pb
 
 Stream: TypeAlias = ServerStream[pb.PrepareRequest, pb.PrepareResponse]
 
@@ -28,7 +28,7 @@ class PreprocessorService:
 
         async def send_inline(key: bytes, embedding: Embedding) -> None:
             async with one_reply_at_a_time:
-                for chunk in wire.tensor_chunks(key, embedding):
+                for chunk in messages.tensor_chunks(key, embedding):
                     await stream.write(pb.PrepareResponse(tensor=chunk))
 
         async def send_progress(reply: pb.PrepareResponse) -> None:
@@ -43,7 +43,7 @@ class PreprocessorService:
             await _admit(self._media_bytes, url_bytes, start) as hold,
         ):
             await preparation.load(await stream.read_bytes("url_chunk", url_bytes), hold)
-            layouts = map(wire.layout_message, await preparation.plan())
+            layouts = map(messages.layout_message, await preparation.plan())
             await stream.write(pb.PrepareResponse(plan=pb.PreparePlan(layouts=layouts)))
             await stream.read("proceed")
             await preparation.encode()

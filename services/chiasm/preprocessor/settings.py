@@ -1,6 +1,6 @@
 from pydantic import ByteSize, Field
 
-from chiasm.settings import (
+from chiasm.runtime.settings import (
     GIB,
     MIB,
     PEER_FORMS,

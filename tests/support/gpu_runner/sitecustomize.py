@@ -55,7 +55,7 @@ def look_up_late(module):
 GPU_CONVOLUTION = "vllm.model_executor.layers.mamba.ops.causal_conv1d"
 CHANGES = {
     "vllm.third_party.flash_linear_attention.ops.op": look_up_late,
-    "chiasm.decoder.cpu.gated_delta": speculate_with_tritons_kernels,
+    "chiasm.decoder.plugin.cpu.gated_delta": speculate_with_tritons_kernels,
     "vllm.triton_utils.importing": allow_triton,
     "vllm.v1.sample.ops.topk_topp_sampler": forbid_triton,  # the interpreter fails on its kernel
     "vllm.platforms.cpu": keep_scheduling_async,

@@ -8,13 +8,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from chiasm.errors import InvalidRequest
 from chiasm.gateway.api.fields import Fields, GenerationFields
-from chiasm.gateway.job import Job
-from chiasm.gateway.model import THINKING_SWITCHES, ServedModel
 from chiasm.gateway.prompt import grammar
+from chiasm.gateway.prompt.chat_spec import Dialogue, Tool, ToolChoice
 from chiasm.gateway.prompt.conversation import Turn
-from chiasm.gateway.prompt.dialogue import Dialogue, Tool, ToolChoice
+from chiasm.gateway.prompt.model import THINKING_SWITCHES, ServedModel
+from chiasm.gateway.request import Job
+from chiasm.runtime.errors import InvalidRequest
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Budget = Annotated[int, Field(ge=-1, lt=2**31)]  # -1 is no limit

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from chiasm.errors import InvalidRequest, NotFound, Unavailable
 from chiasm.gateway.api.unsupported import UNSUPPORTED, unsupported
-from chiasm.gateway.job import Job, OutputRules
-from chiasm.gateway.model import SAMPLING_DEFAULTS, ServedModel
+from chiasm.gateway.prompt.model import SAMPLING_DEFAULTS, ServedModel
+from chiasm.gateway.request import Job, OutputRules
 from chiasm.gateway.sampling import SamplingParams
+from chiasm.runtime.errors import InvalidRequest, NotFound, Unavailable
 
 MAX_CHOICES = 128
 # Fields that only tune an answer's style. A route that lacks one reports it as ignored.

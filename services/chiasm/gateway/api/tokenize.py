@@ -3,14 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from chiasm.errors import InvalidRequest
-from chiasm.gateway.api.chat import ChatRequest
-from chiasm.gateway.api.client import Client
-from chiasm.gateway.api.completions import CompletionRequest
 from chiasm.gateway.api.fields import Fields, check_token_ids, model_name
-from chiasm.gateway.job import Prompt
-from chiasm.gateway.model import ServedModel
-from chiasm.gateway.pipeline import Pipeline
+from chiasm.gateway.api.openai.chat import ChatRequest
+from chiasm.gateway.api.openai.completions import CompletionRequest
+from chiasm.gateway.api.responder import Client
+from chiasm.gateway.pipeline.pipeline import Pipeline
+from chiasm.gateway.prompt.model import ServedModel
+from chiasm.gateway.request import Prompt
+from chiasm.runtime.errors import InvalidRequest
 
 
 class DetokenizeRequest(Fields):

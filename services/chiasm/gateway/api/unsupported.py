@@ -6,7 +6,7 @@ A route that does not declare one of them refuses it, unless it is "", [] or a v
 import json
 from collections.abc import Sequence
 
-from chiasm.errors import InvalidRequest
+from chiasm.runtime.errors import InvalidRequest
 
 # Each field, with the values that ask for nothing and so are accepted.
 UNSUPPORTED: dict[str, Sequence[object]] = {

@@ -4,12 +4,12 @@ import codecs
 import math
 from collections.abc import Iterable
 
-from chiasm.gateway.job import Job, Output, ScoredToken, ToolCall
 from chiasm.gateway.output.markers import MarkerScanner
-from chiasm.gateway.output.thoughts import ThoughtSplitter
+from chiasm.gateway.output.reasoning import ThoughtSplitter
 from chiasm.gateway.output.tools import ToolCallSplitter
 from chiasm.gateway.prompt.tokenizer import MarkingTokenizer
-from chiasm.v1 import decoder_pb2 as pb
+from chiasm.gateway.request import Job, Output, ScoredToken, ToolCall
+from chiasm.wire.v1 import decoder_pb2 as pb
 
 UNLIKELY = -9999.0  # OpenAI's stand-in for a log-probability that JSON cannot hold
 

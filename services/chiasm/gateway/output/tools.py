@@ -4,9 +4,9 @@ import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
-from chiasm.gateway.job import ToolCall
 from chiasm.gateway.output.markers import MarkerScanner
 from chiasm.gateway.output.xml_arguments import XmlArguments
+from chiasm.gateway.request import ToolCall
 from chiasm.models.markup import ToolFormat
 
 State = Literal["content", "between", "label", "arguments"]

@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 from pydantic_core import from_json
 
-from chiasm.errors import InvalidRequest
-from chiasm.gateway.job import Media, Prompt, ToolCall
-from chiasm.gateway.model import ServedModel
+from chiasm.gateway.prompt.model import ServedModel
+from chiasm.gateway.request import Media, Prompt, ToolCall
+from chiasm.runtime.errors import InvalidRequest
 
 MAX_OPENING_CHARS = 65536
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from chiasm.errors import InvalidRequest
 from chiasm.models.markup import ThoughtFormat, ToolFormat
+from chiasm.runtime.errors import InvalidRequest
 
 Format: TypeAlias = dict[str, Any]
 

@@ -12,10 +12,10 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from chiasm.errors import InvalidRequest, StartupError
 from chiasm.gateway.prompt.tokenizer import MarkingTokenizer
-from chiasm.models.checkpoint import Checkpoint
+from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.models.family import ChatFormat
+from chiasm.runtime.errors import InvalidRequest, StartupError
 
 # A conversation that is rendered at start-up, to check the template.
 PROBE = [

@@ -4,9 +4,9 @@ for an image."""
 from collections.abc import Sequence
 from dataclasses import replace
 
-from chiasm.gateway.job import Prompt
 from chiasm.gateway.prompt.template import ChatTemplate
-from chiasm.units import Layout
+from chiasm.gateway.request import Prompt
+from chiasm.wire.types import Layout
 
 
 def with_text_files(

@@ -13,8 +13,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from chiasm.errors import StartupError
 from chiasm.models.byte_level import from_byte_level
+from chiasm.runtime.errors import StartupError
 
 SLICE_CHARS = 65536
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")

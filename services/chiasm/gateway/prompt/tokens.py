@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from chiasm.errors import InvalidRequest
-from chiasm.gateway.job import Prompt
 from chiasm.gateway.prompt.tokenizer import MarkingTokenizer
+from chiasm.gateway.request import Prompt
 from chiasm.models.family import ChatFormat
-from chiasm.units import Layout, UnitShape
+from chiasm.runtime.errors import InvalidRequest
+from chiasm.wire.types import Layout, UnitShape
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 from pydantic import field_validator
 
-from chiasm.errors import InvalidRequest
-from chiasm.gateway import long_text
+from chiasm.gateway.api import long_text
 from chiasm.gateway.api.fields import Fields
-from chiasm.gateway.api.messages import Detail, Pages
-from chiasm.gateway.job import Media, ToolCall
+from chiasm.gateway.api.openai.messages import Detail, Pages
 from chiasm.gateway.prompt.conversation import Turn
+from chiasm.gateway.request import Media, ToolCall
+from chiasm.runtime.errors import InvalidRequest
 
 # Claude Code opens its system prompt with this line. It changes with each request and would defeat
 # prefix caching, so it is dropped.

@@ -6,8 +6,8 @@ import uuid
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-from chiasm.errors import RequestError
-from chiasm.gateway.job import Output, Result
+from chiasm.gateway.request import Output, Result
+from chiasm.runtime.errors import RequestError
 
 Event: TypeAlias = dict[str, Any]
 

@@ -5,14 +5,14 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from chiasm.errors import InvalidRequest
 from chiasm.gateway.api.anthropic.blocks import BLOCKS, Block, Message, as_blocks, system_turns
 from chiasm.gateway.api.controls import DialogueFields, Effort, SchemaFormat, ToolName
 from chiasm.gateway.api.fields import Fields, Stop
-from chiasm.gateway.job import Job
-from chiasm.gateway.model import ServedModel
 from chiasm.gateway.prompt import grammar
-from chiasm.gateway.prompt.dialogue import Dialogue, Tool, ToolChoice
+from chiasm.gateway.prompt.chat_spec import Dialogue, Tool, ToolChoice
+from chiasm.gateway.prompt.model import ServedModel
+from chiasm.gateway.request import Job
+from chiasm.runtime.errors import InvalidRequest
 
 MODES: dict[str, Literal["none", "auto", "required"]] = {
     "none": "none",

@@ -6,11 +6,11 @@ from typing import Any
 
 from chiasm.gateway.api.anthropic import replies
 from chiasm.gateway.api.anthropic.request import MessagesRequest
-from chiasm.gateway.api.client import Client
 from chiasm.gateway.api.fields import model_name
-from chiasm.gateway.events import Delta, Started
-from chiasm.gateway.job import Result
-from chiasm.gateway.pipeline import Pipeline
+from chiasm.gateway.api.responder import Client
+from chiasm.gateway.pipeline.pipeline import Pipeline
+from chiasm.gateway.request import Result
+from chiasm.gateway.result import Delta, Started
 
 
 async def create(pipeline: Pipeline, exchange: Client, body: dict[str, Any]) -> None:

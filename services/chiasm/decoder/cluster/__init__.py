@@ -1,0 +1,1 @@
+"""Decoders of several nodes or ranks, and decoders with prefillers."""

@@ -1,0 +1,1 @@
+"""Starts vLLM and talks to it, from the service's own process."""

@@ -1,0 +1,1 @@
+"""What runs inside vLLM's processes. docs/vllm.md lists each hook."""

@@ -1,0 +1,78 @@
+"""vLLM's scheduler, made to share its queue and its batch among tenants."""
+
+import time
+from bisect import insort
+from itertools import chain, islice
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from vllm.v1.core.sched.request_queue import SchedulingPolicy, TalliedRequestQueue
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import Request
+
+from chiasm.decoder.plugin.shares import Shares
+from chiasm.decoder.staging.engine_link import TENANT
+from chiasm.runtime.tenancy import Owner
+
+# How many sequences may be paused for one request. More would not help if, say, it waits for an
+# adapter's slot, and each pause may cost a prefill.
+MAX_PAUSES = 16
+MAX_TRIED = 8  # waiting requests that are asked in a step whether they could begin
+
+
+class FairScheduler(Scheduler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._num_pauses: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
+        self._next_in_line: Request | None = None  # was owed a place, and ready, at the last step
+        self._had_tokens_to_spare = True
+
+    def add_request(self, request: Request) -> None:
+        super().add_request(request)
+        # Sort by priority here, since vLLM's priority policy would also change whom it preempts.
+        if self.policy == SchedulingPolicy.FCFS:
+            for queue in (self.waiting, self.async_kv_waiting):
+                waiting = queue._queue if isinstance(queue, TalliedRequestQueue) else queue
+                if waiting and waiting[-1] is request:
+                    insort(waiting, waiting.pop(), key=lambda other: other.priority)
+
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        if self.waiting or self.kv_holding_waiting:
+            self._make_room()
+        output = super().schedule(*args, **kwargs)
+        self._had_tokens_to_spare = (
+            output.total_num_scheduled_tokens < self.max_num_scheduled_tokens
+        )
+        return output
+
+    def could_begin(self, request: Request) -> bool:
+        """Whether a waiting request lacks nothing but room."""
+        return bool(self._handle_blocked_waiting_request(request))
+
+    def _make_room(self) -> None:
+        """Pauses one sequence by preemption, if a tenant below its share waits for its place or its
+        KV blocks. The sequence goes on later, from the tokens that it has."""
+        shares = Shares(map(_tenant_of, self.running))
+        # Paused sequences stand at the front, and the fair order has newcomers next.
+        front = islice(self.waiting, self.max_num_running_reqs + MAX_TRIED)
+        owed = (r for r in chain(self.kv_holding_waiting, front) if shares.is_owed(_tenant_of(r)))
+        request = next(filter(self._may_pause_others, islice(owed, MAX_TRIED)), None)
+        was_passed_over, self._next_in_line = request is self._next_in_line, request
+        if request is None:
+            return
+        is_full = len(self.running) >= self.max_num_active_reqs
+        if is_full or (was_passed_over and self._had_tokens_to_spare):
+            newest = next(r for r in reversed(self.running) if _tenant_of(r) == shares.largest)
+            self.running.remove(newest)
+            self._preempt_request(newest, time.monotonic(), self.requires_kv_delivery)
+            self._num_pauses[request] = self._num_pauses.get(request, 0) + 1
+        if request not in self.kv_holding_waiting:
+            self.waiting.remove_request(request)
+            self.waiting.prepend_request(request)
+
+    def _may_pause_others(self, request: Request) -> bool:
+        return self._num_pauses.get(request, 0) < MAX_PAUSES and self.could_begin(request)
+
+
+def _tenant_of(request: Request) -> Owner:
+    return Owner(*request.sampling_params.extra_args[TENANT])

@@ -1,0 +1,47 @@
+"""The engine's grammars, which llguidance enforces."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from llguidance import LLMatcher
+from vllm.v1.structured_output.backend_guidance import GuidanceGrammar
+from vllm.v1.structured_output.backend_types import StructuredOutputBackend
+
+from chiasm.decoder.grammar.vocabulary import grammar_tokenizer
+
+
+class Grammars(StructuredOutputBackend):
+    def __init__(self, config: Any, tokenizer: Any) -> None:
+        super().__init__(config, tokenizer, config.model_config.get_vocab_size())
+        folder = Path(config.model_config.model)
+        self._tokenizer = grammar_tokenizer(
+            (folder / "tokenizer.json").read_text(encoding="utf-8"),
+            self.vocab_size,
+            json.loads((folder / "generation_config.json").read_text())["eos_token_id"],
+        )
+
+    def compile_grammar(self, request_type: Any, grammar_spec: str, **options: Any) -> Any:
+        matcher = LLMatcher(self._tokenizer, grammar_spec, log_level=0)
+        return _Grammar(matcher, self._tokenizer, self.vocab_size)
+
+    def destroy(self) -> None:
+        pass
+
+
+class _Grammar(GuidanceGrammar):
+    terminated: bool
+
+    def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
+        """Advances the matcher, and fails if it has hit one of its limits. It then allows only the
+        end token, which vLLM would take for a finished answer."""
+        was_stopped = self.ll_matcher.is_stopped()
+        if not set(tokens).isdisjoint(self.ll_tokenizer.eos_tokens):
+            self.rollback_lag = int(was_stopped and not self.terminated)
+            self.terminated = True
+        if not was_stopped:
+            self.ll_matcher.consume_tokens(tokens)
+        return not self.ll_matcher.is_error()
+
+    def check_error(self) -> None:
+        """Does nothing, since vLLM's version would log the user's schema and answer."""

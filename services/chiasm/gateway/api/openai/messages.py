@@ -1,0 +1,171 @@
+"""Chat messages, as turns."""
+
+import json
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from chiasm.gateway.api.fields import Fields
+from chiasm.gateway.api.long_text import joined
+from chiasm.gateway.prompt.conversation import Turn
+from chiasm.gateway.request import Media, ToolCall
+from chiasm.runtime.errors import InvalidRequest
+
+Detail = Literal["auto", "low", "high", "original"]
+Pages = Annotated[str, Field(max_length=1000, coerce_numbers_to_str=True)]
+TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
+THOUGHT_TYPES = ("thinking", "reasoning", "reasoning_text")
+# What clients put in a part for its own media. One that the model lacks is refused by name.
+IMAGE_OPTIONS = ("min_pixels", "max_pixels")
+MEDIA_OPTIONS = (
+    *IMAGE_OPTIONS,
+    *("size", "total_pixels", "resized_width", "resized_height", "max_long_side_pixel"),
+    *("do_image_splitting", "split_image", "max_image_size", "max_dynamic_patch"),
+    *("fps", "nframes", "num_frames", "min_frames", "max_frames", "video_start", "video_end"),
+    "mm_processor_kwargs",
+)
+
+
+class MediaUrl(Fields):
+    url: str
+    detail: Detail | None = None
+    pages: Pages = ""
+
+
+class File(Fields):
+    file_data: str = ""
+    file_url: str = ""
+    pages: Pages = ""
+    detail: Detail | None = None
+
+    def document(self, param: str) -> Media:
+        url = self.file_url or self.file_data
+        if not url or (self.file_url and self.file_data):
+            raise InvalidRequest(
+                f"{param}: Give a file as either file_data or file_url. "
+                "Files are not stored, so there is no file_id.",
+                param,
+            )
+        if self.file_data and ":" not in url[:80]:  # bare base64
+            url = joined(["data:;base64,", url])
+        return Media("document", url, self.detail == "low", param, pages=self.pages)
+
+
+class Part(File):
+    """A content part of the chat or responses API. A client's `uuid` for an image is ignored."""
+
+    type: str = ""
+    text: str | None = None
+    refusal: str | None = None
+    thinking: str | None = None
+    image_url: MediaUrl | None = None
+    video_url: MediaUrl | None = None
+    file: File | None = None
+
+    @field_validator("image_url", "video_url", mode="before", json_schema_input_type=str | MediaUrl)
+    @classmethod
+    def _bare_url(cls, value: Any) -> Any:
+        return {"url": value} if isinstance(value, str) else value
+
+    def read(self, param: str) -> str | Media:
+        if self.image_url and self.type in ("image_url", "input_image", "image", ""):
+            low = (self.image_url.detail or self.detail) == "low"
+            pages = self.image_url.pages or self.pages
+            options = _options(self, self.image_url)
+            return Media("image", self.image_url.url, low, param, pages=pages, options=options)
+        if self.video_url and self.type in ("video_url", "input_video", "video", ""):
+            low = (self.video_url.detail or self.detail) == "low"
+            options = _options(self, self.video_url)
+            if name := next((name for name in IMAGE_OPTIONS if name in options), None):
+                raise InvalidRequest(
+                    f"{param}: {name} sizes only images. Give a video size.", param
+                )
+            return Media("video", self.video_url.url, low, param, options=options)
+        if self.type in ("file", "input_file"):
+            beside = self.model_dump(include={"pages", "detail"}, exclude_unset=True)
+            document = (self.file or self).model_copy(update=beside).document(param)
+            return replace(document, options=_options(self, self.file or self))
+        text = self.refusal if self.type == "refusal" else self.text
+        if text is not None and self.type in (*TEXT_TYPES, ""):
+            return text
+        raise InvalidRequest(
+            f"{param}: A part must hold text, an image_url, a video_url or a file. "
+            "Audio, stored files and ready-made embeddings are not supported.",
+            param,
+        )
+
+
+def _options(part: Fields, inner: Fields) -> dict[str, Any]:
+    given = (part.model_extra or {}) | (inner.model_extra or {})
+    return {name: given[name] for name in MEDIA_OPTIONS if name in given}
+
+
+def as_parts(content: Any) -> Any:
+    """Takes a string, or one part, where a list of parts belongs."""
+    parts = content if isinstance(content, list) else [content]
+    return [{"text": part} if isinstance(part, str) else part for part in parts]
+
+
+def read_parts(parts: list[Part], param: str) -> list[str | Media]:
+    return [
+        part.read(f"{param}[{index}]")
+        for index, part in enumerate(parts)
+        if part.type not in THOUGHT_TYPES
+    ]
+
+
+class CalledFunction(Fields):
+    name: str
+    arguments: str = "{}"
+
+    @field_validator("arguments", mode="before")
+    @classmethod
+    def _as_text(cls, value: Any) -> Any:
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value or "{}"
+
+
+class PastCall(Fields):
+    id: str = ""
+    function: CalledFunction
+
+
+class Message(Fields):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: list[Part] = []
+    name: str | None = None
+    reasoning: str = ""
+    reasoning_content: str = ""
+    refusal: str = ""
+    tool_calls: list[PastCall] = []
+    tool_call_id: str = ""
+
+    _parts = field_validator(
+        "content", mode="before", json_schema_input_type=str | list[Part] | None
+    )(as_parts)
+
+    def turn(self, param: str) -> Turn:
+        extra = self.model_extra or {}
+        # Other APIs carry content in these fields. Ignoring them would silently drop it.
+        for name in ("function_call", "audio", "images"):
+            if extra.get(name):
+                raise InvalidRequest(
+                    f"{param}.{name} is not supported. Send content parts and tool_calls.",
+                    f"{param}.{name}",
+                )
+        if self.role == "user" and "content" not in self.model_fields_set:
+            raise InvalidRequest(f"{param}.content: Field required.", f"{param}.content")
+        if self.tool_calls and self.role != "assistant":
+            raise InvalidRequest(f"{param}: Only the assistant calls tools.", f"{param}.tool_calls")
+        thoughts = (p.thinking or p.text or "" for p in self.content if p.type in THOUGHT_TYPES)
+        return Turn(
+            role="system" if self.role == "developer" else self.role,
+            parts=read_parts(self.content, f"{param}.content") or [self.refusal],
+            name=self.name,
+            reasoning=self.reasoning_content or self.reasoning or "".join(thoughts),
+            tool_calls=[
+                ToolCall(index, call.function.arguments, call.id, call.function.name)
+                for index, call in enumerate(self.tool_calls)
+            ],
+            tool_call_id=self.tool_call_id,
+        )

@@ -1,0 +1,45 @@
+"""One log line for each request, and usage by tenant. Neither holds a key, a prompt or media."""
+
+import logging
+import time
+from typing import Any
+
+from starlette.types import Scope
+
+from chiasm.gateway import metrics
+from chiasm.gateway.request import Visit
+
+log = logging.getLogger(__name__)
+
+
+def note_request(scope: Scope, route: str, status: int, outcome: str, visit: Visit) -> None:
+    """Logs and counts a request. One that ended early counts the tokens generated until then."""
+    seconds, tenant = time.perf_counter() - visit.arrived, visit.tenant.owner.name
+    tokens = {
+        "prompt": sum(len(result.prompt_token_ids) for result in visit.results.values()),
+        "cached": sum(result.num_cached_tokens for result in visit.results.values()),
+        "completion": sum(result.num_completion_tokens for result in visit.results.values()),
+    }
+    metrics.REQUESTS.labels(route, status, outcome).inc()
+    metrics.REQUEST_SECONDS.labels(route).observe(seconds)
+    metrics.TENANT_REQUESTS.labels(tenant, status).inc()
+    metrics.TENANT_UNITS.labels(tenant).inc(visit.num_encoded_units)
+    for kind, count in tokens.items():
+        metrics.TENANT_TOKENS.labels(tenant, kind).inc(count)
+    fields = {"tenant": tenant, "client": _address(scope), "route": route, "status": status}
+    fields |= {"outcome": outcome, "seconds": round(seconds, 3)}
+    fields |= {f"{kind}_tokens": count for kind, count in tokens.items()}
+    fields |= {f"{stage}_seconds": round(s, 3) for stage, s in visit.stage_seconds.items()}
+    log.info("%s %s in %.3f s", route, outcome, seconds, extra={"fields": fields})
+
+
+def note_refused_key(scope: Scope, cause: str) -> None:
+    """Logs and counts a refused key. The path is left out, since it can hold any text."""
+    metrics.AUTH_FAILURES.labels(cause).inc()
+    fields: dict[str, Any] = {"client": _address(scope), "status": 401, "outcome": cause}
+    log.warning("refused a request's key", extra={"fields": fields})
+
+
+def _address(scope: Scope) -> str:
+    """The client's address, from X-Forwarded-For if FORWARDED_ALLOW_IPS lists the proxy."""
+    return str((scope.get("client") or [""])[0])[:64]

@@ -1,0 +1,61 @@
+"""/openapi.json. Request bodies come from the classes that parse them, so the two cannot differ."""
+
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from chiasm import __version__
+from chiasm.gateway.api.anthropic.request import MessagesRequest
+from chiasm.gateway.api.openai.chat import ChatRequest
+from chiasm.gateway.api.openai.completions import CompletionRequest
+from chiasm.gateway.api.openai.responses import ResponsesRequest
+from chiasm.gateway.api.tokenize import DetokenizeRequest
+
+POSTS: dict[str, tuple[str, list[type[BaseModel]]]] = {
+    "/v1/chat/completions": ("Chat, in OpenAI's format", [ChatRequest]),
+    "/v1/responses": ("Chat, in OpenAI's responses format", [ResponsesRequest]),
+    "/v1/completions": ("Continue raw text or token ids", [CompletionRequest]),
+    "/v1/messages": ("Chat, in Anthropic's format", [MessagesRequest]),
+    "/v1/messages/count_tokens": ("Count a message request's tokens", [MessagesRequest]),
+    "/tokenize": ("A request's token ids", [ChatRequest, CompletionRequest]),
+    "/detokenize": ("The text of token ids", [DetokenizeRequest]),
+}
+GETS = {
+    "/v1/models": "The served names and adapters",
+    "/v1/models/{name}": "One of them",
+    "/version": "Chiasm's version",
+}
+OPEN_GETS = {"/health": "Alive", "/ready": "Able to serve", "/metrics": "Prometheus metrics"}
+RESPONSES = {
+    "200": {"description": "The reply, or with `stream` its server-sent events"},
+    "default": {"description": "An `error` with a message, type, param and code"},
+}
+KEYS = {
+    "bearer": {"type": "http", "scheme": "bearer"},
+    "header": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+}
+
+
+def openapi_document() -> dict[str, Any]:
+    kinds = dict.fromkeys(kind for _, kinds in POSTS.values() for kind in kinds)
+    references, definitions = models_json_schema(
+        [(kind, "validation") for kind in kinds], ref_template="#/components/schemas/{model}"
+    )
+    paths: dict[str, Any] = {}
+    for route, (summary, bodies) in POSTS.items():
+        schema = {"anyOf": [references[kind, "validation"] for kind in bodies]}
+        body = {"required": True, "content": {"application/json": {"schema": schema}}}
+        paths[route] = {"post": {"summary": summary, "requestBody": body, "responses": RESPONSES}}
+    for route, summary in (GETS | OPEN_GETS).items():
+        security: dict[str, Any] = {"security": []} if route in OPEN_GETS else {}
+        paths[route] = {"get": {"summary": summary, "responses": RESPONSES, **security}}
+    name = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
+    paths["/v1/models/{name}"]["parameters"] = [name]
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Chiasm", "version": __version__},
+        "paths": paths,
+        "components": {"schemas": definitions["$defs"], "securitySchemes": KEYS},
+        "security": [{name: []} for name in KEYS],
+    }

@@ -1,0 +1,43 @@
+"""The page at /. Its files need no key, since the page is where one is entered."""
+
+from functools import partial
+from pathlib import Path
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+
+from chiasm.gateway.pipeline.pipeline import Pipeline
+
+FILES = {
+    "/" if path.name == "index.html" else f"/playground/{path.name}": path
+    for path in Path(__file__).with_name("static").iterdir()
+}
+# The page's temperature if the checkpoint has none. At the API's 1, small models talk nonsense.
+TEMPERATURE = 0.2
+MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+HEADERS = {
+    "cache-control": "no-cache",
+    "content-security-policy": "default-src 'self'; img-src data:; media-src data:; "
+    "base-uri 'none'; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+}
+
+
+def add_playground(app: FastAPI, pipeline: Pipeline) -> None:
+    async def send_file(content: bytes, media_type: str, request: Request) -> Response:
+        return Response(content, headers=HEADERS, media_type=media_type)
+
+    for route, path in FILES.items():
+        app.add_route(route, partial(send_file, path.read_bytes(), MEDIA_TYPES[path.suffix]))
+
+    @app.get("/playground/server")
+    async def describe_server() -> Response:
+        return JSONResponse(
+            {
+                "model": pipeline.model.names[0],
+                "adapters": pipeline.model.adapters,
+                "max_body_bytes": pipeline.model.options.max_body_bytes,
+                "temperature": pipeline.model.sampling_defaults.get("temperature", TEMPERATURE),
+                "encoder_device": await pipeline.encoder_device(),
+            }
+        )

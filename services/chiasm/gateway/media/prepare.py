@@ -1,0 +1,84 @@
+"""A Prepare call, on the first preprocessor that takes it."""
+
+import json
+import random
+from collections.abc import AsyncGenerator, Sequence
+from typing import TypeAlias
+
+from chiasm.gateway.request import Media
+from chiasm.runtime.concurrency import gather
+from chiasm.wire.rpc.pool import Peer, Pool
+from chiasm.wire.rpc.streams import CHUNK_BYTES, ClientStream, open_stream
+from chiasm.wire.v1 import preprocessor_pb2 as pb
+from chiasm.wire.v1.preprocessor_pb2_grpc import PreprocessorServiceStub
+
+Stream: TypeAlias = ClientStream[pb.PrepareRequest, pb.PrepareResponse]
+Replies: TypeAlias = AsyncGenerator[pb.PrepareResponse, None]
+
+KINDS = {
+    "image": pb.MEDIA_KIND_IMAGE,
+    "video": pb.MEDIA_KIND_VIDEO,
+    "document": pb.MEDIA_KIND_DOCUMENT,
+}
+
+
+async def prepare(
+    pool: Pool, start: pb.PrepareStart, items: Sequence[tuple[Media, bytes]]
+) -> Replies:
+    """Yields the call's replies until it is done. The first is the plan, and the preprocessor
+    proceeds only when the next is asked for. If it is lost, the replies restart with another's
+    plan.
+
+    `items` are added to `start`, each with the source key that it must still have, if any.
+    """
+    # An ASCII URL's length in bytes is known without a copy, so it is encoded as it is sent.
+    urls = [media.url if media.url.isascii() else media.url.encode() for media, _ in items]
+    for (media, source_key), url in zip(items, urls, strict=True):
+        start.items.add(
+            kind=KINDS[media.kind],
+            param=media.param,
+            url_bytes=len(url),
+            low_detail=media.low_detail,
+            expected_source_key=source_key,
+            answered=media.answered,
+            pages=media.pages,
+            options_json=json.dumps(dict(media.options)) if media.options else "",
+        )
+
+    def least_busy_first() -> list[Peer]:
+        return sorted(pool.ready(), key=lambda peer: (peer.num_calls, random.random()))
+
+    stream: Stream
+    for attempt in pool.attempts(least_busy_first):
+        with (
+            attempt as peer,
+            open_stream(
+                pool.role,
+                peer.stub(PreprocessorServiceStub).Prepare,
+                caller_closes=True,
+                among=peer.streams,
+            ) as stream,
+        ):
+            # Read during the upload, so that a refusal ends it.
+            plan, _ = await gather([stream.read(), _upload(stream, start, urls)])
+            assert plan is not None
+            yield plan
+            await stream.write(pb.PrepareRequest(proceed=pb.PrepareProceed()))
+            while not (reply := await stream.read()).HasField("done"):
+                yield reply
+            return
+
+
+async def _upload(stream: Stream, start: pb.PrepareStart, urls: Sequence[str | bytes]) -> None:
+    """Sends the start and the URLs. Small URLs share a message, which saves event loop turns."""
+    await stream.write(pb.PrepareRequest(start=start))
+    pending = b""
+    for url in urls:
+        for begin in range(0, len(url), CHUNK_BYTES):
+            piece = url[begin : begin + CHUNK_BYTES]
+            pending += piece.encode() if isinstance(piece, str) else piece
+            if len(pending) >= CHUNK_BYTES:
+                await stream.write(pb.PrepareRequest(url_chunk=pending))
+                pending = b""
+    if pending:
+        await stream.write(pb.PrepareRequest(url_chunk=pending))

@@ -1,0 +1,1 @@
+"""Runs a job: picks a decoder, and turns its tokens into events."""

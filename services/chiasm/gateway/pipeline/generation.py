@@ -1,0 +1,202 @@
+"""One request's Generate call: its tokens, and the units that the decoder asks for meanwhile."""
+
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass, field, replace
+
+from chiasm.gateway import metrics
+from chiasm.gateway.media.request_media import RequestMedia
+from chiasm.gateway.media.sender import Stream, Supplier
+from chiasm.gateway.output.choice import ChoiceReader
+from chiasm.gateway.pipeline.prefill import Prefillers
+from chiasm.gateway.prompt.model import ServedModel
+from chiasm.gateway.prompt.tokens import PromptTokens
+from chiasm.gateway.request import Job, Output, Result, Visit
+from chiasm.gateway.result import Delta, Event, Finished, Started
+from chiasm.runtime.concurrency import Tasks
+from chiasm.runtime.errors import Overloaded, RequestError, Unavailable
+from chiasm.wire.rpc.pool import Peer, Pool, Ranking
+from chiasm.wire.rpc.streams import open_stream
+from chiasm.wire.v1 import decoder_pb2 as pb
+from chiasm.wire.v1.decoder_pb2_grpc import DecoderServiceStub
+
+# What a token and a log-probability count against --max-held-bytes. As with a request's body, that
+# is about a quarter of the memory that each takes while the reply is built.
+TOKEN_BYTES, SCORE_BYTES = 16, 256
+CHARGE_STEP_BYTES = 64 * 1024
+
+
+class StreamInterrupted(RequestError):
+    """A decoder was lost after the client saw part of its answer, so no other can take over."""
+
+    http_status = 503
+    default_code = "stream_interrupted"
+
+
+class NoRoomForReply(Overloaded):
+    """Replies have outgrown twice --max-held-bytes. Only this refusal may come mid-answer."""
+
+
+@dataclass
+class Generation:
+    model: ServedModel
+    job: Job
+    tokens: PromptTokens
+    media: RequestMedia
+    fingerprint: str
+    visit: Visit
+    # Whether Deltas are yielded. If not, the client sees nothing of a retry on another decoder.
+    streamed: bool
+    prefillers: Prefillers | None = None  # set if the prompt is long enough for a prefiller
+    _began: float = field(default_factory=time.perf_counter)
+    _started: bool = False
+    _transferred_at: float | None = None
+    _num_charged_bytes: int = 0
+    _id: object = field(default_factory=object)
+
+    async def events(self, decoders: Pool, ranked: Ranking) -> AsyncGenerator[Event, None]:
+        """Yields the events of the first peer that is neither overloaded nor lost."""
+        for attempt in decoders.attempts(ranked):
+            with attempt as peer:
+                try:
+                    async with aclosing(self._call(peer)) as events:
+                        async for event in events:
+                            yield event
+                    return
+                except Unavailable as error:
+                    if self.streamed and self._started:
+                        raise StreamInterrupted(error.message) from None
+                    raise
+
+    async def _call(self, peer: Peer) -> AsyncGenerator[Event, None]:
+        indices = range(self.job.num_choices)
+        result = Result(self.tokens.token_ids, [Output(index) for index in indices])
+        readers = {index: ChoiceReader(self.model.tokenizer, self.job, index) for index in indices}
+        heard_at: dict[int, float] = {}  # when each choice's last tokens arrived
+        method = peer.stub(DecoderServiceStub).Generate
+        start = self._start()
+        if self.prefillers and self.prefillers.matching(peer):
+            start.max_uncached_tokens = self.model.options.max_decoder_prefill_tokens
+        writes_later = bool(start.spans or start.max_uncached_tokens or len(indices) > 1)
+        num_kept_bytes, waited_s = 0, 0.0
+        stream: Stream
+        with open_stream(
+            "decoder", method, caller_closes=writes_later, among=peer.streams
+        ) as stream:
+            async with Tasks(stream.fail) as tasks:
+                # Writes run as tasks, so that a refusal is read even while a write is blocked.
+                tasks.start(stream.write(pb.GenerateRequest(start=start)))
+                supplier = Supplier(stream, self.media, tasks)
+                while readers:
+                    asked = time.perf_counter()
+                    reply = await stream.read()
+                    if reply.HasField("prefill_wanted"):
+                        tasks.start(self._send_transfer(stream, peer))
+                    if not reply.HasField("tokens"):
+                        self.visit.unenforced = reply.unenforced.keywords or self.visit.unenforced
+                        supplier.answer(reply)
+                        continue
+                    tokens, now = reply.tokens, time.perf_counter()
+                    if heard_at:
+                        waited_s += now - asked
+                    else:
+                        result.num_cached_tokens, first_at = tokens.num_cached_tokens, now
+                        self.visit.results[self._id] = result
+                    if not self._started:
+                        self._note_first_token(tokens)
+                        yield Started(result.prompt_token_ids, result.num_cached_tokens)
+                    # Tokens in flight when we stopped it.
+                    if (index := tokens.choice) not in readers:
+                        continue
+                    if index in heard_at:
+                        metrics.INTER_TOKEN_SECONDS.observe(now - heard_at[index])
+                    heard_at[index] = now
+                    output = readers[index].read(tokens)
+                    if output.finish_reason:
+                        del readers[index]
+                        if readers and not tokens.finish_reason:  # a stop string has ended it
+                            tasks.start(stream.write(pb.GenerateRequest(stop_choice=index)))
+                    kept = self._to_keep(output)
+                    result.choices[index].extend(kept)
+                    num_kept_bytes += _num_bytes(kept)
+                    self._charge(num_kept_bytes)
+                    if self.streamed:
+                        yield Delta(output, result)
+        num_steps = max(len(choice.token_ids) for choice in result.choices) - 1
+        # Record the decoder's speed only if we mostly waited for it, and not for a slow client.
+        if num_steps > 0 and waited_s > (now - first_at) / 2:
+            peer.pace.record(num_steps, waited_s)
+        metrics.TOKENS.labels("prompt").inc(len(result.prompt_token_ids))
+        metrics.TOKENS.labels("cached").inc(result.num_cached_tokens)
+        metrics.TOKENS.labels("completion").inc(result.num_completion_tokens)
+        yield Finished(result)
+
+    def _start(self) -> pb.GenerateStart:
+        start = pb.GenerateStart(
+            token_ids=self.tokens.token_ids,
+            fingerprint=self.fingerprint,
+            cache_salt=self.job.prompt.cache_salt,
+            sampling=self.job.sampling.message(),
+            num_choices=self.job.num_choices,
+            affinity=self.media.affinity,
+            adapter="" if self.job.model in self.model.names else self.job.model,
+        )
+        if limit := self.model.max_new_tokens:
+            start.sampling.max_tokens = min(start.sampling.max_tokens or limit, limit)
+        keys = (key for item in self.media.items for key in item.unit_keys)
+        places = zip(keys, self.tokens.spans, self.tokens.units, strict=True)
+        for key, (offset, num_rows), shape in places:
+            grid = self.model.family.media.grid(shape)
+            start.spans.add(
+                unit_key=key,
+                offset=offset,
+                num_rows=num_rows,
+                grid_rows=grid.rows,
+                grid_columns=grid.columns,
+                inline=self.visit.wants_inline or key in self.media.inline,
+                encoding=self.media.is_encoding(key),
+            )
+        return start
+
+    async def _send_transfer(self, stream: Stream, decoder: Peer) -> None:
+        """Has a prefiller compute the prompt, and tells the decoder where its KV blocks are."""
+        assert self.prefillers
+        prefilled = await self.prefillers.prefill(self._start(), self.media, decoder)
+        metrics.REMOTE_PREFILLS.labels("done" if prefilled.HasField("transfer") else "failed").inc()
+        if prefilled.HasField("transfer"):
+            self._transferred_at = time.perf_counter()
+            self.visit.work_seconds["remote-prefill"] = prefilled.prefill_seconds
+        await stream.write(pb.GenerateRequest(transfer=prefilled.transfer))
+
+    def _note_first_token(self, tokens: pb.Tokens) -> None:
+        self._started = True
+        self.media.note_prefilled(self._began, self._transferred_at)
+        if tokens.prefill_seconds:
+            self.visit.work_seconds["prefill"] = tokens.prefill_seconds
+        # An engine's prefill time includes its wait for embeddings, which belongs to the encode
+        # stage, so it is capped at the prefill stage's own time.
+        work, stages = self.visit.work_seconds, self.visit.stage_seconds
+        for stage in work.keys() & stages.keys() & {"remote-prefill", "prefill"}:
+            work[stage] = min(work[stage], stages[stage])
+        kind = "media" if self.tokens.spans else "text"
+        metrics.FIRST_TOKEN_SECONDS.labels(kind).observe(time.perf_counter() - self.visit.arrived)
+
+    def _charge(self, num_bytes: int) -> None:
+        """Counts the reply so far against --max-held-bytes, in steps of CHARGE_STEP_BYTES."""
+        if num_bytes - self._num_charged_bytes > CHARGE_STEP_BYTES:
+            try:
+                self.visit.held_bytes.grow_beyond_newcomers(num_bytes - self._num_charged_bytes)
+            except Overloaded as refusal:
+                raise NoRoomForReply(refusal.message) from None
+            self._num_charged_bytes = num_bytes
+
+    def _to_keep(self, output: Output) -> Output:
+        """The output to keep for the result. A stream's log-probabilities are large and already
+        sent, so they are dropped."""
+        return replace(output, logprobs=[]) if self.streamed and output.logprobs else output
+
+
+def _num_bytes(output: Output) -> int:
+    num_scores = sum(len(token.alternatives) + 1 for token in output.logprobs)
+    return TOKEN_BYTES * len(output.token_ids) + SCORE_BYTES * num_scores

@@ -1,0 +1,166 @@
+"""A request's way through the services: plan, tokenise, generate."""
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from functools import partial
+
+from cachetools import TTLCache
+from grpc.aio import AioRpcError
+
+from chiasm.gateway.media.request_media import RequestMedia
+from chiasm.gateway.pipeline.generation import Generation
+from chiasm.gateway.pipeline.prefill import Prefillers
+from chiasm.gateway.prompt.model import ServedModel
+from chiasm.gateway.prompt.text_files import with_text_files
+from chiasm.gateway.prompt.tokens import PromptTokens, check_fit, tokenize
+from chiasm.gateway.request import Job, Prompt, Result, Visit
+from chiasm.gateway.result import Event, Finished
+from chiasm.runtime.concurrency import in_thread_if
+from chiasm.runtime.errors import Unavailable
+from chiasm.wire.rpc.pool import Peer, Pool, by_affinity, slow_last
+from chiasm.wire.types import Layout
+from chiasm.wire.v1.peer_pb2 import DescribeResponse
+
+LONG_PROMPT_CHARS = 2600  # a longer prompt is tokenised in a thread
+# A decoder keeps its conversations until it carries this much more than the average.
+AFFINITY_LOAD_FACTOR = 1.25
+AFFINITY_SLACK_CALLS = 4
+# An adapter whose decoders are gone gets a 503 for as long as they may need to restart, not a 404.
+ADAPTER_MEMORY_S, MAX_ADAPTERS = 1800, 4096
+
+
+class Pipeline:
+    def __init__(
+        self,
+        model: ServedModel,
+        preprocessors: Pool,
+        decoders: Pool,
+        prefillers: Pool | None = None,
+    ) -> None:
+        self._model = model
+        self._preprocessors = preprocessors
+        self._decoders = decoders
+        self._prefillers = prefillers
+        self._adapters: TTLCache[str, None] = TTLCache(MAX_ADAPTERS, ADAPTER_MEMORY_S)
+
+    @property
+    def model(self) -> ServedModel:
+        """The served model, with the adapters that decoders have had lately."""
+        for peer in self._decoders.ready():
+            self._adapters.update(dict.fromkeys(peer.description.adapters))
+        adapters = tuple(sorted(self._adapters.keys() - {*self._model.names}))
+        is_whole = self._decoders.is_whole
+        if (adapters, is_whole) != (self._model.adapters, self._model.knows_all_adapters):
+            self._model = replace(self._model, adapters=adapters, knows_all_adapters=is_whole)
+        return self._model
+
+    async def generate(
+        self, job: Job, visit: Visit, *, streamed: bool = True
+    ) -> AsyncGenerator[Event, None]:
+        """Runs a job and yields its events. Closing the generator cancels it in every service."""
+        job = replace(job, prompt=_salted(job.prompt, visit))
+        prompt, decoder = job.prompt, self._longest_context()
+        limit = 0 if job.limit_may_overreach else job.sampling.max_tokens or 0
+        answer_tokens = max(1, limit, job.sampling.min_tokens)
+        visit.ignored = job.ignored
+        async with self._media(prompt, decoder, visit) as media:
+            layouts = await media.plan()
+            tokens = await self._tokenize(prompt, layouts, decoder.max_model_len)
+            check_fit(prompt, tokens, answer_tokens, decoder.max_model_len)
+            await media.cut()
+            num_tokens = len(tokens.token_ids)
+            needs = (job, decoder, media.affinity)
+            ranked = partial(self._ranked, self._decoders, *needs, num_tokens + answer_tokens)
+            if not ranked() and self._is_adapter(job.model):
+                raise Unavailable(f"No decoder that is ready has the adapter {job.model}.")
+            prefillers = None
+            if self._prefillers and num_tokens > self._model.options.max_decoder_prefill_tokens:
+                best = partial(self._ranked, self._prefillers, *needs, num_tokens + 1)
+                prefillers = Prefillers(self._prefillers, best)
+            generation = Generation(
+                self.model, job, tokens, media, decoder.fingerprint, visit, streamed, prefillers
+            )
+            async with aclosing(generation.events(self._decoders, ranked)) as events:
+                async for event in events:
+                    yield event
+
+    async def run(self, job: Job, visit: Visit) -> Result:
+        """Runs a job to its result."""
+        async with aclosing(self.generate(job, visit, streamed=False)) as events:
+            async for event in events:
+                if isinstance(event, Finished):
+                    result = event.result
+        return result
+
+    async def token_ids(self, prompt: Prompt, visit: Visit) -> list[int]:
+        """The prompt's tokens, from files' headers alone: nothing is decoded or encoded."""
+        prompt, decoder = _salted(prompt, visit), self._longest_context()
+        async with self._media(prompt, decoder, visit) as media:
+            layouts = await media.plan()
+        return (await self._tokenize(prompt, layouts, decoder.max_model_len)).token_ids
+
+    def check_ready(self) -> None:
+        """Raises Unavailable unless a decoder is ready and a preprocessor has been. Losing the
+        preprocessors later does not count, since text can be served without them."""
+        self.decoder_description()
+        if not self._preprocessors.has_been_ready:
+            raise self._preprocessors.unavailable()
+
+    def decoder_description(self) -> DescribeResponse:
+        """Describes the decoder with the shortest context, whose limits hold for them all."""
+        return self._by_context()[0]
+
+    async def encoder_device(self) -> str | None:
+        """Asks a preprocessor for its encoders' device. Its stored description may predate them."""
+        if ready := self._preprocessors.ready():
+            with suppress(AioRpcError):
+                return (await ready[0].describe()).encoder_device or None
+        return None
+
+    def _media(self, prompt: Prompt, decoder: DescribeResponse, visit: Visit) -> RequestMedia:
+        is_fast = self._model.options.resizer == "fast"
+        return RequestMedia(self._preprocessors, prompt, decoder, visit, fast_resize=is_fast)
+
+    def _longest_context(self) -> DescribeResponse:
+        return self._by_context()[-1]
+
+    def _by_context(self) -> list[DescribeResponse]:
+        """The ready decoders' descriptions, shortest context first. Context lengths can differ, as
+        during an upgrade."""
+        if not (ready := self._decoders.ready()):
+            raise self._decoders.unavailable()
+        return sorted((peer.description for peer in ready), key=lambda d: d.max_model_len)
+
+    async def _tokenize(
+        self, prompt: Prompt, layouts: Sequence[Layout], context: int
+    ) -> PromptTokens:
+        prompt, layouts = with_text_files(prompt, layouts, self._model.template)
+        size = len(prompt.content) + sum(len(text) for item in layouts for text in item.texts)
+        arguments = (prompt, layouts, self.model.tokenizer, self.model.family.chat, context)
+        return await in_thread_if(size > LONG_PROMPT_CHARS, tokenize, *arguments)
+
+    def _is_adapter(self, name: str) -> bool:
+        return bool(name) and name not in self._model.names
+
+    def _ranked(
+        self, pool: Pool, job: Job, like: DescribeResponse, affinity: bytes, num_tokens: int
+    ) -> list[Peer]:
+        """The engines with the job's adapter and room for the tokens. First the one that holds the
+        conversation's prefix, unless it is far the busiest or the slowest."""
+        peers = [peer for peer in pool.ready() if peer.description.max_model_len >= num_tokens]
+        peers = [peer for peer in peers if peer.description.fingerprint == like.fingerprint]
+        if self._is_adapter(job.model):
+            peers = [peer for peer in peers if job.model in peer.description.adapters]
+        if len(peers) < 2:
+            return peers
+        average = sum(peer.num_calls for peer in peers) / len(peers)
+        limit = average * AFFINITY_LOAD_FACTOR + AFFINITY_SLACK_CALLS
+        return slow_last(
+            sorted(by_affinity(peers, affinity), key=lambda peer: peer.num_calls > limit)
+        )
+
+
+def _salted(prompt: Prompt, visit: Visit) -> Prompt:
+    """Mixes the tenant into the cache salt, which keeps tenants apart in every cache."""
+    return replace(prompt, cache_salt=visit.tenant.salt(prompt.cache_salt))

@@ -1,0 +1,1 @@
+"""The families whose preprocessing and towers are Chiasm's own."""

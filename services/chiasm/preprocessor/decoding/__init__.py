@@ -1,1 +1,0 @@
-"""Reading files' headers and pixels, in worker processes that may die without harm."""

@@ -1,0 +1,1 @@
+"""Each file format's headers and pixels."""

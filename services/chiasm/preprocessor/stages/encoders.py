@@ -1,0 +1,152 @@
+"""Sends each unit to the encoder that its key picks."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from cachetools import TTLCache
+
+from chiasm.preprocessor import metrics
+from chiasm.runtime.errors import Overloaded, Unavailable, UpstreamUnavailable
+from chiasm.wire import messages
+from chiasm.wire.rpc.pool import MAX_LOST_PEERS, Peer, Pool, by_affinity, slow_last
+from chiasm.wire.rpc.streams import ClientStream, chunks, open_stream
+from chiasm.wire.types import Embedding, TensorSpec, UnitShape
+from chiasm.wire.v1 import encoder_pb2 as pb
+from chiasm.wire.v1.common_pb2 import TensorChunk
+from chiasm.wire.v1.encoder_pb2_grpc import EncoderServiceStub
+from chiasm.wire.v1.peer_pb2 import DescribeResponse
+
+# How long a unit of an admitted request waits while every encoder is full, or is gone.
+FULL_PATIENCE_S = 300
+GONE_PATIENCE_S = 5
+RETRY_INTERVAL_S = 0.2
+MAX_SUSPECTS, SUSPICION_S = 10_000, 30
+# One request fills no more than this share of the pool's queues, so others still find room.
+REQUEST_SHARE = 1 / 4
+
+
+@dataclass(frozen=True)
+class Order:
+    """One unit to encode. With `inline`, its embedding comes back in the reply."""
+
+    fingerprint: str
+    key: bytes
+    shape: UnitShape
+    spec: TensorSpec
+    pixels: memoryview
+    inline: bool
+    note_work: Callable[[float], None] = lambda seconds: None
+
+
+class Encoders:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        # The encoders that each unit may have killed, so that a client's retries spare the rest.
+        self._lost: TTLCache[bytes, frozenset[str]] = TTLCache(MAX_SUSPECTS, SUSPICION_S)
+        self._num_stalled = 0
+        metrics.STALLED.set_function(lambda: self._num_stalled)
+
+    def admit(self, fingerprint: str) -> int:
+        """Refuses new work that no encoder can do. Returns the bytes it may have under way."""
+        if not (peers := self._matching(fingerprint)):
+            raise self._unavailable()
+        return int(sum(peer.description.max_queued_bytes for peer in peers) * REQUEST_SHARE)
+
+    async def admit_patiently(self, fingerprint: str) -> int:
+        """As `admit`, for a request that is under way: an encoder may be about to return."""
+        deadline = time.monotonic() + GONE_PATIENCE_S
+        while not self._matching(fingerprint):
+            if time.monotonic() > deadline:
+                raise _given_up(self._unavailable())
+            await asyncio.sleep(RETRY_INTERVAL_S)
+        return self.admit(fingerprint)
+
+    async def encode(self, order: Order) -> Embedding | None:
+        """Returns the embedding if it came inline, and None if it is in the cache."""
+        began, gone_since = time.monotonic(), None
+
+        def ranked() -> list[Peer]:
+            if len(self._lost.get(order.key, ())) >= MAX_LOST_PEERS:
+                raise UpstreamUnavailable(
+                    f"{MAX_LOST_PEERS} encoders were lost while they had this image, so it goes to "
+                    "no other for now."
+                )
+            return slow_last(by_affinity(self._matching(order.fingerprint), order.key))
+
+        async def attempt(peer: Peer) -> Embedding | None:
+            instance = peer.description.instance_id
+            try:
+                return await _encode_on(peer, order)
+            except Unavailable:
+                self._lost[order.key] = self._lost.get(order.key, frozenset()) | {instance}
+                raise
+
+        while True:
+            try:
+                return await self._pool.call(ranked, attempt)
+            except UpstreamUnavailable:
+                raise
+            except Overloaded:
+                gone_since = None
+                if time.monotonic() - began > FULL_PATIENCE_S:
+                    raise UpstreamUnavailable(
+                        f"Every encoder's queue stayed full for {FULL_PATIENCE_S} seconds."
+                    ) from None
+            except Unavailable as error:
+                gone_since = gone_since or time.monotonic()
+                if time.monotonic() - gone_since > GONE_PATIENCE_S:
+                    raise _given_up(error) from None
+            self._num_stalled += 1
+            try:
+                await asyncio.sleep(RETRY_INTERVAL_S * random.uniform(0.5, 1.5))
+            finally:
+                self._num_stalled -= 1
+
+    def describe(self) -> DescribeResponse:
+        devices = (peer.description.encoder_device for peer in self._pool.ready())
+        return DescribeResponse(encoder_device=next(devices, ""))
+
+    def _matching(self, fingerprint: str) -> list[Peer]:
+        return [peer for peer in self._pool.ready() if peer.description.fingerprint == fingerprint]
+
+    def _unavailable(self) -> Unavailable:
+        if not self._pool.ready():
+            return self._pool.unavailable()
+        return Unavailable(
+            "No encoder has the decoder's fingerprint. Give both the same weights and dtype.",
+            code="fingerprint_mismatch",
+        )
+
+
+def _given_up(error: Unavailable) -> UpstreamUnavailable:
+    return UpstreamUnavailable(error.message, code=error.code)
+
+
+async def _encode_on(peer: Peer, order: Order) -> Embedding | None:
+    stream: ClientStream[pb.EncodeRequest, pb.EncodeResponse]
+    began, num_ahead = time.monotonic(), peer.num_calls
+    with open_stream("encoder", peer.stub(EncoderServiceStub).Encode, among=peer.streams) as stream:
+        start = pb.EncodeStart(
+            fingerprint=order.fingerprint,
+            unit_key=order.key,
+            shape=messages.shape_message(order.shape),
+            inline=order.inline,
+        )
+        await stream.write(pb.EncodeRequest(start=start))
+        reply = await stream.read()
+        if reply.HasField("pixels_wanted"):
+            for chunk in chunks(order.pixels):
+                await stream.write(pb.EncodeRequest(pixel_chunk=chunk))
+            reply = await stream.read()
+            peer.pace.record(order.shape.num_bytes * num_ahead, time.monotonic() - began)
+        if reply.HasField("stored"):
+            order.note_work(reply.work_seconds)
+            return None
+
+        async def read_chunk() -> TensorChunk:
+            return (await stream.read()).tensor
+
+        return await messages.read_tensor(reply.tensor, order.spec, read_chunk)

@@ -1,0 +1,1 @@
+"""The processes that open users' files, and that may die without harm."""

@@ -1,0 +1,1 @@
+"""What every process needs: settings, errors, budgets, tasks, logs and metrics."""

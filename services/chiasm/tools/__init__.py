@@ -1,0 +1,1 @@
+"""The commands that are not services. Each has a file or a folder here."""

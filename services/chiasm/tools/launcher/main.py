@@ -1,0 +1,166 @@
+"""Checks, downloads, starts, watches and stops."""
+
+import json
+import shlex
+import signal
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from typing import IO, cast
+
+from pydantic import SecretStr
+from rich.console import Console
+
+from chiasm.gateway.http.https import https_context
+from chiasm.gateway.prompt.model import ServedModel
+from chiasm.gateway.tenants import Tenants
+from chiasm.models.adapters import load_adapters
+from chiasm.models.checkpoint.files import Checkpoint
+from chiasm.models.registry import load_family
+from chiasm.runtime.errors import StartupError
+from chiasm.runtime.host.machine import listen
+from chiasm.runtime.telemetry.log_writer import log_writer
+from chiasm.tools.launcher import children
+from chiasm.tools.launcher.engine_check import check_in_new_process, wait_for_check_by
+from chiasm.tools.launcher.gpus import usable_gpus
+from chiasm.tools.launcher.processes import Child, Processes
+from chiasm.tools.launcher.settings import ServeSettings
+from chiasm.wire.rpc.options import join_address
+from chiasm.wire.rpc.tls import PeerTls
+
+POLL_INTERVAL_S = 0.25
+RESTART_INTERVAL_S = 5
+PROBE_INTERVAL_S = 4
+EXIT_ALLOWANCE_S = 10  # beyond --shutdown-timeout
+NO_REDIS = (
+    "redis-server was not found, so nothing is cached; install it with "
+    "`apt install redis-server` or `brew install redis`, or give --redis-url"
+)
+
+console = Console(file=cast(IO[str], log_writer()), markup=False, highlight=False, soft_wrap=True)
+
+
+def serve(settings: ServeSettings) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    with ExitStack() as cleanup, suppress(KeyboardInterrupt):
+        cleanup.callback(log_writer().drain)
+        listen(settings.host, settings.port).close()
+        for read_files in (Tenants, https_context, PeerTls.of):  # before the long wait
+            read_files(settings)
+        settings = _download(settings)
+        show = _show if settings.log_format == "text" else _show_bare
+        with closing(Processes(show)) as processes:
+            _run(settings, processes)
+
+
+def _download(settings: ServeSettings) -> ServeSettings:
+    """Fetches the model once, where progress bars can be seen. The services read its folder."""
+    checkpoint = Checkpoint(settings.model, settings.revision)
+    family = load_family(checkpoint)
+    names = settings.served_model_name or [settings.model]
+    load_adapters(settings.lora_modules, family, names)
+    ServedModel.load(settings, checkpoint)  # its settings are checked before the long wait, too
+    if not all(map(checkpoint.has, checkpoint.shards)):
+        check_in_new_process(settings.engine_args)
+        console.print(f"Fetching the weights of {settings.model}")
+    checkpoint.fetch(checkpoint.shards)
+    return settings.model_copy(update={"model": str(checkpoint.folder), "served_model_name": names})
+
+
+def _run(settings: ServeSettings, processes: Processes) -> None:
+    caches = []
+    if settings.redis_url is None:
+        if program := children.find_redis_server():
+            redis, url = children.private_redis(program, processes.folder, settings.redis_maxmemory)
+            caches.append(redis)
+            settings = settings.model_copy(update={"redis_url": SecretStr(url)})
+        else:
+            console.print(NO_REDIS)
+    settings = children.with_private_peers(settings, processes.folder)
+    waves = children.services(settings, usable_gpus(settings), processes.folder)
+    first_wave = [*caches, *waves[0]]
+    with processes.holding_output():  # so that a refusal of the arguments is the only message
+        for child in first_wave:
+            processes.start(child)
+        _check_engine_args(settings, first_wave)
+    _wait_until_ready(processes, first_wave)
+    for wave in waves[1:]:
+        for child in wave:
+            processes.start(child)
+        _wait_until_ready(processes, wave)
+    log_writer().drain()
+    with suppress(OSError):
+        print(_welcome(settings), flush=True)
+    with suppress(KeyboardInterrupt):
+        _keep_running(processes)
+    console.print("Stopping when running requests end. Press Ctrl-C again to stop now.")
+    processes.stop(waves[-1][-1:], settings.shutdown_timeout + EXIT_ALLOWANCE_S)
+    processes.stop(processes.running, EXIT_ALLOWANCE_S)
+
+
+def _check_engine_args(settings: ServeSettings, started: Sequence[Child]) -> None:
+    decoders = [child for child in started if child.name.startswith("decoder")]
+    if not decoders:  # on GPUs, they wait for the encoders
+        check_in_new_process(settings.engine_args)
+    elif settings.engine_args.strip():
+        wait_for_check_by(decoders[0])
+
+
+def _wait_until_ready(processes: Processes, starting: Sequence[Child]) -> None:
+    waiting = list(starting)
+    with console.status("") as status:
+        while waiting:
+            status.update(f"Starting {', '.join(child.name for child in waiting)}")
+            time.sleep(POLL_INTERVAL_S)
+            for child in processes.collect_dead():
+                raise StartupError(f"the {child.name} did not start: {_cause(child)}")
+            for child in [child for child in waiting if child.is_ready()]:
+                waiting.remove(child)
+                child.num_missed_probes = 0
+                console.print(f"Started {child.name} in {time.monotonic() - child.started:.0f} s")
+
+
+def _keep_running(processes: Processes) -> None:
+    stopped: list[Child] = []
+    probed = 0.0
+    while True:
+        time.sleep(POLL_INTERVAL_S)
+        if time.monotonic() - probed > PROBE_INTERVAL_S:
+            processes.kill_silent()
+            probed = time.monotonic()
+        for child in processes.collect_dead():
+            console.print(f"The {child.name} stopped ({_cause(child)}); starting it again")
+            stopped.append(child)
+        for child in [c for c in stopped if time.monotonic() - c.started > RESTART_INTERVAL_S]:
+            stopped.remove(child)
+            processes.start(child)
+
+
+def _cause(child: Child) -> str:
+    return child.complaint or f"exit status {child.process.returncode}"
+
+
+def _show(name: str, line: str) -> None:
+    console.print(f"{name} | {line}", style="dim")
+
+
+def _show_bare(name: str, line: str) -> None:
+    console.print(line)
+
+
+def _welcome(settings: ServeSettings) -> str:
+    scheme = "https" if settings.ssl_certfile else "http"
+    url = f"{scheme}://{join_address(children.reachable_host(settings.host), settings.port)}"
+    request = {
+        "model": settings.served_model_name[0],
+        "messages": [{"role": "user", "content": "What is the capital of France?"}],
+        "max_tokens": 32,
+        "temperature": 0,
+    }
+    key = '-H "Authorization: Bearer $KEY" ' if settings.api_key or settings.tenants else ""
+    return (
+        f"Chiasm is ready at {url}. Open that for the playground, or try:\n\n"
+        f"  curl {url}/v1/chat/completions {key}-H 'Content-Type: application/json' "
+        f"-d {shlex.quote(json.dumps(request))}\n"
+    )

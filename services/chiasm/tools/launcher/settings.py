@@ -1,0 +1,38 @@
+from typing import Literal
+
+from pydantic import ByteSize, Field
+
+from chiasm.decoder.settings import DecoderOptions
+from chiasm.encoder.settings import EncoderOptions
+from chiasm.gateway.settings import GatewayOptions
+from chiasm.preprocessor.settings import PreprocessorOptions
+from chiasm.runtime.settings import GIB, Bytes
+
+
+class ServeSettings(DecoderOptions, EncoderOptions, PreprocessorOptions, GatewayOptions):
+    """Takes every service's options and hands each service its own."""
+
+    preprocessors: int = Field(1, gt=0, description="The server runs this many preprocessors.")
+    encoders: int = Field(1, gt=0, description="The server runs this many encoders.")
+    decoders: int = Field(1, gt=0, description="The server runs this many decoders.")
+    prefillers: int = Field(
+        0,
+        ge=0,
+        description="The server runs this many prefillers: engines that only read long prompts, "
+        "each as large as a decoder.",
+    )
+    redis_maxmemory: Bytes = Field(
+        ByteSize(GIB),
+        description="Without --redis-url, the server starts a private Redis of this size.",
+    )
+    log_format: Literal["json", "text"] = Field(
+        "text", description="Log lines are written in this format."
+    )
+
+    @property
+    def num_engines(self) -> int:
+        return self.decoders + self.prefillers
+
+    @property
+    def workers_per_decoder(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size

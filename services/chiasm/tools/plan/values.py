@@ -1,0 +1,83 @@
+"""A sizing as the chart's values."""
+
+import math
+from typing import Any
+
+from chiasm.runtime.settings import GIB
+from chiasm.tools.plan.layouts import NETWORK_BYTES_S, Layout
+from chiasm.tools.plan.search import Sizing
+from chiasm.tools.plan.speeds import NODE_CARDS
+
+# Tokens a second for one gateway: 60% of the lowest figure in docs/performance.md.
+GATEWAY_TOKENS_S = 5000
+POD_CORES = 4  # in one preprocessor pod
+CACHED_S = 600  # how long Redis should keep an image that may be repeated
+REDIS_SHARE = 0.7  # the share of Redis's memory that holds entries
+MAX_REDIS_GIB = 256
+LOADING_BYTES_S = 60e6  # the assumed speed of downloading the weights
+
+
+def chart_values(sizing: Sizing, model: str, revision: str | None) -> dict[str, Any]:
+    system, rate, on_cpu = sizing.system, sizing.rate, sizing.system.card.is_cpu
+    weights = system.model.weight_bytes
+    cores = sizing.outcome.cores
+    pod_cores = min(cores, POD_CORES)
+    startup_s = max(1800, round(weights / LOADING_BYTES_S, -2))
+    values: dict[str, Any] = {
+        "model": {"name": model, "revision": revision or "", "startupSeconds": int(startup_s)},
+        "gateway": {
+            "replicas": math.ceil(rate * system.work.output_tokens / GATEWAY_TOKENS_S),
+            "memory": "4Gi",
+        },
+        "preprocessor": {
+            "replicas": math.ceil(cores / pod_cores),
+            "cpu": pod_cores,
+            "memory": f"{3 * pod_cores}Gi",
+        },
+    }
+    if on_cpu:
+        values["model"]["dtype"] = "float32"
+    if "encoder" in sizing.replicas:
+        values["encoder"] = {"replicas": sizing.replicas["encoder"], "memory": "16Gi"}
+    for pool in sizing.replicas.keys() - {"encoder"}:
+        values[pool] = {"replicas": sizing.replicas[pool], **_engine(sizing)}
+    values["decoder"]["withEncoder"] = not system.layout.has_encoder_pool
+    if system.layout is Layout.SPLIT:
+        values["prefill"]["enabled"] = True
+    values["redis"] = {"memory": f"{redis_gib(sizing)}Gi"}
+    return values
+
+
+def redis_gib(sizing: Sizing) -> int:
+    """Redis's memory: for ten minutes of new images if any repeat, else for those in transit."""
+    work = sizing.system.work
+    kept_s = CACHED_S if work.repeat_share else 30
+    written = sizing.rate * work.images * (1 - work.repeat_share) * _embedding_bytes(sizing)
+    return min(MAX_REDIS_GIB, max(1, math.ceil(written * kept_s / REDIS_SHARE / GIB)))
+
+
+def redis_utilisation(sizing: Sizing) -> float:
+    """The share of a 10 Gbit/s link that Redis uses, to read every embedding and write new ones."""
+    work = sizing.system.work
+    moved = sizing.rate * work.images * (2 - work.repeat_share) * _embedding_bytes(sizing)
+    return moved / NETWORK_BYTES_S
+
+
+def _embedding_bytes(sizing: Sizing) -> int:
+    return sizing.system.image.embedding_bytes * (2 if sizing.system.card.is_cpu else 1)
+
+
+def _engine(sizing: Sizing) -> dict[str, Any]:
+    system = sizing.system
+    if system.card.is_cpu:  # in float32, with the tower and the KV cache
+        memory = f"{math.ceil(2 * system.model.weight_bytes / GIB) + 8}Gi"
+        return {"image": "cpu", "gpu": {"count": 0}, "memory": memory}
+    count = min(system.engine_cards, NODE_CARDS)
+    return {
+        "gpu": {"count": count},
+        "nodes": system.engine_cards // count,
+        "cpu": 4 + 4 * count,
+        "memory": f"{16 + 32 * count}Gi",
+        "sharedMemory": f"{1 if count == 1 else 4 * count}Gi",
+        "expertParallel": count > 1 and system.model.expert_bytes > 0,
+    }

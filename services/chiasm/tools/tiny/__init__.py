@@ -1,0 +1,1 @@
+"""`chiasm tiny-model`: checkpoints of real architectures with random weights, for tests."""

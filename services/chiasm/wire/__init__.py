@@ -1,0 +1,1 @@
+"""What passes between the services: its types, its messages, and the gRPC that carries them."""

@@ -1,0 +1,312 @@
+"""The replicas of one service, and the choice among them for each call."""
+
+import asyncio
+import logging
+import re
+from collections import Counter as Tally
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
+from typing import Any, Literal, TypeAlias, TypeVar
+
+import grpc
+from blake3 import blake3
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from prometheus_client import Counter, Gauge
+
+from chiasm.runtime.concurrency import TaskGroup, first_of, in_background
+from chiasm.runtime.errors import Overloaded, RequestError, Unavailable
+from chiasm.wire.rpc.discovery import discover
+from chiasm.wire.rpc.options import CLIENT_OPTIONS, PROTOCOL
+from chiasm.wire.rpc.speed import Pace
+from chiasm.wire.rpc.status import peer_lost
+from chiasm.wire.rpc.streams import ClientStream
+from chiasm.wire.rpc.tls import PeerTls
+from chiasm.wire.v1 import peer_pb2, peer_pb2_grpc
+
+log = logging.getLogger(__name__)
+
+PEERS = Gauge("chiasm_peers", "Known peers: ready, down or mismatched.", ["role", "state"])
+SPILLS = Counter("chiasm_peer_spills", "Calls that a peer refused or lost.", ["role", "cause"])
+
+T = TypeVar("T")
+RETRY_INTERVAL_S = 0.2
+DESCRIBE_TIMEOUT_S = 10
+HEARTBEAT_INTERVAL_S = 2
+MAX_MISSED_HEARTBEATS = 2  # a single miss may be due to a pause of this process
+TLS_FAULT = re.compile("handshake|certificate|peer name", re.IGNORECASE)
+# A peer is slow if it takes this many times as long as the quickest, and long enough to matter.
+SLOW_FACTOR, SLOW_CALL_S = 4, 0.5
+# A request gives up after losing this many peers, so that one which crashes its peers cannot take
+# down the whole pool.
+MAX_LOST_PEERS = 3
+
+
+class Peer:
+    def __init__(self, address: str, tls: PeerTls | None = None) -> None:
+        self.address = address
+        self._tls = tls
+        self._open_channel()
+        self.pace = Pace()
+        self.streams: set[ClientStream[Any, Any]] = set()  # the calls that are open now
+        self.state: Literal["ready", "down", "mismatched"] = "down"
+        self.description = peer_pb2.DescribeResponse()
+        self.num_calls = 0
+        self._idle = asyncio.Event()
+
+    def _open_channel(self) -> None:
+        self._stubs: dict[type, Any] = {}
+        if not self._tls:
+            self.channel = grpc.aio.insecure_channel(self.address, options=CLIENT_OPTIONS)
+            return
+        self._credentials = self._tls.client_credentials()
+        options = [*CLIENT_OPTIONS, ("grpc.ssl_target_name_override", self._tls.name)]
+        self.channel = grpc.aio.secure_channel(self.address, self._credentials, options)
+
+    async def renew_credentials(self) -> None:
+        """Reopens the channel if the certificate has changed, since a channel cannot swap it."""
+        if self._tls and self._credentials is not self._tls.client_credentials():
+            old = self.channel
+            self._open_channel()
+            await old.close()
+
+    def stub(self, kind: type) -> Any:
+        if kind not in self._stubs:
+            self._stubs[kind] = kind(self.channel)
+        return self._stubs[kind]
+
+    async def describe(self) -> peer_pb2.DescribeResponse:
+        call = self.stub(peer_pb2_grpc.PeerServiceStub).Describe
+        description: peer_pb2.DescribeResponse = await call(
+            peer_pb2.DescribeRequest(), timeout=DESCRIBE_TIMEOUT_S
+        )
+        return description
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        self.num_calls += 1
+        self._idle.clear()
+        try:
+            yield
+        finally:
+            self.num_calls -= 1
+            if not self.num_calls:
+                self._idle.set()
+
+    async def retire(self) -> None:
+        """Closes the channel of a peer that is no longer listed, once its calls have ended."""
+        if self.num_calls:
+            await self._idle.wait()
+        await self.channel.close()
+
+
+Ranking: TypeAlias = Callable[[], Sequence[Peer]]  # gives ready peers, the best first
+
+
+class Pool:
+    """Holds one channel to each peer, and watches its health."""
+
+    def __init__(
+        self,
+        specs: Sequence[str],
+        expected: peer_pb2.DescribeResponse,
+        alike: Sequence[str] = (),
+        tls: PeerTls | None = None,
+    ) -> None:
+        """A peer is used only if it speaks our protocol, has every field that `expected` sets in
+        its description, and agrees on the fields in `alike` with the peers already in use."""
+        self.role = expected.role
+        self._expected: dict[str, object] = {"protocol": PROTOCOL}
+        self._expected |= {field.name: value for field, value in expected.ListFields()}
+        self._alike = alike
+        self._tls = tls
+        self._sources = [discover(spec) for spec in specs]
+        self._peers: dict[str, Peer] = {}
+        self._ready: list[Peer] = []  # longest in service first
+        self.has_been_ready = False
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator["Pool"]:
+        async with in_background(self._follow_sources()):
+            yield self
+
+    def ready(self) -> list[Peer]:
+        return list(self._ready)
+
+    def unavailable(self) -> Unavailable:
+        if any(peer.state == "mismatched" for peer in self._peers.values()):
+            return Unavailable(
+                f"No {self.role} is ready with this model; some hold another, or are of another "
+                "release."
+            )
+        return Unavailable(f"No {self.role} is ready.")
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has peers, and none is starting or down."""
+        return bool(self._ready) and all(peer.state != "down" for peer in self._peers.values())
+
+    def attempts(self, ranked: Ranking) -> Iterator[AbstractContextManager[Peer]]:
+        """One attempt for each peer, the best first, and then the error of them all. They are
+        ranked anew for each attempt, since one may have become ready meanwhile.
+
+            for attempt in pool.attempts(ranked):
+                with attempt as peer:
+                    return await ask(peer)
+
+        An attempt swallows only the error with which its own peer is overloaded or lost.
+        """
+        failure: RequestError = self.unavailable()
+        num_lost = 0
+
+        @contextmanager
+        def attempt(peer: Peer) -> Iterator[Peer]:
+            nonlocal failure, num_lost
+            try:
+                with peer.busy():
+                    yield peer
+            except (Overloaded, Unavailable) as error:
+                if error.peer_role != self.role:
+                    raise
+                SPILLS.labels(self.role, error.default_code).inc()
+                if isinstance(error, Unavailable):
+                    num_lost += 1
+                if not isinstance(failure, Overloaded):
+                    failure = error.detached()
+
+        tried: set[tuple[Peer, str]] = set()  # a peer that has restarted has another instance id
+        while num_lost < MAX_LOST_PEERS:
+            untried = (p for p in ranked() if (p, p.description.instance_id) not in tried)
+            if not (best := next(untried, None)):
+                break
+            tried.add((best, best.description.instance_id))
+            yield attempt(best)
+        raise failure.detached()
+
+    async def call(self, ranked: Ranking, attempt: Callable[[Peer], Awaitable[T]]) -> T:
+        """Tries the peers in order, until one is neither overloaded nor lost."""
+        attempts = self.attempts(ranked)
+        while True:
+            with next(attempts) as peer:
+                return await attempt(peer)
+
+    async def _follow_sources(self) -> None:
+        listed: list[set[str]] = [set() for _ in self._sources]
+        watchers: dict[str, asyncio.Task[None]] = {}
+
+        async def follow(index: int) -> None:
+            async for latest in self._sources[index]:
+                listed[index] = latest
+                addresses = set().union(*listed)
+                for address in addresses - self._peers.keys():
+                    peer = self._peers[address] = Peer(address, self._tls)
+                    watchers[address] = group.start(self._keep_watching(peer))
+                for address in self._peers.keys() - addresses:
+                    watchers.pop(address).cancel()
+                    peer = self._peers.pop(address)
+                    self._set_state(peer, "down")
+                    group.start(peer.retire())
+
+        self._publish()
+        async with TaskGroup() as group:
+            for index in range(len(self._sources)):
+                group.start(follow(index))
+
+    async def _keep_watching(self, peer: Peer) -> None:
+        last_logged = ""
+        while True:
+            try:
+                await first_of(self._watch(peer), self._until_silent(peer))
+            except grpc.aio.AioRpcError as failure:
+                details = failure.details() or ""
+                if self._tls and TLS_FAULT.search(details) and details != last_logged:
+                    log.error("no TLS with the %s at %s: %s", self.role, peer.address, details)
+                    last_logged = details
+            self._set_state(peer, "down")
+            await asyncio.sleep(RETRY_INTERVAL_S)
+            if not peer.num_calls:
+                await peer.renew_credentials()
+
+    async def _until_silent(self, peer: Peer) -> None:
+        """Sends heartbeats until the peer's event loop hangs, then fails its calls. gRPC's own
+        pings cannot detect that, since they are answered outside Python."""
+        misses = 0
+        while misses < MAX_MISSED_HEARTBEATS:
+            await asyncio.sleep(HEARTBEAT_INTERVAL_S)
+            try:
+                await peer.describe()
+                misses = 0
+            except grpc.aio.AioRpcError as failure:
+                if failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                    misses += 1
+        for stream in peer.streams:
+            stream.fail(peer_lost(self.role, f"The {self.role} has stopped answering."))
+
+    async def _watch(self, peer: Peer) -> None:
+        """Returns when the peer stops serving."""
+        watch = peer.stub(health_pb2_grpc.HealthStub).Watch(health_pb2.HealthCheckRequest())
+        try:
+            async for update in watch:
+                if update.status != health_pb2.HealthCheckResponse.SERVING:
+                    return
+                peer.description = await peer.describe()
+                self._admit(peer)
+        finally:
+            watch.cancel()
+
+    def _admit(self, peer: Peer) -> None:
+        """Marks the peer ready if its description matches the pool's, and mismatched if not."""
+        expected = dict(self._expected)
+        if self._ready:
+            expected |= {name: getattr(self._ready[0].description, name) for name in self._alike}
+        for name, value in expected.items():
+            if (actual := getattr(peer.description, name)) != value:
+                where = f"the {self.role} at {peer.address}"
+                log.error("not using %s: its %s is %s, not %s", where, name, actual, value)
+                self._set_state(peer, "mismatched")
+                return
+        self._set_state(peer, "ready")
+
+    def _set_state(self, peer: Peer, state: Literal["ready", "down", "mismatched"]) -> None:
+        before, peer.state = peer.state, state
+        if state != before:
+            log.info("the %s at %s is %s", self.role, peer.address, state)
+            if state == "ready":
+                self._ready.append(peer)
+                self.has_been_ready = True
+            if before == "ready":
+                self._ready.remove(peer)
+                if not self._ready:  # with no peer in use, a mismatched one may now qualify
+                    for other in [p for p in self._peers.values() if p.state == "mismatched"]:
+                        self._admit(other)
+        self._publish()
+
+    def _publish(self) -> None:
+        states = Tally[str](peer.state for peer in self._peers.values())
+        for state in ("ready", "down", "mismatched"):
+            PEERS.labels(self.role, state).set(states[state])
+
+
+def by_affinity(peers: Sequence[Peer], key: bytes) -> list[Peer]:
+    """Ranks the peers for a key by rendezvous hashing.
+
+    All callers get the same order, and a change of peers moves as few keys as possible. Peers are
+    hashed by instance id, since callers may reach them at different addresses.
+    """
+    return sorted(
+        peers, key=lambda peer: blake3(key + peer.description.instance_id.encode()).digest()
+    )
+
+
+def slow_last(peers: Sequence[Peer]) -> list[Peer]:
+    """Moves slow peers to the end, unless the quickest is so busy that it would be no faster."""
+    paces = {peer: pace for peer in peers if (pace := peer.pace.seconds_per_work)}
+    if len(paces) < 2:
+        return list(peers)
+    quickest = min(paces, key=paces.__getitem__)
+
+    def is_worse(peer: Peer) -> bool:
+        ratio = paces.get(peer, 0) / paces[quickest]
+        is_slow = ratio > SLOW_FACTOR and peer.pace.seconds_per_call > SLOW_CALL_S
+        return is_slow and ratio * (peer.num_calls + 1) > quickest.num_calls + 1
+
+    return sorted(peers, key=is_worse)

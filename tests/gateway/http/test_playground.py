@@ -1,0 +1,281 @@
+import asyncio
+import base64
+import mimetypes
+import re
+import subprocess
+import sys
+
+import pytest
+from playwright.sync_api import expect
+
+from chiasm.runtime.errors import Overloaded, Unavailable
+from tests.support.browser import opened
+from tests.support.clips import Video
+from tests.support.documents import pdf
+from tests.support.photos import file_of, noise, user
+from tests.support.processes import Gateway, wait_until
+
+pytestmark = pytest.mark.browser
+expect.set_options(timeout=30_000)
+
+MARKUP = "<img src=x onerror=alert(1)><b>bold"
+CHAT_URL = "**/v1/chat/completions"
+PICTURE, BAD = ("noise.png", file_of(noise((160, 90), 501))), ("scan.png", b"%PDF-1.4")
+HAND_OVER = """([kind, name, type, data]) => {
+  const files = new DataTransfer();
+  files.items.add(new File([Uint8Array.from(atob(data), (c) => c.charCodeAt(0))], name, { type }));
+  const paste = new ClipboardEvent("paste", { clipboardData: files });
+  document.dispatchEvent(kind === "paste" ? paste : new DragEvent("drop", { dataTransfer: files }));
+}"""
+
+
+def hand_over(page, kind, name, media_type, file):
+    page.evaluate(HAND_OVER, [kind, name, media_type, base64.b64encode(file).decode()])
+    expect(page.locator("#attachments")).to_contain_text(name)
+
+
+def ask(page, text):
+    page.fill("#text", text)
+    page.press("#text", "Enter")
+
+
+def test_asking_twice_shows_the_cache_and_markup_stays_text(k25):
+    k25.decoder.says(f"Let me see {MARKUP}</think>It is {MARKUP}")
+    with opened(k25.url) as page:
+        expect(page.locator("#detail")).to_have_value("low")
+        hand_over(page, "paste", f"{MARKUP}.png", "image/png", file_of(noise((90, 60), 500)))
+        hand_over(page, "drop", "clip.mp4", "video/mp4", Video.noise((64, 64), 3, fps=1).file)
+        ask(page, MARKUP)
+        expect(page.locator(".summary")).to_contain_text("0 of 2 image units from the cache")
+        expect(page.locator(".stages span")).to_contain_text(
+            ["sending", "fetch", "preprocess", "encode", "prefill", "writing"]
+        )
+        expect(page.locator(".assistant .text")).to_have_text(f"It is {MARKUP}")
+        expect(page.locator(".thought p")).to_be_hidden()
+        page.click("summary")
+        assert page.inner_text(".thought p") == f"Let me see {MARKUP}"
+
+        ask(page, "And now?")
+        expect(page.locator(".summary").nth(1)).to_contain_text("2 of 2 image units from the cache")
+        assert f"It is {MARKUP}" in k25.decoder.prompt
+        assert page.locator("b, img[src=x]").count() == 0
+
+
+def choose(page, *files):
+    """Each is a name and its bytes."""
+    listed = [{"name": n, "mimeType": mimetypes.guess_type(n)[0], "buffer": b} for n, b in files]
+    page.set_input_files("#files", listed)
+
+
+def attach(page, *files):
+    choose(page, *files)
+    expect(page.locator("#attachments")).to_contain_text(files[-1][0])
+
+
+def hold_requests(page):
+    """The list that gets each chat request, which then waits for its `continue_` or `fulfill`."""
+    held = []
+    page.route(CHAT_URL, lambda route: held.append(route))
+    return held
+
+
+def last_held(page, held):
+    expect(page.locator("#send")).to_have_text("Stop")
+    wait_until(lambda: page.evaluate("1") and held)
+    return held.pop()
+
+
+def summary(page):
+    return page.locator(".summary").last
+
+
+def test_a_refused_file_is_named_and_its_question_comes_back(smol):
+    with opened(smol.url) as page:
+        attach(page, BAD)
+        held = hold_requests(page)
+        ask(page, "Read this.")
+        page.fill("#text", "And more.")
+        last_held(page, held).continue_()
+        expect(page.locator("#error")).to_contain_text("scan.png: The file is a PDF")
+        expect(page.locator("#text")).to_have_value("Read this.\nAnd more.")
+        page.get_by_label("Remove scan.png").click()
+        expect(page.locator("#error")).to_be_hidden()
+        expect(page.locator("#text")).to_be_focused()
+
+
+def test_a_turn_stopped_before_its_file_is_refused_does_not_spoil_the_chat(smol):
+    with opened(smol.url) as page:
+        attach(page, BAD)
+        held = hold_requests(page)
+        ask(page, "Read this.")
+        last_held(page, held)
+        page.click("#send")
+        page.get_by_label("Remove scan.png").click()
+        page.unroute(CHAT_URL)
+        ask(page, "Hello")
+        expect(page.locator(".assistant .text")).to_have_text("ok")
+        assert "Read this." not in smol.decoder.prompt
+
+
+def test_a_new_chat_keeps_nothing_even_of_a_turn_under_way(smol):
+    with opened(smol.url) as page:
+        attach(page, PICTURE)
+        held = hold_requests(page)
+        ask(page, "First.")
+        last_held(page, held)
+        attach(page, BAD)
+        page.fill("#text", "Second.")
+        page.click("#clear")
+        expect(page.locator("#send")).to_have_text("Send")
+        expect(page.locator("#welcome")).to_be_visible()
+        assert (page.input_value("#text"), page.inner_text("#attachments")) == ("", "")
+
+
+def test_a_double_click_sends_once_and_a_stopped_answer_keeps_its_timing(smol):
+    smol.decoder.says("one two", then=asyncio.Event().wait)
+    with opened(smol.url) as page:
+        attach(page, PICTURE)
+        page.dblclick("#send")
+        expect(page.locator(".assistant .text")).to_have_text("one two")
+        expect(page.locator("#send")).to_have_text("Stop")
+        page.wait_for_timeout(1100)
+        page.click("#send")
+        expect(summary(page)).to_contain_text(
+            re.compile("of 1 image unit from the cache · stopped")
+        )
+        wait_until(lambda: smol.decoder.num_active == 0)
+        shown = [*page.locator(".stages span").all_inner_texts(), summary(page).inner_text()]
+        times = [re.search(r"([\d.]+) (m?s)", text).groups() for text in shown]
+        *stages, whole = (float(n) / (1000 if unit == "ms" else 1) for n, unit in times)
+        assert stages[-1] >= 1.1
+        assert sum(stages) == pytest.approx(whole, abs=0.25)
+
+
+@pytest.mark.parametrize("fault", ["engine", "connection"])
+def test_an_answer_that_breaks_off_stays_with_a_note(smol, fault):
+    broken = Unavailable("The engine has died.") if fault == "engine" else asyncio.Event().wait
+    smol.decoder.says("one two", then=broken)
+    with another_gateway(smol) as gateway, opened(gateway.url) as page:
+        ask(page, "Count.")
+        expect(page.locator(".assistant .text")).to_have_text("one two")
+        if fault == "connection":
+            gateway.kill()
+        note = "The engine has died." if fault == "engine" else "The connection was lost"
+        expect(summary(page)).to_contain_text(note)
+        expect(page.locator(".text")).to_have_text(["Count.", "one two"])
+
+
+@pytest.mark.parametrize(
+    ("refusal", "advice"),
+    [
+        (Overloaded("Full."), "is busy"),
+        (Unavailable("Gone."), "is down"),
+        (None, "Start a new chat"),
+    ],
+)
+def test_a_refusal_says_what_to_do(smol, refusal, advice):
+    smol.decoder.says("", then=refusal)
+    with opened(smol.url) as page:
+        ask(page, "Hello" if refusal else "word " * 20000)
+        expect(page.locator("#error")).to_contain_text(advice)
+
+
+def test_a_change_of_detail_holds_for_earlier_pictures_and_a_reload_asks_first(smol):
+    with opened(smol.url) as page:
+        expect(page.locator("#detail")).to_have_value("low")
+        attach(page, PICTURE)
+        ask(page, "What?")
+        expect(summary(page)).to_contain_text("of 1 image unit ")
+        page.select_option("#detail", "auto")
+        ask(page, "Look closer.")
+        expect(summary(page)).to_contain_text("of 13 image units")
+        dialogs = []
+        page.on("dialog", lambda dialog: (dialogs.append(dialog.type), dialog.dismiss()))
+        page.evaluate("setTimeout(() => location.reload())")
+        assert wait_until(lambda: page.wait_for_timeout(50) or dialogs) == ["beforeunload"]
+        expect(page.locator(".summary")).to_have_count(2)
+
+
+def test_a_page_that_opens_before_the_server_is_up_recovers(smol):
+    with opened(smol.url) as page:
+        page.route("**/playground/server", lambda route: route.abort(), times=1)
+        page.reload()
+        expect(page.locator("#connection")).to_have_text("The server cannot be reached.")
+        expect(page.locator("#model")).to_have_value(smol.model)
+        expect(page.locator("#detail")).to_have_value("low")
+        expect(page.locator("#connection")).to_be_hidden()
+
+
+def test_the_view_stays_where_its_reader_put_it(smol):
+    smol.decoder.says("line\n" * 80, then=asyncio.Event().wait)
+    with opened(smol.url) as page:
+        ask(page, "Go.")
+        wait_until(lambda: page.inner_text(".assistant .text").count("line") == 80)
+        assert page.evaluate("chat.scrollTop") > 500
+        page.evaluate("chat.scrollTop = 0")
+        page.click("#send")
+        expect(summary(page)).to_contain_text("stopped")
+        assert page.evaluate("chat.scrollTop") == 0
+
+
+def test_seven_photos_on_a_phone(smol):
+    with opened(smol.url) as page:
+        page.set_viewport_size({"width": 390, "height": 660})
+        attach(page, *((f"a-photo-with-a-long-name-{n}.png", PICTURE[1]) for n in range(7)))
+        expect(page.locator("#send")).to_be_in_viewport(ratio=1)
+        button = page.locator("#attachments button").first.bounding_box()
+        assert min(button["width"], button["height"]) >= 44
+
+
+def test_a_pdf_is_read_and_the_copied_code_sends_the_same_request(smol, tmp_path):
+    files = [PICTURE, ("it's $HOME.pdf", pdf("One", "Two"))]
+    for name, content in files:
+        (tmp_path / name).write_bytes(content)
+    with opened(smol.url) as page:
+        expect(page.locator("#detail")).to_have_value("low")
+        attach(page, *files)
+        ask(page, 'It\'s "$(id)" `x` %s \\n é 🙂?')
+        expect(summary(page)).to_contain_text("of 3 image units")
+        sent = smol.decoder.prompt
+        page.click("#showCode")
+        for language, program in (("curl", "sh"), ("Python", sys.executable)):
+            page.select_option("#language", language)
+            smol.chat(user("Something else."))
+            code = page.input_value("#snippet")
+            assert "ok" in subprocess.check_output([program, "-c", code], cwd=tmp_path, text=True)
+            assert smol.decoder.prompt == sent
+
+
+def test_an_adapter_can_be_picked(smol):
+    with opened(smol.url) as page:
+        described = smol.http.get("/playground/server").json()
+        assert described["adapters"] == []
+        described["adapters"] = ["invoices"]
+        page.route("**/playground/server", lambda route: route.fulfill(json=described))
+        page.reload()
+        page.select_option("#model", "invoices")
+        with page.expect_request(CHAT_URL) as request:
+            ask(page, "Hello")
+        assert request.value.post_data_json["model"] == "invoices"
+
+
+def another_gateway(smol, **options):
+    peers = {"preprocessor_peers": smol.preprocessor.address, "decoder_peers": smol.decoder.address}
+    return Gateway(smol.model, **peers, **options).wait_ready()
+
+
+def test_the_page_asks_for_a_key_and_names_every_file_that_is_too_large(smol):
+    with (
+        another_gateway(smol, api_key="secret", max_body_bytes=2000) as gateway,
+        opened(gateway.url) as page,
+    ):
+        expect(page.locator("#connection")).to_contain_text("needs an API key")
+        for key, complaint in (("wrong", "That API key was refused."), ("secret", "")):
+            page.fill("#key", key)
+            page.press("#key", "Tab")
+            expect(page.locator("#connection")).to_have_text(complaint)
+        expect(page.locator("#detail")).to_have_value("low")
+        choose(page, ("a.png", bytes(3000)), ("b.png", bytes(3000)))
+        expect(page.locator("#error")).to_contain_text(re.compile("a.png is too large.*b.png is"))
+        ask(page, "Hello")
+        expect(page.locator(".assistant .text")).to_have_text("ok")

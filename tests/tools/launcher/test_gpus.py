@@ -1,0 +1,144 @@
+"""Only the arithmetic, and a stand-in for nvidia-smi: none of this has met a GPU."""
+
+import pytest
+
+from chiasm.runtime.errors import StartupError
+from chiasm.runtime.host import nvidia
+from chiasm.runtime.host.machine import free_port
+from chiasm.tools.launcher import children
+from chiasm.tools.launcher.gpus import usable_gpus
+from chiasm.tools.launcher.settings import ServeSettings
+from tests.support.processes import flags, run_chiasm, users_environment
+
+
+def started(gpus, **options):
+    """Each wave's GPU services, with the GPUs that each sees and its share of them."""
+    shares = ("CHIASM_ENCODER_GPU_MEMORY_FRACTION", "CHIASM_GPU_MEMORY_UTILIZATION")
+    return [
+        {
+            child.name: (child.environment["CUDA_VISIBLE_DEVICES"], float(child.environment[share]))
+            for child in wave
+            for share in shares
+            if share in child.environment
+        }
+        for wave in children.services(ServeSettings(**options), list(gpus))
+    ]
+
+
+def test_on_one_gpu_the_encoder_is_capped_and_starts_before_the_engine_measures():
+    assert started("0") == [{"encoder": ("0", 0.1)}, {"decoder": ("0", 0.82)}, {}]
+    assert started("0", decoders=2, encoders=2)[1:3] == [
+        {f"decoder-{n}": ("0", 0.36)} for n in (0, 1)
+    ]
+
+
+def test_replicas_spread_over_the_gpus():
+    assert started("4567", decoders=2, encoders=2, tensor_parallel_size=2)[:3] == [
+        {"encoder-0": ("7", 0.1), "encoder-1": ("6", 0.1)},
+        {"decoder-0": ("4,5", 0.82)},
+        {"decoder-1": ("6,7", 0.82)},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"tensor_parallel_size": 2}, "needs 2 GPUs"),
+        ({"data_parallel_size": 4}, "needs 4 GPUs"),
+        ({"encoders": 10}, "no room"),
+    ],
+)
+def test_what_cannot_fit_is_refused(options, complaint):
+    with pytest.raises(StartupError, match=complaint):
+        started("0", **options)
+
+
+# As nvidia-smi answers, with the driver's CUDA and each card's memory left open.
+NVIDIA_SMI = """#!/bin/sh
+case $1 in
+  -L) echo "GPU 0: NVIDIA GeForce RTX 4060 (UUID: GPU-5d2b)" ;;
+  -q) printf 'Driver Version      : {driver}\\nCUDA Version        : {cuda}\\n' ;;
+  *) echo "0, GPU-5d2b, {free}, {total}" ;;
+esac
+"""
+
+
+@pytest.fixture
+def card(tmp_path, monkeypatch):
+    def plug_in(driver="580.65.06", cuda="13.0", free=81000, total=81559):
+        program = tmp_path / "nvidia-smi"
+        program.write_text(NVIDIA_SMI.format(driver=driver, cuda=cuda, free=free, total=total))
+        program.chmod(0o755)
+
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return plug_in
+
+
+@pytest.mark.parametrize(
+    ("free", "total", "shares"),
+    [
+        (81000, 81559, (0.1, 0.82)),
+        (40000, 81559, (0.1, 0.37)),  # (40000 - 8156 - 2 * 614) / 81559
+        (7168, 8192, (0.25, 0.47)),  # beside a desktop: (7168 - 2048 - 2 * 614) / 8192
+    ],
+)
+def test_the_shares_follow_the_free_memory(card, free, total, shares):
+    card(free=free, total=total)
+    encoders, decoders, _ = started("0")
+    assert (encoders["encoder"][1], decoders["decoder"][1]) == shares
+
+
+def test_a_card_that_is_in_use_is_refused(card):
+    card(free=9000)
+    with pytest.raises(StartupError, match=r"8\.8 of 79\.6 GiB free"):
+        started("0")
+    assert started("0", gpu_memory_utilization=0.05)[1] == {"decoder": ("0", 0.05)}
+
+
+def test_an_old_driver_is_named(card):
+    card()
+    nvidia.require_driver()
+    card(driver="550.54.15", cuda="12.4")
+    with pytest.raises(StartupError, match=r"550\.54\.15.*install driver 580"):
+        nvidia.require_driver()
+
+
+@pytest.mark.parametrize(
+    ("visible", "device", "gpus"),
+    [(None, "auto", ["0"]), ("3,1", "cuda", ["3", "1"]), ("", "auto", []), (None, "cpu", [])],
+)
+def test_which_gpus_serve_takes(card, monkeypatch, visible, device, gpus):
+    card()
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert usable_gpus(ServeSettings(decoder_device=device)) == gpus
+
+
+def test_a_hidden_or_broken_gpu_is_not_replaced_by_the_cpu(card, tmp_path, monkeypatch):
+    card()
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\nexit 18")  # after a driver's upgrade
+    with pytest.raises(StartupError, match=r"driver is installed, but no GPU.*-device cpu"):
+        usable_gpus(ServeSettings())
+    card()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(StartupError, match="--decoder-device is cuda, but no GPU"):
+        usable_gpus(ServeSettings(decoder_device="cuda"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arguments", "variables", "complaint"),
+    [
+        ("decoder --decoder-device cuda", {}, "--decoder-device is cuda"),
+        ("decoder", {"CUDA_VISIBLE_DEVICES": "99"}, "CUDA_VISIBLE_DEVICES names a GPU"),
+        ("encoder", {"CUDA_VISIBLE_DEVICES": "99"}, "CUDA_VISIBLE_DEVICES names a GPU"),
+    ],
+)
+def test_a_service_whose_gpu_is_missing_does_not_start(tiny, arguments, variables, complaint):
+    ports = flags(port=free_port(), metrics_port=free_port())
+    env = users_environment({"CUDA_VISIBLE_DEVICES": ""} | variables)
+    result = run_chiasm(*arguments.split(), tiny("smolvlm"), *ports, env=env)
+    assert result.returncode == 1
+    assert f"{complaint}, but no GPU can be used" in result.stderr
+    assert "Traceback" not in result.stderr
