@@ -12,9 +12,9 @@ from benchmarks import ratios
 from benchmarks.sides import model_folder
 from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.tools.plan.cards import CARDS
-from chiasm.tools.plan.layouts import MOST_UTILISATION, Layout
 from chiasm.tools.plan.planner import Hardware, make_plan
 from chiasm.tools.plan.sizes import Workload
+from chiasm.tools.plan.topologies import MOST_UTILISATION, Topology
 from tests.support.processes import Serve, flags, run_chiasm
 
 TEXT_TOKENS = 20  # of the load test's question, in its template
@@ -52,7 +52,7 @@ def main():
         for seed, (name, (work, load)) in enumerate(WORKLOADS.items(), 1):
             asked = Workload(**vars(work) | {"text_tokens": TEXT_TOKENS, "rate": 0.001})
             plan = make_plan(checkpoint, asked, machine, calibration)
-            predicted = plan.highest[Layout.SHARED].rate / MOST_UTILISATION
+            predicted = plan.highest[Topology.SHARED].rate / MOST_UTILISATION
             measured = loadtest(
                 stack,
                 scenario="repeats",

@@ -12,7 +12,7 @@ from chiasm.models.native.aria.media import AriaRules
 from chiasm.models.native.kimi.media import KimiK25Rules, KimiVlRules
 from chiasm.models.native.qwen.media import IMAGE_AREAS, QwenRules
 from chiasm.models.native.smolvlm.media import SmolVlmRules
-from chiasm.preprocessor.workers.jobs import Cut, Recipe
+from chiasm.preprocessor.workers.jobs import DecodeJob, DecodeOptions
 from tests.support.photos import file_of, photo
 
 ROUNDS = 15
@@ -56,8 +56,8 @@ def milliseconds(work, kept_blocks):
 def compare(name, rules, processor, file, our_blocks):
     def ours(resizer):
         """As a worker does it, with each unit's hash."""
-        recipe = Recipe("image", replace(rules, resizer=resizer), 10**8)
-        job = Cut(recipe, recipe.open(file)[0].layout, "fingerprint", "")
+        options = DecodeOptions("image", replace(rules, resizer=resizer), 10**8)
+        job = DecodeJob(options, options.open(file)[0].layout, "fingerprint", "")
         return milliseconds(lambda: list(job(file)), our_blocks)
 
     def theirs():

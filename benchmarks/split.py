@@ -72,7 +72,7 @@ def main():
         rounds = [[measure(stack) for stack in (whole, split)] for _ in range(ROUNDS)]
         assert split.metric("chiasm_remote_prefills_total", outcome="done") >= ROUNDS * PROMPTS
     print(ratios.processor())
-    ratios.heading("Work", "One engine", "Split", "Ratio")
+    ratios.heading("Work", "One engine", "RemotePrefill", "Ratio")
     labels = ["Median gap, ms", "99th percentile, ms", "A long prompt's first token, s"]
     for label, (before, after) in zip(labels, np.transpose(rounds), strict=True):
         ratios.row(label, before, after)

@@ -12,14 +12,14 @@ import torch
 
 from benchmarks import documents, ratios, sides
 from chiasm_loadtest import arrivals, scenarios
-from chiasm_loadtest.plan import Plan, Scenario
+from chiasm_loadtest.plan import LoadSpec, Scenario
 from chiasm_loadtest.run import Server
 from tests.support.processes import RedisServer
 
-TEXT = Plan(Scenario.TEXT, output_tokens=64)
-PHOTO = Plan(Scenario.NEW_IMAGES, image_size=(1920, 1080), output_tokens=8)
-SCREEN = Plan.of(Scenario.SCREENSHOTS, output_tokens=8)
-REPEATS = Plan(Scenario.REPEATS, detail="low", image_size=(640, 480), output_tokens=16)
+TEXT = LoadSpec(Scenario.TEXT, output_tokens=64)
+PHOTO = LoadSpec(Scenario.NEW_IMAGES, image_size=(1920, 1080), output_tokens=8)
+SCREEN = LoadSpec.of(Scenario.SCREENSHOTS, output_tokens=8)
+REPEATS = LoadSpec(Scenario.REPEATS, detail="low", image_size=(640, 480), output_tokens=16)
 
 # Each figure's label, and whether more is better.
 FIGURES = {

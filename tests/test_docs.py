@@ -9,7 +9,7 @@ import typer.main
 
 from chiasm.cli import commands
 from chiasm.encoder.settings import EncoderOptions
-from chiasm.models.registry import THOUGHT_FORMATS
+from chiasm.models.registry import REASONING_FORMATS
 from chiasm.tools.plan.cards import CARDS
 from chiasm.tools.tiny.command import TINY_MODELS
 from chiasm_loadtest.plan import Scenario
@@ -70,7 +70,7 @@ def test_a_label_is_not_a_sentence(label):
         ("--scenario", list(Scenario)),
         ("--dtype", DTYPES),
         ("--attention-kernel", KERNELS),
-        ("--reasoning-parser", ["auto", "none", *THOUGHT_FORMATS]),
+        ("--reasoning-parser", ["auto", "none", *REASONING_FORMATS]),
         ("--role", ["both", "prefill", "decode"]),
         ("--log-level", ["debug", "info", "warning", "error"]),
         ("--log-format", ["json", "text"]),

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from chiasm_loadtest.plan import LoadTestError, Plan, Scenario
+from chiasm_loadtest.plan import LoadSpec, LoadTestError, Scenario
 
 IMAGE_SUFFIXES = (
     ".jpg",
@@ -36,7 +36,7 @@ def _option(variable: str, help: str, **more: Any) -> Any:
 
 
 def _count(variable: str, help: str, least: int = 1) -> Any:
-    default = f"{getattr(Plan, variable.lower())}, or the scenario's"
+    default = f"{getattr(LoadSpec, variable.lower())}, or the scenario's"
     return _option(variable, help, min=least, show_default=default)
 
 
@@ -113,7 +113,7 @@ def loadtest(
             min=0,
             max=1,
         ),
-    ] = Plan.attainment,
+    ] = LoadSpec.attainment,
     turns: Annotated[int | None, _count("TURNS", "A conversation has this many requests.")] = None,
     images: Annotated[
         int | None, _count("IMAGES", "A request has this many images or videos.")
@@ -128,7 +128,7 @@ def loadtest(
     ] = None,
     detail: Annotated[
         str, _option("DETAIL", "Images are sent at this detail: low or auto.")
-    ] = Plan.detail,
+    ] = LoadSpec.detail,
     repeat_share: Annotated[
         float,
         _option(
@@ -137,7 +137,7 @@ def loadtest(
             min=0,
             max=1,
         ),
-    ] = Plan.repeat_share,
+    ] = LoadSpec.repeat_share,
     folder: Annotated[
         Path | None,
         _option(
@@ -195,7 +195,7 @@ def loadtest(
     from chiasm_loadtest.run import Server
     from chiasm_loadtest.sweep import sweep as search
 
-    async def measure(plan: Plan) -> dict[str, Any]:
+    async def measure(plan: LoadSpec) -> dict[str, Any]:
         root = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         async with Server.reach(
             root, model, api_key.split(",")[0].strip(), timeout, wait
@@ -210,7 +210,7 @@ def loadtest(
         for path in (output, html):
             if path and not path.parent.is_dir():
                 raise LoadTestError(f"there is no folder {path.parent}")
-        plan = Plan.of(
+        plan = LoadSpec.of(
             Scenario.FOLDER if folder else scenario,
             seed=seed,
             requests=requests,
@@ -274,7 +274,7 @@ def _size(text: str) -> tuple[int, int]:
 def _files(scenario: Scenario, folder: Path | None) -> tuple[Path, ...]:
     if folder is None and scenario != Scenario.FOLDER:
         return ()
-    if folder is None or scenario not in (Scenario.FOLDER, Plan.scenario):
+    if folder is None or scenario not in (Scenario.FOLDER, LoadSpec.scenario):
         raise LoadTestError("--folder and --scenario folder go together")
     named = (path for path in folder.rglob("[!.]*") if path.suffix.lower() in IMAGE_SUFFIXES)
     if not (files := tuple(sorted(filter(Path.is_file, named)))):

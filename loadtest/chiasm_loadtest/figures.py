@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from chiasm_loadtest.client import Sample
-from chiasm_loadtest.plan import Plan
+from chiasm_loadtest.plan import LoadSpec
 
 STATISTICS: dict[str, Callable[[list[float]], Any]] = {
     "mean": np.mean,
@@ -22,7 +22,7 @@ STATISTICS: dict[str, Callable[[list[float]], Any]] = {
 STAGES = ("fetch", "preprocess", "encode", "remote-prefill", "prefill")
 
 
-def summarise(plan: Plan, samples: Sequence[Sample]) -> dict[str, Any]:
+def summarise(plan: LoadSpec, samples: Sequence[Sample]) -> dict[str, Any]:
     began = min(sample.planned for sample in samples)
     duration = max(sample.planned + sample.end for sample in samples) - began
     good = [sample for sample in samples if sample.failure is None]

@@ -25,7 +25,7 @@ class Scenario(StrEnum):
 
 
 @dataclass(frozen=True)
-class Plan:
+class LoadSpec:
     scenario: Scenario = Scenario.NEW_IMAGES
     seed: int = 0
     requests: int = 100
@@ -44,7 +44,7 @@ class Plan:
     attainment: float = 0.99  # the share of requests that must meet the limits
 
     @classmethod
-    def of(cls, scenario: Scenario, **given: Any) -> "Plan":
+    def of(cls, scenario: Scenario, **given: Any) -> "LoadSpec":
         """A plan in which each setting given as None takes the scenario's default."""
         chosen = {name: value for name, value in given.items() if value is not None}
         return cls(scenario, **DEFAULTS.get(scenario, {}) | chosen)

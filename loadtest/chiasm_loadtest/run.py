@@ -17,7 +17,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from yarl import URL
 
 from chiasm_loadtest import arrivals, client, figures, memory, scenarios
-from chiasm_loadtest.plan import LoadTestError, Plan
+from chiasm_loadtest.plan import LoadSpec, LoadTestError
 
 
 @dataclass
@@ -50,7 +50,7 @@ class Server:
             first = await _first_model(session, f"{url}/v1/models", wait_s)
             yield cls(session, f"{url}/v1", model or first)
 
-    def body(self, plan: Plan, messages: list[scenarios.Message]) -> bytes:
+    def body(self, plan: LoadSpec, messages: list[scenarios.Message]) -> bytes:
         fields = {
             "model": self.model,
             "messages": messages,
@@ -68,7 +68,7 @@ class Server:
             self.session, f"{self.url}/chat/completions", body, planned, retries
         )
 
-    async def measure(self, plan: Plan) -> dict[str, Any]:
+    async def measure(self, plan: LoadSpec) -> dict[str, Any]:
         readings: dict[str, list[tuple[float, float]]] = {}
         recording = asyncio.create_task(memory.record(self.metrics_urls, readings))
         try:
@@ -98,7 +98,7 @@ class Server:
                 return str((await response.json())["version"])[:100]
         return None
 
-    async def _send_all(self, plan: Plan) -> list[client.Sample]:
+    async def _send_all(self, plan: LoadSpec) -> list[client.Sample]:
         samples: list[client.Sample] = []
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         progress = Progress(*columns, "{task.fields[news]}", console=Console(stderr=True))

@@ -5,20 +5,20 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from chiasm_loadtest import pictures
-from chiasm_loadtest.plan import Plan, Scenario
+from chiasm_loadtest.plan import LoadSpec, Scenario
 
 Message: TypeAlias = dict[str, Any]
 
 SUBJECTS = ("colours", "shapes", "layout", "mood", "details", "edges", "contrast", "balance")
 
 
-def has_media(plan: Plan, conversation: int) -> bool:
+def has_media(plan: LoadSpec, conversation: int) -> bool:
     return plan.scenario != Scenario.TEXT and not (
         plan.scenario == Scenario.MIXED and conversation % 2
     )
 
 
-def messages(plan: Plan, conversation: int, answers: Sequence[str]) -> list[Message]:
+def messages(plan: LoadSpec, conversation: int, answers: Sequence[str]) -> list[Message]:
     """The messages of a conversation's next request, given the answers so far."""
     # An agent shows its latest screen. Everyone else shows their pictures at the start.
     shown_in = len(answers) if plan.scenario == Scenario.SCREENSHOTS else 0
@@ -33,7 +33,7 @@ def messages(plan: Plan, conversation: int, answers: Sequence[str]) -> list[Mess
     return history
 
 
-def _media(plan: Plan, conversation: int, turn: int) -> list[dict[str, Any]]:
+def _media(plan: LoadSpec, conversation: int, turn: int) -> list[dict[str, Any]]:
     if not has_media(plan, conversation):
         return []
     kind = "video_url" if plan.scenario == Scenario.VIDEO else "image_url"
@@ -43,7 +43,7 @@ def _media(plan: Plan, conversation: int, turn: int) -> list[dict[str, Any]]:
     ]
 
 
-def _url(plan: Plan, slot: int, turn: int) -> str:
+def _url(plan: LoadSpec, slot: int, turn: int) -> str:
     seed, size = f"{plan.seed} {plan.scenario} {slot}", plan.image_size
     match plan.scenario:
         case Scenario.REPEATS:
@@ -62,7 +62,7 @@ def _url(plan: Plan, slot: int, turn: int) -> str:
     return pictures.photo(seed, size)
 
 
-def _repeated(plan: Plan, slot: int) -> int:
+def _repeated(plan: LoadSpec, slot: int) -> int:
     """Which picture a slot shows. New ones come evenly spaced, so that the share is exact."""
 
     def num_pictures(num_slots: int) -> int:

@@ -4,13 +4,13 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from chiasm_loadtest.plan import Plan
+from chiasm_loadtest.plan import LoadSpec
 from chiasm_loadtest.run import Server
 
 STEP_FIGURES = ("request_rate", "request_throughput", "attainment", "passed", "p99_ttft_ms")
 
 
-async def sweep(server: Server, plan: Plan, num_steps: int) -> dict[str, Any]:
+async def sweep(server: Server, plan: LoadSpec, num_steps: int) -> dict[str, Any]:
     """Doubles or halves the rate until one has passed and one missed, then bisects. Returns the
     figures of the fastest step that passed, or else of the slowest."""
     rate, passed, missed = plan.rate or 1, None, None

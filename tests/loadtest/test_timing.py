@@ -6,13 +6,13 @@ from itertools import pairwise
 
 import pytest
 
-from chiasm_loadtest.plan import Plan, Scenario
+from chiasm_loadtest.plan import LoadSpec, Scenario
 from chiasm_loadtest.results import remarks
 from chiasm_loadtest.sweep import sweep
 
 
 def measure(simulated, **settings):
-    return simulated.run(simulated.client.measure(Plan.of(Scenario.TEXT, **settings)))
+    return simulated.run(simulated.client.measure(LoadSpec.of(Scenario.TEXT, **settings)))
 
 
 def test_latencies_and_throughput_are_the_servers(simulated):
@@ -59,7 +59,9 @@ def test_goodput_counts_the_requests_within_the_limits(simulated):
 
 def test_a_sweep_closes_in_on_what_the_server_can_take(simulated):
     simulated.first_token_s, simulated.slots = 0.05, asyncio.Semaphore(1)  # 20 requests a second
-    plan = Plan.of(Scenario.TEXT, rate=14, requests=400, output_tokens=1, limits_ms={"ttft": 3000})
+    plan = LoadSpec.of(
+        Scenario.TEXT, rate=14, requests=400, output_tokens=1, limits_ms={"ttft": 3000}
+    )
     figures = simulated.run(sweep(simulated.client, plan, 3))
 
     # The rate doubles to 28, which leaves a backlog of 400 / 20 - 400 / 28 = 5.7 seconds. Then
@@ -72,6 +74,8 @@ def test_a_sweep_closes_in_on_what_the_server_can_take(simulated):
 
 def test_no_step_of_a_sweep_repeats_a_request(simulated):
     simulated.first_token_s = 0.05
-    plan = Plan.of(Scenario.TEXT, rate=12, requests=40, output_tokens=1, limits_ms={"ttft": 700})
+    plan = LoadSpec.of(
+        Scenario.TEXT, rate=12, requests=40, output_tokens=1, limits_ms={"ttft": 700}
+    )
     simulated.run(sweep(simulated.client, plan, 4))
     assert len({str(body) for _, body in simulated.seen}) == 160

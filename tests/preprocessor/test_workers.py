@@ -6,7 +6,7 @@ from contextlib import closing
 import psutil
 import pytest
 
-from chiasm.preprocessor.workers.jobs import Cut, Recipe
+from chiasm.preprocessor.workers.jobs import DecodeJob, DecodeOptions
 from chiasm.preprocessor.workers.pool import WorkerPool
 from chiasm.runtime.errors import InvalidRequest, Unavailable
 from tests.support.documents import pdf
@@ -17,13 +17,13 @@ from tests.support.towers import family_of
 async def workers(tiny, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "secret")
     monkeypatch.setenv("CHIASM_REDIS_URL", "redis://:secret@redis")
-    recipe = Recipe("document", family_of(tiny("kimi-k2.5")).media, 10**5)
+    options = DecodeOptions("document", family_of(tiny("kimi-k2.5")).media, 10**5)
     others = set(psutil.Process().children())
     with closing(WorkerPool(1, 20)) as pool:
         (pool.first,) = set(psutil.Process().children()) - others
 
         async def decode(file):
-            job = Cut(recipe, recipe.open(file)[0].layout, "", "")
+            job = DecodeJob(options, options.open(file)[0].layout, "", "")
             return await pool.run(job, file, lambda *_: None)
 
         pool.decode = decode

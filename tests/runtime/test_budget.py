@@ -12,17 +12,17 @@ from chiasm.encoder.model import Unit
 from chiasm.runtime.budget import Budget
 from chiasm.runtime.concurrency import in_background
 from chiasm.runtime.errors import Overloaded, TooLarge
-from chiasm.runtime.tenancy import FairOrder, Owner, owner
+from chiasm.runtime.tenancy import FairOrder, TenantShare, current_tenant
 from chiasm.wire.types import UnitShape
 
 
 async def test_a_full_budget_refuses_by_its_flag_until_a_hold_ends():
     budget = Budget(10, "max-things")
-    with budget.take(6) as hold:
+    with budget.take(6) as lease:
         with pytest.raises(Overloaded, match="--max-things"):
             budget.take(5)
         with pytest.raises(TooLarge, match="needs 11 of the 10"):
-            hold.grow(5)
+            lease.grow(5)
         assert budget.used == 6
     assert budget.take(10).amount == 10
 
@@ -40,17 +40,17 @@ async def test_a_small_wait_passes_a_large_one():
 
 @contextmanager
 def acting_as(name, weight=1):
-    token = owner.set(Owner(name, weight))
+    token = current_tenant.set(TenantShare(name, weight))
     yield
-    owner.reset(token)
+    current_tenant.reset(token)
 
 
 def fill(budget, name, weight=1):
-    holds = []
+    leases = []
     with acting_as(name, weight), suppress(Overloaded):
         while True:
-            holds.append(budget.take(1))
-    return holds
+            leases.append(budget.take(1))
+    return leases
 
 
 async def test_a_large_wait_is_not_passed_for_ever(monkeypatch):
@@ -74,13 +74,13 @@ def test_a_tenant_alone_gets_all_and_others_still_get_in():
 
 def test_under_contention_shares_follow_the_weights():
     budget, weights = Budget(100), {"flood": 1, "heavy": 3}
-    holds = {name: fill(budget, name, weight) for name, weight in weights.items()}
+    leases = {name: fill(budget, name, weight) for name, weight in weights.items()}
     for _ in range(300):  # the flood always asks first for what is freed
         for name in weights:
-            holds[name].pop(0).release()
+            leases[name].pop(0).release()
         for name, weight in weights.items():
-            holds[name] += fill(budget, name, weight)
-    assert [len(held) for held in holds.values()] == [25, 75]
+            leases[name] += fill(budget, name, weight)
+    assert [len(held) for held in leases.values()] == [25, 75]
 
 
 async def test_the_next_turn_goes_to_the_tenant_that_has_least():
@@ -123,11 +123,11 @@ def test_work_that_is_under_way_overdraws_the_budget_up_to_a_bound():
     budget = Budget(10, "max-things")
     first, second = budget.take(1), budget.take(1)
     budget.take(8)
-    first.grow_beyond_newcomers(8)
+    first.overdraw(8)
     with pytest.raises(Overloaded):
         budget.take(1)
     with pytest.raises(Overloaded):
-        second.grow_beyond_newcomers(3)
+        second.overdraw(3)
     assert budget.used == 18
 
 
@@ -144,7 +144,7 @@ def test_a_request_costs_about_the_same_among_ten_tenants_and_among_thousands():
             return trace if "chiasm" in frame.f_code.co_filename else None
 
         async def work(number):
-            owner.set(Owner(str(number)))
+            current_tenant.set(TenantShare(str(number)))
             place = order.place(1)
             with await budget.wait_for(1):
                 await asyncio.sleep(0)

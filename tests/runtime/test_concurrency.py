@@ -17,7 +17,7 @@ from chiasm.runtime.concurrency import (
     in_thread_if,
 )
 from chiasm.runtime.errors import Unavailable
-from chiasm.runtime.tenancy import Owner, owner
+from chiasm.runtime.tenancy import TenantShare, current_tenant
 
 
 async def turns(count):
@@ -90,7 +90,7 @@ async def test_a_cancelled_caller_keeps_its_thread_and_its_budget_until_the_work
     release, begun, budget = threading.Event(), [], Budget(100)
 
     async def request():
-        owner.set(Owner("impatient"))
+        current_tenant.set(TenantShare("impatient"))
         with budget.take(1):
             await in_thread_if(True, lambda: (begun.append(1), release.wait(20)))
 

@@ -7,7 +7,7 @@ import grpc
 
 from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.models.registry import load_family
-from chiasm.preprocessor.workers.jobs import Cut, Recipe
+from chiasm.preprocessor.workers.jobs import DecodeJob, DecodeOptions
 from chiasm.wire.messages import shape_message
 from chiasm.wire.v1.encoder_pb2 import EncodeRequest, EncodeStart
 from chiasm.wire.v1.encoder_pb2_grpc import EncoderServiceStub
@@ -42,6 +42,6 @@ def held_back(encoder, model, image):
     """A block in which this image, at low detail, is not encoded."""
     rules = load_family(Checkpoint(str(model))).media.cheapest()
     layout = rules.plan_image(image.size).layout
-    cut = Cut(Recipe("image", rules, 10**9), layout, describe(encoder).fingerprint, "")
+    cut = DecodeJob(DecodeOptions("image", rules, 10**9), layout, describe(encoder).fingerprint, "")
     ((key, _),) = cut(file_of(image))
     return pixels_withheld(encoder, key, shape_message(layout.units[0]))

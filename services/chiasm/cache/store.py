@@ -18,7 +18,7 @@ from prometheus_client import Counter
 
 from chiasm.cache.connection import CacheDown, Command, RedisConnection
 from chiasm.cache.keys import FORMAT_VERSION, digest, start_digest
-from chiasm.runtime.concurrency import off_loop
+from chiasm.runtime.concurrency import in_thread_if_large
 from chiasm.runtime.settings import MIB, CacheSettings
 from chiasm.wire.types import Embedding, Layout, TensorSpec, UnitShape
 
@@ -53,7 +53,7 @@ class CacheStore:
         data = embedding.data
         if data.nbytes > min(self._max_entry_bytes, self._redis.maxmemory // 4):
             return False
-        checksum = await off_loop(data.nbytes, _checksum, key, embedding)
+        checksum = await in_thread_if_large(data.nbytes, _checksum, key, embedding)
         writes: list[Command] = [
             ("SET", name, data[start : start + PART_BYTES], "EX", self._ttl_s)
             for name, start in _parts(checksum, data.nbytes)

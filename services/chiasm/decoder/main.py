@@ -22,7 +22,7 @@ from chiasm.decoder.service import DecoderService
 from chiasm.decoder.settings import DecoderOptions, DecoderSettings, split_settings
 from chiasm.decoder.staging.area import StagingArea
 from chiasm.decoder.staging.engine_link import serve_schedulers
-from chiasm.decoder.staging.stager import Handover
+from chiasm.decoder.staging.stager import Stager
 from chiasm.models import identity
 from chiasm.models.adapters import Adapter, load_adapters
 from chiasm.models.checkpoint.files import Checkpoint
@@ -63,14 +63,16 @@ async def load(options: DecoderOptions) -> AsyncIterator[Service]:
     async with StagingArea.open(options) as area, _prepare(options) as prepared:
         checkpoint, family, args, adapters = prepared
         description = await asyncio.to_thread(_describe, checkpoint, family, args.dtype)
-        handover, folder = Handover(area), Path(args.model)
+        stager, folder = Stager(area), Path(args.model)
         with closing(await asyncio.to_thread(Engine, args, adapters)) as engine:
             await engine.warm_up()
             description.max_model_len = engine.max_model_len
             description.takes_transfers = split_settings(options).role == "decode"
             description.adapters.extend(adapter.name for adapter in adapters)
-            service = DecoderService(family, description, engine, handover, options)
-            async with serve_schedulers(folder, handover.serve_claim, service.split.note_declined):
+            service = DecoderService(family, description, engine, stager, options)
+            async with serve_schedulers(
+                folder, stager.serve_claim, service.remote_prefill.note_declined
+            ):
                 watch = partial(engine.watch, options.stall_timeout)
                 yield Service(
                     description,

@@ -8,15 +8,15 @@ from functools import partial
 from typing import Any
 
 from chiasm.decoder.cluster.ranks import Ranks
-from chiasm.decoder.cluster.remote_prefill import Outputs, Split
+from chiasm.decoder.cluster.remote_prefill import Outputs, RemotePrefill
 from chiasm.decoder.engine.engine import Engine
 from chiasm.decoder.grammar.translator import Translator
 from chiasm.decoder.settings import DecoderOptions, split_settings
-from chiasm.decoder.staging.gateway_stream import Caller, Stream
+from chiasm.decoder.staging.gateway_stream import GatewayStream, Stream
 from chiasm.decoder.staging.spans import PromptUnit, checked_units
-from chiasm.decoder.staging.stager import CallUnits, Handover
+from chiasm.decoder.staging.stager import RequestUnits, Stager
 from chiasm.models.family import Family
-from chiasm.runtime.budget import CAPACITY, USED, Budget, Hold
+from chiasm.runtime.budget import CAPACITY, USED, Budget, Lease
 from chiasm.runtime.concurrency import gather, in_background
 from chiasm.runtime.errors import InvalidRequest, TooLarge
 from chiasm.runtime.tenancy import FairOrder
@@ -36,23 +36,23 @@ class DecoderService:
         family: Family,
         description: DescribeResponse,
         engine: Engine,
-        handover: Handover,
+        stager: Stager,
         options: DecoderOptions,
     ) -> None:
         self._family = family
         self._description = description
         self._engine = engine
-        self._handover = handover
+        self._stager = stager
         self._options, self._split_settings = options, split_settings(options)
         self._translator = Translator()
         self._order = FairOrder()
-        self.split = Split()
+        self.remote_prefill = RemotePrefill()
         self._ranks = Ranks(engine.num_ranks)
         self._sequences = Budget(options.max_sequences, "max-sequences")
         self._prefill_tokens = Budget(options.max_prefill_tokens, "max-prefill-tokens")
         # The engine's scheduler keeps to this budget, so here it is only reported.
         CAPACITY.labels("max-embedding-bytes").set(options.max_embedding_bytes)
-        USED.labels("max-embedding-bytes").set_function(lambda: handover.area.num_bytes)
+        USED.labels("max-embedding-bytes").set_function(lambda: stager.area.num_bytes)
 
     async def handle(self, stream: Stream) -> None:
         start = (await stream.read("start")).start
@@ -67,14 +67,14 @@ class DecoderService:
             held.enter_context(self._sequences.take(num_choices))
             prefill = held.enter_context(self._prefill_tokens.take(len(start.token_ids)))
             lark = await self._grammar(stream, start.sampling.structural_tag)
-            area = self._handover.area
-            caller = Caller(stream, area, num_choices, self._options.embedding_timeout)
-            call = CallUnits(units, caller, area)
+            area = self._stager.area
+            gateway = GatewayStream(stream, area, num_choices, self._options.embedding_timeout)
+            call = RequestUnits(units, gateway, area)
             if units:
-                await held.enter_async_context(self._handover.offering(call))
+                await held.enter_async_context(self._stager.offering(call))
             if units or num_choices > 1 or start.max_uncached_tokens:
-                await held.enter_async_context(in_background(caller.converse()))
-            await self._generate(stream, start, call.id, caller, prefill, lark)
+                await held.enter_async_context(in_background(gateway.run()))
+            await self._generate(stream, start, call.id, gateway, prefill, lark)
 
     async def _grammar(self, stream: Stream, tag: str) -> str:
         """The structural tag as a Lark grammar. Empty if there is no tag."""
@@ -91,8 +91,8 @@ class DecoderService:
         stream: Stream,
         start: pb.GenerateStart,
         call_id: str,
-        caller: Caller,
-        prefill: Hold,
+        gateway: GatewayStream,
+        prefill: Lease,
         lark: str,
     ) -> None:
         prompt = await self._engine.prompt(start)
@@ -113,7 +113,9 @@ class DecoderService:
                     await asyncio.sleep(SUBMIT_INTERVAL_S)
             if start.max_uncached_tokens and not choice:
                 limit = start.max_uncached_tokens
-                outputs = self.split.outputs(partial(submit, choice), call_id, caller, limit)
+                outputs = self.remote_prefill.outputs(
+                    partial(submit, choice), call_id, gateway, limit
+                )
             else:
                 outputs = submit(choice, KEEP_BLOCKS if start.prefill_only else {})
             async with aclosing(outputs):
@@ -127,7 +129,7 @@ class DecoderService:
                             time.time() + self._split_settings.transfer_timeout
                         )
                         tokens.transfer.num_cached_tokens = tokens.num_cached_tokens
-                    if choice in caller.stopped_choices:
+                    if choice in gateway.stopped_choices:
                         return
                     await stream.write(pb.GenerateResponse(tokens=tokens))
 

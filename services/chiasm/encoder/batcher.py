@@ -14,7 +14,7 @@ from chiasm.encoder import metrics
 from chiasm.encoder.model import Pending, Unit
 from chiasm.runtime.concurrency import gather
 from chiasm.runtime.errors import RequestError
-from chiasm.runtime.tenancy import owner
+from chiasm.runtime.tenancy import current_tenant
 from chiasm.wire.types import Embedding
 
 
@@ -71,7 +71,7 @@ class Batcher:
     async def encode(self, request_id: str, unit: Unit) -> Embedding:
         future = asyncio.get_running_loop().create_future()
         waiting = _Waiting(unit, unit.shape.num_patches(self._patch_size), future)
-        caller = owner.get()
+        caller = current_tenant.get()
         if not (tenant := self._tenants.get(caller.name)):
             tenant = self._tenants[caller.name] = _Tenant(caller.name, caller.weight, self._served)
             insort(self._line, tenant, key=_Tenant.rank)

@@ -37,7 +37,7 @@ class UploadLost(Exception):
 
 
 @dataclass(eq=False)
-class Flight:
+class SharedEncoding:
     """One encoding, shared by all callers that want its key. It ends when the last one leaves."""
 
     task: "asyncio.Task[Encoded]" = field(init=False)
@@ -55,7 +55,7 @@ class EncoderService:
         self._batcher = batcher
         self._store = store
         self._budget = Budget(description.max_queued_bytes, "max-queued-bytes")
-        self._flights: dict[bytes, Flight] = {}
+        self._encodings: dict[bytes, SharedEncoding] = {}
 
     async def handle(self, stream: Stream) -> None:
         start = (await stream.read("start")).start
@@ -89,55 +89,55 @@ class EncoderService:
     async def _encode_once(
         self, stream: Stream, key: bytes, shape: UnitShape, spec: TensorSpec
     ) -> Encoded:
-        flight = self._flights.get(key)
-        leading = flight is None or flight.task.done()
-        if flight is None or leading:
-            flight = self._flights[key] = Flight()
-            flight.task = asyncio.create_task(self._produce(flight, key, shape, spec))
+        encoding = self._encodings.get(key)
+        leading = encoding is None or encoding.task.done()
+        if encoding is None or leading:
+            encoding = self._encodings[key] = SharedEncoding()
+            encoding.task = asyncio.create_task(self._produce(encoding, key, shape, spec))
         else:
             metrics.JOINED_UNITS.inc()
-        flight.num_callers += 1
+        encoding.num_callers += 1
         try:
             if leading:
-                await self._upload(flight, stream, shape)
-            encoded = await asyncio.shield(flight.task)
+                await self._upload(encoding, stream, shape)
+            encoded = await asyncio.shield(encoding.task)
             if leading:
                 return encoded
             # Only the leader reports the work, so that it is counted once.
             return replace(encoded, embedding=replace(encoded.embedding, work_s=0))
         finally:
-            flight.num_callers -= 1
-            if not flight.num_callers:
-                flight.task.cancel()
-                if self._flights.get(key) is flight:
-                    del self._flights[key]
+            encoding.num_callers -= 1
+            if not encoding.num_callers:
+                encoding.task.cancel()
+                if self._encodings.get(key) is encoding:
+                    del self._encodings[key]
 
-    async def _upload(self, flight: Flight, stream: Stream, shape: UnitShape) -> None:
-        """Asks the leader for the pixels, unless a cache hit or a refusal ends the flight first."""
+    async def _upload(self, encoding: SharedEncoding, stream: Stream, shape: UnitShape) -> None:
+        """Asks the leader for the pixels, unless a cache hit or a refusal comes first."""
         pixels = None
         try:
             # The end of the task also wakes this wait; `done()` below tells the two apart.
-            flight.task.add_done_callback(lambda _: flight.pixels_wanted.set())
-            await flight.pixels_wanted.wait()
-            if not flight.task.done():
+            encoding.task.add_done_callback(lambda _: encoding.pixels_wanted.set())
+            await encoding.pixels_wanted.wait()
+            if not encoding.task.done():
                 async with asyncio.timeout(UPLOAD_TIMEOUT_S):
                     await stream.write(pb.EncodeResponse(pixels_wanted=pb.PixelsWanted()))
                     pixels = await stream.read_bytes("pixel_chunk", shape.num_bytes)
         except TimeoutError:
             raise Unavailable("The unit's pixels did not arrive in time.") from None
         finally:
-            if not flight.pixels.done():
-                flight.pixels.set_result(pixels)
+            if not encoding.pixels.done():
+                encoding.pixels.set_result(pixels)
 
     async def _produce(
-        self, flight: Flight, key: bytes, shape: UnitShape, spec: TensorSpec
+        self, encoding: SharedEncoding, key: bytes, shape: UnitShape, spec: TensorSpec
     ) -> Encoded:
         with self._budget.take(shape.num_bytes + spec.num_bytes):
             # The unit may have been stored since the caller looked.
             if cached := await self._store.get_units({key: spec}):
                 return Encoded(cached[key], stored=True)
-            flight.pixels_wanted.set()
-            pixels = await flight.pixels
+            encoding.pixels_wanted.set()
+            pixels = await encoding.pixels
             if pixels is None:
                 raise UploadLost
             embedding = await self._batcher.encode(request_id.get(), Unit(shape, pixels))

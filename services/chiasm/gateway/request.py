@@ -8,8 +8,8 @@ from typing import Any, Literal
 from chiasm.gateway import metrics
 from chiasm.gateway.sampling import SamplingParams
 from chiasm.gateway.tenants import Tenant
-from chiasm.models.markup import ThoughtFormat, ToolFormat
-from chiasm.runtime.budget import Hold
+from chiasm.models.markup import ReasoningFormat, ToolFormat
+from chiasm.runtime.budget import Lease
 
 VALUES_PER_LOGPROB = 10  # roughly: its token, its number and the list of its bytes
 
@@ -32,9 +32,9 @@ class Prompt:
     media_options: Mapping[str, Any] = field(default_factory=dict)
     cache_salt: str = ""
     # The prefix that later turns of the conversation share, by which they are routed to one
-    # decoder: this text, and the first media item if `opens_with_media`.
-    opening: str = ""
-    opens_with_media: bool = False
+    # decoder: this text, and the first media item if `prefix_has_media`.
+    routing_prefix: str = ""
+    prefix_has_media: bool = False
     add_special_tokens: bool = False
     param: str = "messages"
     page_break: str = ""  # what the template writes between two images
@@ -48,7 +48,7 @@ class OutputRules:
     include_stop: bool = False
     skip_special_tokens: bool = True
     end_texts: Sequence[str] = ()  # the model's own end markers
-    thought: ThoughtFormat | None = None
+    reasoning: ReasoningFormat | None = None
     starts_thinking: bool = False  # the prompt ends with the marker that opens reasoning
     tools: ToolFormat | None = None
     parallel_calls: bool = True
@@ -65,15 +65,15 @@ class Job:
     num_choices: int = 1
     model: str = ""  # the name that was asked for, which may be an adapter's
     # If true, a token limit beyond the context is no error: the answer ends with the context.
-    limit_may_overreach: bool = False
+    clamp_max_tokens: bool = False
     ignored: Sequence[str] = ()  # the request's hints that this model cannot use
 
 
 @dataclass
-class Visit:
+class RequestContext:
     """The context of one HTTP request: its tenant, the memory it holds, its timings and usage."""
 
-    held_bytes: Hold
+    held_bytes: Lease
     arrived: float = field(default_factory=time.perf_counter)
     stage_seconds: dict[str, float] = field(default_factory=dict)
     # Each stage's time without queueing.

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, Validation
 
 from chiasm.cache.keys import digest
 from chiasm.gateway.settings import GatewayOptions
-from chiasm.runtime.tenancy import DEFAULT_OWNER, Owner
+from chiasm.runtime.tenancy import DEFAULT_SHARE, TenantShare
 from chiasm.runtime.watched import Watched
 
 Name = Annotated[
@@ -34,7 +34,7 @@ SLIPS = {
 
 @dataclass(frozen=True)
 class Tenant:
-    owner: Owner = DEFAULT_OWNER
+    share: TenantShare = DEFAULT_SHARE
     max_requests: int | None = None
     cache_group: str = ""  # empty where there are no tenants to keep apart
 
@@ -93,7 +93,7 @@ def parse_tenants(file: bytes, plain_keys: Sequence[str] = ()) -> Keys:
     """Parses the --tenants file. Raises ValueError, whose message quotes no key."""
     entries = _read_entries(file)
     if plain_keys:
-        entries.append(_Entry.model_construct(name=DEFAULT_OWNER.name, keys=list(plain_keys)))
+        entries.append(_Entry.model_construct(name=DEFAULT_SHARE.name, keys=list(plain_keys)))
     for name, count in Counter(entry.name for entry in entries).items():
         if count > 1:
             raise ValueError(f"two tenants are named {name}; --api-key's is named default")
@@ -101,10 +101,10 @@ def parse_tenants(file: bytes, plain_keys: Sequence[str] = ()) -> Keys:
     tenants: dict[str, Tenant] = {}
     for entry in entries:
         group = "\n".join(sorted(groups[entry.name]))
-        tenant = Tenant(Owner(entry.name, entry.weight), entry.max_requests, group)
+        tenant = Tenant(TenantShare(entry.name, entry.weight), entry.max_requests, group)
         for key in entry.keys:
             if (other := tenants.setdefault(key, tenant)) != tenant:
-                raise ValueError(f"{other.owner.name} and {entry.name} have the same key")
+                raise ValueError(f"{other.share.name} and {entry.name} have the same key")
     return Keys(tenants.items())
 
 

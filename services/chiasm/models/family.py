@@ -6,7 +6,7 @@ from typing import Any
 
 from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.models.checkpoint.shapes import Shapes
-from chiasm.models.markup import ThoughtFormat, ToolFormat
+from chiasm.models.markup import ReasoningFormat, ToolFormat
 from chiasm.models.media import MediaRules
 from chiasm.models.vision import Vision
 
@@ -28,7 +28,7 @@ class ChatFormat:
     text_markers: tuple[str, ...] = ()  # all such markers of turns, which no client may forge
     control_tokens: tuple[str, ...] = ()  # those that the tokenizer does not mark as special
     video_markers: tuple[str, ...] = ()  # what a template may write for a video, the longest first
-    thought: ThoughtFormat | None = None
+    reasoning: ReasoningFormat | None = None
     tools: ToolFormat | None = None  # if the model was trained on tools
     tokenizer_file: str = "tokenizer.json"
     tokenizer_json: Callable[[Checkpoint], str] = published_tokenizer

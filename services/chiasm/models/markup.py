@@ -1,4 +1,4 @@
-"""How models mark up reasoning (a "thought") and tool calls in the text that they write."""
+"""How models mark up reasoning and tool calls in the text that they write."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ Tools: TypeAlias = Sequence[Mapping[str, Any]]  # as in a chat request
 
 
 @dataclass(frozen=True)
-class ThoughtFormat:
+class ReasoningFormat:
     begin: str
     end: str
     on_own_lines: bool = False  # the line breaks after a marker are markup too

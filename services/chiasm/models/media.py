@@ -32,7 +32,7 @@ class Clip:
 
 
 @dataclass(frozen=True)
-class Plan:
+class MediaPlan:
     """What a file becomes. It follows from the file's header, before any pixel is decoded."""
 
     layout: Layout
@@ -78,13 +78,13 @@ class MediaRules(ABC):
         """These rules under `detail: "low"`."""
 
     @abstractmethod
-    def plan_image(self, size: Size) -> Plan: ...
+    def plan_image(self, size: Size) -> MediaPlan: ...
 
     def drawing_size(self, size: Size) -> Size:
         """The size at which to draw a page, so that it need not be shrunk or enlarged."""
         return size
 
-    def plan_video(self, clip: Clip) -> Plan:
+    def plan_video(self, clip: Clip) -> MediaPlan:
         raise InvalidRequest("This model does not take video.", code="unsupported_media")
 
     @abstractmethod

@@ -6,9 +6,9 @@ from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.models.family import Family
 from chiasm.models.native.aria.family import load_aria
 from chiasm.models.native.kimi.family import load_k25, load_vl
-from chiasm.models.native.kimi.markup import K25_THOUGHT, VL_THOUGHT
+from chiasm.models.native.kimi.markup import K25_REASONING, VL_REASONING
 from chiasm.models.native.qwen.family import load_qwen
-from chiasm.models.native.qwen.markup import QWEN_THOUGHT
+from chiasm.models.native.qwen.markup import QWEN_REASONING
 from chiasm.models.native.smolvlm.family import load_smolvlm
 from chiasm.runtime.errors import StartupError
 
@@ -25,7 +25,7 @@ LOADERS: dict[str, Callable[[Checkpoint], Family]] = {
     "qwen3_5_moe": load_qwen,
 }
 # By the names that --reasoning-parser takes, which are vLLM's.
-THOUGHT_FORMATS = {"kimi": VL_THOUGHT, "kimi_k2": K25_THOUGHT, "qwen3": QWEN_THOUGHT}
+REASONING_FORMATS = {"kimi": VL_REASONING, "kimi_k2": K25_REASONING, "qwen3": QWEN_REASONING}
 
 
 def load_family(checkpoint: Checkpoint) -> Family:

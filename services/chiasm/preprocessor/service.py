@@ -4,7 +4,7 @@ import asyncio
 from typing import TypeAlias
 
 from chiasm.preprocessor.stages.encode import Preparation, Resources
-from chiasm.runtime.budget import Budget, Hold
+from chiasm.runtime.budget import Budget, Lease
 from chiasm.runtime.errors import InvalidRequest
 from chiasm.wire import messages
 from chiasm.wire.rpc.streams import ServerStream
@@ -40,9 +40,9 @@ class PreprocessorService:
         self._media_bytes.check(url_bytes)
         with (
             await _admit(self._requests, 1, start),
-            await _admit(self._media_bytes, url_bytes, start) as hold,
+            await _admit(self._media_bytes, url_bytes, start) as lease,
         ):
-            await preparation.load(await stream.read_bytes("url_chunk", url_bytes), hold)
+            await preparation.load(await stream.read_bytes("url_chunk", url_bytes), lease)
             layouts = map(messages.layout_message, await preparation.plan())
             await stream.write(pb.PrepareResponse(plan=pb.PreparePlan(layouts=layouts)))
             await stream.read("proceed")
@@ -50,7 +50,7 @@ class PreprocessorService:
             await stream.write(pb.PrepareResponse(done=pb.PrepareDone()))
 
 
-async def _admit(budget: Budget, amount: int, start: pb.PrepareStart) -> Hold:
+async def _admit(budget: Budget, amount: int, start: pb.PrepareStart) -> Lease:
     """Takes from the budget, or refuses if it is full. A call for single units belongs to a request
     that was already admitted, so it waits instead."""
     if start.wanted_unit_keys or start.repair_unit_keys:

@@ -20,7 +20,7 @@ from typing import Self
 from prometheus_client import Counter, Gauge
 
 from chiasm.runtime.errors import Overloaded, TooLarge
-from chiasm.runtime.tenancy import Owner, owner
+from chiasm.runtime.tenancy import TenantShare, current_tenant
 
 USED = Gauge("chiasm_budget_used", "How much of each bound is held now.", ["budget"])
 CAPACITY = Gauge("chiasm_budget_capacity", "The size of each bound.", ["budget"])
@@ -30,14 +30,14 @@ REFUSALS = Counter("chiasm_budget_refusals", "Work refused because a bound was m
 HEADROOM = 1 / 4
 OVERDRAFT = 2  # work that is under way may fill the capacity this many times
 # How long capacity stays reserved for a refused tenant, whose client retries after one second.
-CLAIM_S = 3
-PASSING_S = 1  # how long small amounts may overtake a larger one that is waiting
+RESERVATION_S = 3
+MAX_OVERTAKE_S = 1  # how long small amounts may overtake a larger one that is waiting
 MAX_TRIED = 8  # how many waiting tenants are offered what is free, the fairest first
 
 
 @dataclass(eq=False)
 class _Waiter:
-    hold: "Hold"
+    lease: "Lease"
     amount: int
     granted: asyncio.Event = field(default_factory=asyncio.Event)
     since: float = field(default_factory=time.monotonic)
@@ -45,7 +45,7 @@ class _Waiter:
 
 @dataclass(eq=False)
 class _Account:
-    """One tenant's usage. It exists while the tenant holds, waits, or has a claim."""
+    """One tenant's usage. It exists while the tenant holds, waits, or has a reservation."""
 
     name: str
     number: int  # the older account goes first among equals
@@ -73,9 +73,9 @@ class Budget:
         self._weight = 0.0  # of all accounts
         self._queue: list[_Account] = []  # those that wait, by rank
         self._waiters: OrderedDict[_Waiter, None] = OrderedDict()  # the oldest first
-        # Tenants that were refused within their share, with when each claim ends, and their sums.
-        self._claims: OrderedDict[_Account, float] = OrderedDict()
-        self._claimed_weight, self._claimed_held = 0.0, 0
+        # Tenants that were refused within their share, with when each reservation ends, and sums.
+        self._reservations: OrderedDict[_Account, float] = OrderedDict()
+        self._reserved_weight, self._reserved_held = 0.0, 0
         self._turns = count()
         if flag:
             CAPACITY.labels(flag).set(capacity)
@@ -90,32 +90,32 @@ class Budget:
                 f"that --{self._flag} allows for all requests together."
             )
 
-    def take(self, amount: int = 0) -> "Hold":
+    def take(self, amount: int = 0) -> "Lease":
         """Holds `amount` now, or raises Overloaded."""
-        hold = Hold(self)
-        hold.grow(amount)
-        return hold
+        lease = Lease(self)
+        lease.grow(amount)
+        return lease
 
-    async def wait_for(self, amount: int) -> "Hold":
+    async def wait_for(self, amount: int) -> "Lease":
         """Holds `amount` once it fits. The tenant that holds least for its weight goes first."""
         self.check(amount)
-        hold = Hold(self)
-        waiter = _Waiter(hold, amount)
-        if not amount or self._fits(hold.owner, amount, waiter):
-            self._grant(hold, amount)
-            return hold
-        with self._changing(hold.owner) as account:
+        lease = Lease(self)
+        waiter = _Waiter(lease, amount)
+        if not amount or self._fits(lease.tenant, amount, waiter):
+            self._grant(lease, amount)
+            return lease
+        with self._changing(lease.tenant) as account:
             account.waiters[waiter] = self._waiters[waiter] = None
         try:
             await waiter.granted.wait()
         except asyncio.CancelledError:
             self._stop_waiting(waiter)
-            hold.release()
+            lease.release()
             raise
-        return hold
+        return lease
 
     @contextmanager
-    def _changing(self, tenant: Owner) -> Iterator[_Account]:
+    def _changing(self, tenant: TenantShare) -> Iterator[_Account]:
         """Takes the tenant's account out of the sums and the queue, and then puts it back."""
         account = self._accounts.pop(tenant.name, None) or _Account(tenant.name, next(self._turns))
         self._count(account, -1)
@@ -125,86 +125,91 @@ class Budget:
         yield account
         if account.waiters:
             insort(self._queue, account, key=_Account.rank)
-        if account.held or account.waiters or account in self._claims:
+        if account.held or account.waiters or account in self._reservations:
             self._accounts[tenant.name] = account
             self._count(account, 1)
         elif not self._accounts:
-            self._weight = self._claimed_weight = 0  # rounding errors do not pile up
+            self._weight = self._reserved_weight = 0  # rounding errors do not pile up
 
     def _count(self, account: _Account, sign: int) -> None:
         self._weight += sign * account.weight
-        if account in self._claims:
-            self._claimed_weight += sign * account.weight
-            self._claimed_held += sign * account.held
+        if account in self._reservations:
+            self._reserved_weight += sign * account.weight
+            self._reserved_held += sign * account.held
 
     def _share(self, account: _Account) -> int:
         """The share of an account that is being changed."""
         return math.ceil(self.capacity * account.weight / (self._weight + account.weight))
 
-    def _add(self, hold: "Hold", amount: int) -> None:
-        self.check(hold.amount + amount)
-        if amount and not self._fits(hold.owner, amount):
-            with self._changing(hold.owner) as account:
-                self._claims.pop(account, None)
+    def _add(self, lease: "Lease", amount: int) -> None:
+        self.check(lease.amount + amount)
+        if amount and not self._fits(lease.tenant, amount):
+            with self._changing(lease.tenant) as account:
+                self._reservations.pop(account, None)
                 if account.held <= self._share(account):
-                    self._claims[account] = time.monotonic() + CLAIM_S
+                    self._reservations[account] = time.monotonic() + RESERVATION_S
             if self._flag:
                 REFUSALS.labels(self._flag).inc()
             raise Overloaded(f"The server is at its --{self._flag} limit. Try again shortly.")
-        self._grant(hold, amount)
+        self._grant(lease, amount)
 
-    def _grant(self, hold: "Hold", amount: int) -> None:
+    def _grant(self, lease: "Lease", amount: int) -> None:
         if amount:
             self.used += amount
-            hold.amount += amount
-            with self._changing(hold.owner) as account:
+            lease.amount += amount
+            with self._changing(lease.tenant) as account:
                 account.held += amount
                 account.last_turn = next(self._turns)
                 if account.held > self._share(account):
-                    self._claims.pop(account, None)
+                    self._reservations.pop(account, None)
 
-    def _fits(self, tenant: Owner, amount: int, waiter: _Waiter | None = None) -> bool:
+    def _fits(self, tenant: TenantShare, amount: int, waiter: _Waiter | None = None) -> bool:
         """Whether the tenant may have `amount` more.
 
         Within its fair share it may use the headroom. Otherwise it must leave room for a waiter
         that is overdue and, unless it is a waiter itself, for tenants that were just refused.
         """
         now = time.monotonic()
-        self._end_claims(now)
+        self._end_reservations(now)
         own = self._accounts.get(tenant.name) or _Account(tenant.name, 0)
         held, used = own.held + amount, self.used + amount
         has_company = len(self._accounts) > (tenant.name in self._accounts)
         share_per_weight = self.capacity / (self._weight - own.weight + tenant.weight)
         oldest = next(iter(self._waiters), None)
-        overdue = oldest and oldest is not waiter and now - oldest.since > PASSING_S
+        overdue = oldest and oldest is not waiter and now - oldest.since > MAX_OVERTAKE_S
         reserved = oldest.amount if oldest and overdue else 0.0
         if has_company and held <= math.ceil(share_per_weight * tenant.weight):
             # A tenant must leave as much headroom as it holds, so that the next one finds some.
             if held <= self.capacity + math.ceil(self.capacity * HEADROOM) - used + 1:
                 return True
-        elif not waiter and len(self._claims) > (is_claimant := own in self._claims):
-            owed = share_per_weight * (self._claimed_weight - is_claimant * own.weight)
-            reserved += max(0, owed - (self._claimed_held - is_claimant * own.held))
+        elif not waiter and len(self._reservations) > (
+            has_reservation := own in self._reservations
+        ):
+            owed = share_per_weight * (self._reserved_weight - has_reservation * own.weight)
+            reserved += max(0, owed - (self._reserved_held - has_reservation * own.held))
         return used + reserved <= self.capacity
 
-    def _end_claims(self, now: float) -> None:
-        while self._claims and self._claims[first := next(iter(self._claims))] <= now:
-            with self._changing(Owner(first.name, first.weight)):
-                del self._claims[first]
+    def _end_reservations(self, now: float) -> None:
+        while (
+            self._reservations
+            and self._reservations[first := next(iter(self._reservations))] <= now
+        ):
+            with self._changing(TenantShare(first.name, first.weight)):
+                del self._reservations[first]
 
     def _stop_waiting(self, waiter: _Waiter) -> None:
         if waiter in self._waiters:
-            with self._changing(waiter.hold.owner) as account:
+            with self._changing(waiter.lease.tenant) as account:
                 del account.waiters[waiter], self._waiters[waiter]
 
-    def _remove(self, hold: "Hold", amount: int) -> None:
+    def _remove(self, lease: "Lease", amount: int) -> None:
         if amount:
             self.used -= amount
-            hold.amount -= amount
-            with self._changing(hold.owner) as account:
+            lease.amount -= amount
+            with self._changing(lease.tenant) as account:
                 account.held -= amount
         while waiter := self._next_waiter():
-            self._grant(waiter.hold, waiter.amount)
+            self._grant(waiter.lease, waiter.amount)
             self._stop_waiting(waiter)
             waiter.granted.set()
 
@@ -214,21 +219,21 @@ class Budget:
             smallest = math.inf  # the smallest amount that did not fit
             for waiter in account.waiters:
                 if waiter.amount < smallest and self._fits(
-                    waiter.hold.owner, waiter.amount, waiter
+                    waiter.lease.tenant, waiter.amount, waiter
                 ):
                     return waiter
                 if (smallest := min(smallest, waiter.amount)) == 1:
                     break
         oldest = next(iter(self._waiters), None)
-        return oldest if oldest and self._fits(oldest.hold.owner, oldest.amount, oldest) else None
+        return oldest if oldest and self._fits(oldest.lease.tenant, oldest.amount, oldest) else None
 
 
-class Hold:
-    """A lease on part of a budget, released at the end of a `with` block."""
+class Lease:
+    """Part of a budget, released at the end of a `with` block."""
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
-        self.owner = owner.get()
+        self.tenant = current_tenant.get()
         self.amount = 0
 
     def grow(self, amount: int) -> None:
@@ -242,7 +247,7 @@ class Hold:
             budget._grant(self, amount)
         return spare
 
-    def grow_beyond_newcomers(self, amount: int) -> None:
+    def overdraw(self, amount: int) -> None:
         """For work that is under way: it may overdraw the budget, which then admits no more."""
         budget = self._budget
         if budget.used + amount > budget.capacity * OVERDRAFT:

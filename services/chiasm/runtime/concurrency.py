@@ -21,11 +21,13 @@ INLINE_WORK_BYTES = 256 * 1024
 NUM_THREADS = max(4, min(24, os.cpu_count() or 1))
 
 # Larger than a budget and its headroom, so that work queues fairly in the budget, and never here.
-_executor = ThreadPoolExecutor(2 * NUM_THREADS, "off-loop")
+_executor = ThreadPoolExecutor(2 * NUM_THREADS, "large-work")
 _threads: WeakKeyDictionary[asyncio.AbstractEventLoop, Budget] = WeakKeyDictionary()
 
 
-async def off_loop(num_bytes: int, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+async def in_thread_if_large(
+    num_bytes: int, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs
+) -> T:
     """Runs work on `num_bytes` of data, in a thread if that is enough to stall other requests."""
     return await in_thread_if(num_bytes >= INLINE_WORK_BYTES, work, *args, **kwargs)
 
@@ -42,13 +44,13 @@ async def in_thread_if(is_slow: bool, work: Callable[P, T], *args: P.args, **kwa
             _executor, partial(copy_context().run, work, *args, **kwargs)
         )
         # A thread cannot be stopped, so its caller keeps its slot, and whatever else it holds.
-        if await _wait_out([running]):
+        if await _wait_despite_cancel([running]):
             running.exception()  # or asyncio would log it
             raise asyncio.CancelledError
         return running.result()
 
 
-async def _wait_out(
+async def _wait_despite_cancel(
     running: Collection["asyncio.Future[Any]"], on_cancel: Callable[[], None] = lambda: None
 ) -> bool:
     """Waits for all, even if the caller is cancelled. Returns whether it was."""
@@ -114,7 +116,7 @@ class TaskGroup:
             self._block.uncancel()
         if error:
             self._close()
-        was_cancelled = await _wait_out(self._running, self._close)
+        was_cancelled = await _wait_despite_cancel(self._running, self._close)
         for task in list(self._running):  # ended, but asyncio has yet to tell us
             self._finished(task)
         failure, self._failure = self._failure, None
@@ -166,7 +168,7 @@ async def in_background(job: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
             task.cancel()
 
 
-class Backlog(Generic[T]):
+class BatchQueue(Generic[T]):
     """Distinct items that are added one by one, and taken in batches."""
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ NAME_KEY, WEIGHT_KEY = "chiasm-tenant", "chiasm-tenant-weight"
 
 
 @dataclass(frozen=True)
-class Owner:
+class TenantShare:
     name: str = "default"
     weight: float = 1  # its share under contention, relative to other tenants' weights
 
@@ -16,12 +16,12 @@ class Owner:
         return {NAME_KEY: self.name, WEIGHT_KEY: str(self.weight)}
 
     @classmethod
-    def of(cls, headers: Mapping[str, str]) -> "Owner":
+    def of(cls, headers: Mapping[str, str]) -> "TenantShare":
         return cls(headers.get(NAME_KEY, cls.name), float(headers.get(WEIGHT_KEY, cls.weight)))
 
 
-DEFAULT_OWNER = Owner()
-owner: ContextVar[Owner] = ContextVar("owner", default=DEFAULT_OWNER)
+DEFAULT_SHARE = TenantShare()
+current_tenant: ContextVar[TenantShare] = ContextVar("tenant", default=DEFAULT_SHARE)
 
 
 class FairOrder:
@@ -36,7 +36,7 @@ class FairOrder:
 
     def place(self, cost: float) -> float:
         """The position of the current tenant's next work. Lower positions run first."""
-        tenant = owner.get()
+        tenant = current_tenant.get()
         start = max(self._now, self._ends.get(tenant.name, 0))
         self._ends[tenant.name] = start + cost / tenant.weight
         return start

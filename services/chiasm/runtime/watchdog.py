@@ -15,7 +15,7 @@ TICK_S = 1
 BUSY_CORES = 0.03
 # A hung GPU or collective spins the CPU, so even busy work fails after this many timeouts. A GPU
 # needs time to compile a kernel; on a CPU, one step may be a whole long prompt.
-GPU_PATIENCE, CPU_PATIENCE = 6, 120
+GPU_BUSY_TIMEOUTS, CPU_BUSY_TIMEOUTS = 6, 120
 
 
 async def unless_stalled(
@@ -26,7 +26,7 @@ async def unless_stalled(
     Time is counted in ticks, so a pause of this process does not count against the work.
     """
     task = asyncio.ensure_future(work)
-    max_wait_s = timeout_s * (GPU_PATIENCE if gpu else CPU_PATIENCE)
+    max_wait_s = timeout_s * (GPU_BUSY_TIMEOUTS if gpu else CPU_BUSY_TIMEOUTS)
     waited_s = idle_s = 0
     cpu_s = None
     try:

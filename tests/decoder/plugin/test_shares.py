@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from chiasm.decoder.plugin.shares import Shares
-from chiasm.runtime.tenancy import Owner
+from chiasm.runtime.tenancy import TenantShare
 
-A, B, C, HEAVY = Owner("a"), Owner("b"), Owner("c"), Owner("heavy", 3)
+A, B, C, HEAVY = TenantShare("a"), TenantShare("b"), TenantShare("c"), TenantShare("heavy", 3)
 
 
 @pytest.mark.parametrize(

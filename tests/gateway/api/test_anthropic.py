@@ -57,12 +57,12 @@ def test_text_stop_sequences_and_the_limit(k25):
 
 
 @pytest.mark.parametrize("group", [1, 1000])
-def test_a_thought_text_and_parallel_calls(k25, group):
+def test_reasoning_text_and_parallel_calls(k25, group):
     calls = kimi_calls(*[("get_weather", json.dumps(OSLO))] * 2)
     k25.decoder.says(f"hm</think>Looking.{calls}", group=group)
     reply = message(k25, tools=[TOOL], thinking=THINKING)
-    thought, text, first, second = reply.content
-    assert (thought.thinking, text.text, reply.stop_reason) == ("hm", "Looking.", "tool_use")
+    reasoning, text, first, second = reply.content
+    assert (reasoning.thinking, text.text, reply.stop_reason) == ("hm", "Looking.", "tool_use")
     assert (first.name, first.input, second.input) == ("get_weather", OSLO, OSLO)
     assert first.id != second.id
     message(k25, tools=[TOOL], tool_choice={"type": "tool", "name": "get_weather"})

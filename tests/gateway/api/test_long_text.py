@@ -3,13 +3,13 @@ import json
 import re
 import sys
 
-from chiasm.gateway.api.long_text import BLOCK_BYTES, Skeleton
+from chiasm.gateway.api.long_text import BLOCK_BYTES, ElidedJson
 
 
 def restored(text):
-    skeleton = Skeleton(json.dumps(text).encode())
-    assert len(skeleton.json) < len(text)
-    return skeleton.restore(json.loads(skeleton.json))
+    elided = ElidedJson(json.dumps(text).encode())
+    assert len(elided.json) < len(text)
+    return elided.restore(json.loads(elided.json))
 
 
 def test_restoring_a_body_leaves_no_objects_behind():

@@ -51,9 +51,9 @@ def test_asking_twice_shows_the_cache_and_markup_stays_text(k25):
             ["sending", "fetch", "preprocess", "encode", "prefill", "writing"]
         )
         expect(page.locator(".assistant .text")).to_have_text(f"It is {MARKUP}")
-        expect(page.locator(".thought p")).to_be_hidden()
+        expect(page.locator(".reasoning p")).to_be_hidden()
         page.click("summary")
-        assert page.inner_text(".thought p") == f"Let me see {MARKUP}"
+        assert page.inner_text(".reasoning p") == f"Let me see {MARKUP}"
 
         ask(page, "And now?")
         expect(page.locator(".summary").nth(1)).to_contain_text("2 of 2 image units from the cache")

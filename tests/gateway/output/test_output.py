@@ -11,7 +11,7 @@ from chiasm.gateway.output.choice import ChoiceReader
 from chiasm.gateway.request import Job, Output, OutputRules, Prompt
 from chiasm.gateway.sampling import SamplingParams
 from chiasm.models.markup import PLAIN_TOOLS
-from chiasm.models.native.kimi.markup import K25_THOUGHT, K25_TOOLS, VL_THOUGHT
+from chiasm.models.native.kimi.markup import K25_REASONING, K25_TOOLS, VL_REASONING
 from chiasm.wire.v1 import decoder_pb2 as pb
 from tests.support.replies import kimi_calls
 
@@ -28,7 +28,7 @@ RULES = st.builds(
     OutputRules,
     stop=st.sampled_from([(), ("bc", "abc "), ("\n\n", "<")]),
     end_texts=st.sampled_from([(), ("<|im_end|>",)]),
-    thought=st.sampled_from([None, VL_THOUGHT, K25_THOUGHT]),
+    reasoning=st.sampled_from([None, VL_REASONING, K25_REASONING]),
     starts_thinking=st.booleans(),
     tools=st.sampled_from([None, K25_TOOLS, PLAIN_TOOLS]),
     parallel_calls=st.booleans(),
@@ -67,14 +67,14 @@ def test_any_text(text, cuts, rules, constrained, reason):
 
 
 @given(PROSE, PROSE, st.lists(st.dictionaries(PROSE, MARKUP, max_size=2), max_size=3), CUTS)
-def test_a_well_formed_answer_comes_apart_exactly(thought, content, arguments, cuts):
+def test_a_well_formed_answer_comes_apart_exactly(reasoning, content, arguments, cuts):
     calls = [
         (f"tool_{i}", json.dumps(value, ensure_ascii=False)) for i, value in enumerate(arguments)
     ]
-    text = f"{thought}</think>{content}" + (kimi_calls(*calls) if calls else "")
-    rules = OutputRules(thought=K25_THOUGHT, starts_thinking=True, tools=K25_TOOLS)
+    text = f"{reasoning}</think>{content}" + (kimi_calls(*calls) if calls else "")
+    rules = OutputRules(reasoning=K25_REASONING, starts_thinking=True, tools=K25_TOOLS)
     finish = "tool_calls" if calls else "stop"
-    assert read(text, cuts, rules, constrained=True) == (thought, content, calls, finish)
+    assert read(text, cuts, rules, constrained=True) == (reasoning, content, calls, finish)
 
 
 @given(PROSE, st.text("ab <", min_size=1, max_size=3), CUTS)

@@ -1,4 +1,4 @@
-"""Qwen's thoughts and both of its tool formats, as a client sees them."""
+"""Qwen's reasoning and both of its tool formats, as a client sees them."""
 
 import json
 

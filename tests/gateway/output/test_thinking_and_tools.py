@@ -17,7 +17,7 @@ NAMED = {"type": "function", "function": {"name": "get_weather"}}
 
 
 @pytest.mark.parametrize("group", [1, 1000])
-def test_kimi_k25s_thought_is_split_and_counted(k25, group):
+def test_kimi_k25s_reasoning_is_split_and_counted(k25, group):
     k25.decoder.says("one two</think>three", group=group)
     assert said(k25) == answer("three", reasoning="one two")
     reply = k25.chat(*HELLO)
@@ -40,12 +40,12 @@ def test_kimi_vls_markers_are_matched_as_text_whatever_the_guess(scripted, text,
     assert said(stack) == expected
 
 
-def test_a_stop_string_in_a_thought_is_passed_over(k25):
+def test_a_stop_string_in_reasoning_is_passed_over(k25):
     k25.decoder.says("a. b.</think>c. d.")
     assert said(k25, stop=".") == answer("c", reasoning="a. b.")
 
 
-def test_a_limit_in_a_thought_leaves_no_content(k25):
+def test_a_limit_in_reasoning_leaves_no_content(k25):
     k25.decoder.says("one two three</think>x")
     assert said(k25, max_tokens=2) == answer(reasoning="one two", finish="length")
 
@@ -73,7 +73,7 @@ def test_thinking_settings_that_disagree_are_refused(k25):
     assert "disagree" in error_of(k25.http.post(CHAT, json=body))["message"]
 
 
-def test_a_thought_is_free_and_the_answer_is_not(k25):
+def test_reasoning_is_free_and_the_answer_is_not(k25):
     said(k25, response_format=SCHEMA)
     assert allows(k25, f"any {{ text</think>{OSLO}")
     assert not allows(k25, "any text</think>any text")
@@ -125,7 +125,7 @@ def test_parallel_calls(k25, group):
     assert allows(k25, f"hm</think>Let me look.{kimi_calls(*calls[:2])}")
 
 
-def test_a_call_ends_a_thought_and_ids_are_unique(k25):
+def test_a_call_ends_reasoning_and_ids_are_unique(k25):
     k25.decoder.says("hm" + kimi_calls(("get_time", "{}"), ("get_time", "{}")))
     assert said(k25, tools=[CLOCK]) == answer("", "hm", [["get_time", "{}"]] * 2, "tool_calls")
     messages = [k25.chat(*HELLO, tools=[CLOCK], max_tokens=99).choices[0].message for _ in range(2)]
@@ -159,7 +159,7 @@ def test_every_tool_choice_on_kimi_k25(k25):
     ]:
         said(k25, **{"tools": [WEATHER, CLOCK]} | fields)
         assert [text for text in candidates if allows(k25, f"hm</think>{text}")] == allowed, fields
-        assert not allows(k25, f"{wrong}</think>{allowed[0]}")  # no call slips out of the thought
+        assert not allows(k25, f"{wrong}</think>{allowed[0]}")  # no call slips out of the reasoning
 
     said(k25, tools=[WEATHER], tool_choice="none")
     assert not k25.decoder.starts[-1].sampling.logit_bias  # which speculation would refuse

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from chiasm.gateway.output.xml_arguments import XmlArguments
 from chiasm.gateway.request import OutputRules
-from chiasm.models.native.qwen.markup import QWEN_THOUGHT, XML_TOOLS
+from chiasm.models.native.qwen.markup import QWEN_REASONING, XML_TOOLS
 from tests.gateway.output.test_output import CUTS, read
 
 FRAGMENTS = ["7", "true", "\n", " ", '"', "\\", "<", "😀", "</function>\n</tool_call>", "</think>"]
@@ -31,7 +31,7 @@ def test_any_calls_however_they_are_cut(calls, cuts):
         name: {"properties": {key: {"type": TYPES[type(v)]} for key, v in arguments.items()}}
         for name, arguments in calls.items()
     }
-    rules = OutputRules(thought=QWEN_THOUGHT, tools=XML_TOOLS, tool_schemas=schemas)
+    rules = OutputRules(reasoning=QWEN_REASONING, tools=XML_TOOLS, tool_schemas=schemas)
     text = "<think>\nhm\n</think>\n\nSo." + "\n".join(map(written, calls, calls.values()))
     reasoning, content, heard, _ = read(text, cuts, rules, constrained=True)
     assert (reasoning, content) == ("hm", "So.")

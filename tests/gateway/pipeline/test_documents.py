@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from chiasm.preprocessor.workers.jobs import Cut, Recipe
+from chiasm.preprocessor.workers.jobs import DecodeJob, DecodeOptions
 from tests.support.checkpoints import FAMILY_NAMES
 from tests.support.clips import Video
 from tests.support.documents import file_part, pdf
@@ -85,8 +85,10 @@ def test_vllms_list_of_frames_is_a_clip_of_one_frame_a_second(smol):
 def test_a_clip_that_is_cut_in_several_jobs_is_the_whole_clip(scripted, tiny, family):
     stack, clip = scripted(family), Video.noise((64, 64), 37, 1)
     keys = seen(stack, clip)[1]
-    recipe = Recipe("video", replace(family_of(tiny(family)).media, resizer="fast"), 10**7, 256)
+    options = DecodeOptions(
+        "video", replace(family_of(tiny(family)).media, resizer="fast"), 10**7, 256
+    )
     start = stack.decoder.starts[-1]
-    whole = Cut(recipe, recipe.open(clip.file)[0].layout, start.fingerprint, "")
+    whole = DecodeJob(options, options.open(clip.file)[0].layout, start.fingerprint, "")
     assert len(list(whole.split())) == 3
     assert keys == [key for key, _ in whole(clip.file)]

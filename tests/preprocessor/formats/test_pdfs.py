@@ -11,7 +11,7 @@ from reportlab.lib.utils import ImageReader
 from reportlab.pdfbase import cidfonts, pdfmetrics
 from reportlab.pdfbase.pdfdoc import PDFArray, PDFDictionary, PDFName, PDFString
 
-from chiasm.preprocessor.workers.jobs import Recipe
+from chiasm.preprocessor.workers.jobs import DecodeOptions
 from chiasm.runtime.errors import InvalidRequest
 from tests.support.documents import pdf
 from tests.support.photos import noise
@@ -21,7 +21,7 @@ from tests.support.towers import family_of
 @pytest.fixture
 def shown(tiny):
     def first_page(file, family="kimi-k2.5"):
-        return next(Recipe("document", family_of(tiny(family)).media, 10**8).open(file)[1]())
+        return next(DecodeOptions("document", family_of(tiny(family)).media, 10**8).open(file)[1]())
 
     return first_page
 

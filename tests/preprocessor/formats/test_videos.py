@@ -12,7 +12,7 @@ from transformers.video_utils import VideoMetadata
 
 from chiasm.models.media import Clip
 from chiasm.preprocessor.formats.videos import VideoFile
-from chiasm.preprocessor.workers.jobs import Recipe
+from chiasm.preprocessor.workers.jobs import DecodeOptions
 from chiasm.runtime.errors import InvalidRequest
 from tests.support.clips import Video
 from tests.support.photos import noise
@@ -80,8 +80,10 @@ def test_smolvlm_samples_the_frames_that_transformers_does(tiny, num_frames, fps
 def test_limits_on_frames_and_pixels(tiny):
     rules, file = family_of(tiny("kimi-k2.5")).media, Video.noise((96, 64), 20, 2).file
     with pytest.raises(InvalidRequest, match=r"take 20 frames .* limit is 8"):
-        Recipe("video", rules, MAX_PIXELS, 8).open(file)
-    plan, _ = Recipe("video", rules.with_options({"max_frames": 8}), MAX_PIXELS, 8).open(file)
+        DecodeOptions("video", rules, MAX_PIXELS, 8).open(file)
+    plan, _ = DecodeOptions("video", rules.with_options({"max_frames": 8}), MAX_PIXELS, 8).open(
+        file
+    )
     assert plan.frame_indices == (0, 3, 5, 8, 11, 14, 16, 19)
     with pytest.raises(InvalidRequest, match="limit is 6,000 pixels"):
         VideoFile(file, 6000)

@@ -93,10 +93,10 @@ def test_schemas_and_forced_calls_hold_even_for_random_weights(tiny_stack, famil
 
 
 @pytest.mark.models
-def test_the_grammar_takes_over_after_a_free_thought(tiny_stack, tiny):
+def test_the_grammar_takes_over_after_free_reasoning(tiny_stack, tiny):
     stack = tiny_stack("kimi-k2.5")
     end = kimi_tiktoken(tiny("kimi-k2.5")).encode_single_token("</think>")
-    # Random weights need a nudge to end a thought at all.
+    # Random weights need a nudge to end reasoning at all.
     options = {"temperature": 1, "seed": 2, "n": 6, "logit_bias": {end: 8}, "max_tokens": 1500}
     choices = stack.chat(*HELLO, response_format=FORMAT, **options).choices
     assert max(len(getattr(choice.message, "reasoning", "")) for choice in choices) > 10

@@ -180,7 +180,7 @@ def test_the_file_is_read_again_and_a_broken_one_changes_nothing(stack):
     ids=["Windows", "PowerShell", "JSON"],
 )
 def test_the_file_as_editors_save_it(file):
-    assert parse_tenants(file).find(b"second-key").owner.weight == 2
+    assert parse_tenants(file).find(b"second-key").share.weight == 2
 
 
 @pytest.mark.parametrize(

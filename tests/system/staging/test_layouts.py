@@ -1,4 +1,4 @@
-"""The hand-over in every layout of the engine. Each answer is checked against transformers'."""
+"""Staging in every layout of the engine. Each answer is checked against transformers'."""
 
 import os
 import resource

@@ -13,10 +13,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.tools.plan import queues, search
 from chiasm.tools.plan.cards import CARDS
-from chiasm.tools.plan.layouts import Layout
 from chiasm.tools.plan.planner import Hardware, make_plan
 from chiasm.tools.plan.sizes import ImageSizes, LanguageSizes, Workload
 from chiasm.tools.plan.speeds import Speeds
+from chiasm.tools.plan.topologies import Topology
 from tests.support.chart import accepted, containers, of_kind, render
 from tests.support.checkpoints import FAMILY_NAMES, merged, tower_sizes, write_checkpoint
 from tests.support.photos import noise
@@ -83,18 +83,18 @@ SCREENS = Workload(40, 4, (1920, 1080), output_tokens=20)
 @pytest.mark.parametrize(
     ("work", "encoder_card", "layouts"),
     [
-        (Workload(40, 0, output_tokens=1000), H100, [Layout.PLAIN]),
-        (replace(SCREENS, repeat_share=0.9), H100, [Layout.SHARED, Layout.SEPARATE]),
+        (Workload(40, 0, output_tokens=1000), H100, [Topology.PLAIN]),
+        (replace(SCREENS, repeat_share=0.9), H100, [Topology.SHARED, Topology.SEPARATE]),
         (
             Workload(30, 0, text_tokens=20000, output_tokens=300, limits_s={"tpot": 0.008}),
             H100,
-            [Layout.SPLIT],
+            [Topology.SPLIT],
         ),
     ],
 )
-def test_the_advice_follows_the_workload(large, work, encoder_card, layouts):
+def test_the_advice_follows_the_workload(large, work, encoder_card, topologies):
     plan = make_plan(Checkpoint(str(large)), work, Hardware(H100, encoder_card))
-    assert plan.advice in layouts
+    assert plan.advice in topologies
     assert all(found.price <= plan.budget for found in filter(None, plan.highest.values()))
     sizing = plan.sizing
     assert search.size(sizing.system, work.rate, sizing.price - 0.01) is None

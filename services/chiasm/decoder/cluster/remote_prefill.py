@@ -9,7 +9,7 @@ from contextlib import aclosing
 from typing import Any, TypeAlias
 
 from chiasm.decoder.staging.engine_link import MAX_UNCACHED
-from chiasm.decoder.staging.gateway_stream import Caller
+from chiasm.decoder.staging.gateway_stream import GatewayStream
 from chiasm.runtime.concurrency import first_of
 from chiasm.wire.v1 import decoder_pb2 as pb
 
@@ -20,7 +20,7 @@ Outputs: TypeAlias = AsyncGenerator[pb.Tokens, None]
 Submit: TypeAlias = Callable[[dict[str, Any]], Outputs]
 
 
-class Split:
+class RemotePrefill:
     def __init__(self) -> None:
         self._offers: dict[str, asyncio.Event] = {}  # by call
 
@@ -31,7 +31,7 @@ class Split:
             declined.set()
 
     async def outputs(
-        self, submit: Submit, call_id: str, caller: Caller, max_uncached: int
+        self, submit: Submit, call_id: str, gateway: GatewayStream, max_uncached: int
     ) -> Outputs:
         """Streams the tokens of the first attempt that gives any: with what the prefix cache holds,
         then with a prefiller's blocks, and last with the whole prompt computed here."""
@@ -46,7 +46,7 @@ class Split:
         finally:
             del self._offers[call_id]
 
-        transfer = await caller.get_transfer()
+        transfer = await gateway.get_transfer()
         if transfer.params_json and (left_s := transfer.deadline - time.time()) > 0:
             # Past the deadline the prefiller may reuse the blocks, giving a wrong answer.
             extra = {"kv_transfer_params": json.loads(transfer.params_json)}

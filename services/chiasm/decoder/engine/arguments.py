@@ -18,7 +18,7 @@ from chiasm.decoder.cluster.nodes import num_local_ranks, spread_ranks
 from chiasm.decoder.engine.device import vllm_is_built_for_cpu
 from chiasm.decoder.engine.parser import parse_engine_args
 from chiasm.decoder.engine.vllm_flags import note_unneeded, read_flags
-from chiasm.decoder.plugin.connector import HandoverSettings, StagingConnector
+from chiasm.decoder.plugin.connector import StagingConnector, StagingSettings
 from chiasm.decoder.settings import SUGGESTED_FLAGS, DecoderOptions, split_settings
 from chiasm.decoder.staging.engine_link import SOCKET_NAME
 from chiasm.decoder.staging.shared_memory import open_files_folder
@@ -75,9 +75,9 @@ def build_engine_args(
         args.hf_overrides |= args.hf_overrides.pop("text_config", {})
     if family.language.num_linear_layers and args.mamba_ssm_cache_dtype == "auto":
         args.mamba_ssm_cache_dtype = family.language.config.get("mamba_ssm_dtype", "auto")
-    if thought := family.chat.thought:  # for thinking budgets
+    if reasoning := family.chat.reasoning:  # for thinking budgets
         args.reasoning_config = ReasoningConfig(
-            reasoning_start_str=thought.begin, reasoning_end_str=thought.end
+            reasoning_start_str=reasoning.begin, reasoning_end_str=reasoning.end
         )
     if adapters:
         _make_room_for(adapters, args, _given_flags(options))
@@ -113,7 +113,7 @@ def _make_room_for(adapters: Sequence[Adapter], args: AsyncEngineArgs, given: se
 def _connect_to_staging(
     args: AsyncEngineArgs, options: DecoderOptions, family: Family, folder: Path
 ) -> None:
-    settings = HandoverSettings(
+    settings = StagingSettings(
         socket_path=str(folder / SOCKET_NAME),
         files_folder=open_files_folder(),
         capacity=options.max_embedding_bytes // num_local_ranks(args),
@@ -159,7 +159,7 @@ def _adapt_to_cpu(args: AsyncEngineArgs, options: DecoderOptions, family: Family
         args.max_model_len = args.max_model_len or CPU_MAX_MODEL_LEN
     args.enforce_eager = True
     if args.worker_cls == "auto" and cores_are_shared():
-        args.worker_cls = "chiasm.decoder.plugin.cpu.worker.SharingWorker"
+        args.worker_cls = "chiasm.decoder.plugin.cpu.worker.CoreSharingWorker"
     if "kv_lora_rank" in config:
         # CPU_MLA has no chunked prefill, so its buffers grow with the context.
         args.max_model_len = args.max_model_len or min(

@@ -31,14 +31,14 @@ from chiasm.cache.keys import digest
 from chiasm.decoder.cluster.nodes import num_local_ranks
 from chiasm.decoder.engine.arguments import AS_A_SERVER
 from chiasm.decoder.grammar.lark import refusal
-from chiasm.decoder.plugin.connector import HandoverSettings
+from chiasm.decoder.plugin.connector import StagingSettings
 from chiasm.decoder.plugin.entry_points import MODULES
 from chiasm.decoder.staging.engine_link import GRAMMAR_BACKEND, TENANT
 from chiasm.decoder.staging.spans import span_grid, span_name
 from chiasm.models.adapters import Adapter
-from chiasm.runtime.concurrency import first_of, off_loop
+from chiasm.runtime.concurrency import first_of, in_thread_if_large
 from chiasm.runtime.errors import InvalidRequest, RequestError, StartupError, Unavailable
-from chiasm.runtime.tenancy import owner
+from chiasm.runtime.tenancy import current_tenant
 from chiasm.runtime.watchdog import unless_stalled
 from chiasm.wire.v1 import decoder_pb2 as pb
 
@@ -87,7 +87,7 @@ class Engine:
         # source of vLLM and of the compiler.
         key = digest(*compute_env_and_config_hashes(config)[:2])
         log.info("the engine's compile key is %s", key.hex()[:10])
-        self.staging_capacity = HandoverSettings.of(config).capacity
+        self.staging_capacity = StagingSettings.of(config).capacity
 
     async def warm_up(self) -> None:
         # Load the adapters now: one that failed to load during a request would kill the engine.
@@ -99,7 +99,7 @@ class Engine:
 
     async def prompt(self, start: pb.GenerateStart) -> Any:
         """The prompt as vLLM takes it. The spans must have been checked."""
-        return await off_loop(len(start.token_ids) * 16, _prompt, start)
+        return await in_thread_if_large(len(start.token_ids) * 16, _prompt, start)
 
     async def generate(
         self,
@@ -121,7 +121,7 @@ class Engine:
         """
         try:
             params, request_id = _sampling_params(sampling, choice, lark), f"{call_id}-{choice}"
-            params.extra_args = {TENANT: astuple(owner.get())} | (extra or {})
+            params.extra_args = {TENANT: astuple(current_tenant.get())} | (extra or {})
             lora = self._adapters[adapter] if adapter else None
             outputs = self._llm.generate(
                 prompt,

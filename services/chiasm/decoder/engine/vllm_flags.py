@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 # A decoder sets this variable for its engine on a CPU. A user may set it for a stock `vllm serve`.
 CPU_OPERATORS = "CHIASM_CPU_OPERATORS"
-REFUSED_STATUS = 3  # the exit status of engine_parser when it refuses the arguments
+REFUSED_STATUS = 3  # the exit status of parser.py when it refuses the arguments
 SEVERAL = -1  # in place of a flag's number of values: one or more
 SYNONYMS = {
     "-tp": "tensor-parallel-size",
@@ -78,7 +78,7 @@ REFUSED = _table(
         "config-format": "the checkpoint's own files are used; serve a folder that has yours",
         "runner convert pooler-config io-processor-plugin": "only generation is served",
         "model-impl model-class-overrides enable-mm-embeds ec-transfer-config ec-manager-config "
-        "ec-events-config mm-encoder-only": "the hand-over of embeddings depends on it",
+        "ec-events-config mm-encoder-only": "loading embeddings from the encoders depends on it",
         "enable-prompt-embeds": "requests cannot carry embeddings",
         "media-io-kwargs": "set fps and max_frames in --mm-processor-kwargs",
         "video-pruning-rate video-pruning-method mm-encoder-attn-dtype mm-encoder-fp8-scale-path "

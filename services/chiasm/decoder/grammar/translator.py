@@ -13,9 +13,9 @@ from cachetools import LRUCache
 from chiasm.cache.keys import digest
 from chiasm.decoder.grammar import worker
 from chiasm.decoder.grammar.lark import Grammar, refusal
-from chiasm.runtime.budget import Budget, Hold
+from chiasm.runtime.budget import Budget, Lease
 from chiasm.runtime.errors import InvalidRequest, Unavailable
-from chiasm.runtime.tenancy import owner
+from chiasm.runtime.tenancy import current_tenant
 
 Outcome: TypeAlias = Grammar | InvalidRequest
 
@@ -39,7 +39,7 @@ class Translator:
     async def translate(self, tag: str) -> Grammar:
         """The tag's grammar. Raises InvalidRequest."""
         # The key holds the tenant, since a fast cache hit would reveal another tenant's schemas.
-        key = digest(owner.get().name, tag)
+        key = digest(current_tenant.get().name, tag)
         if key not in self._cache and key not in self._running:
             # Wait for a worker before starting the task, so a cancelled caller leaves no work.
             slot = await self._slots.wait_for(1)
@@ -58,7 +58,7 @@ class Translator:
         while self._idle:
             await _end(self._idle.pop())
 
-    async def _run(self, key: bytes, tag: str, slot: Hold) -> Outcome:
+    async def _run(self, key: bytes, tag: str, slot: Lease) -> Outcome:
         try:
             outcome = self._cache[key] = await self._ask(tag)
             return outcome

@@ -1,7 +1,7 @@
 """vLLM's encoder-cache connector: how staged embeddings reach the workers.
 
 vLLM makes one in the scheduler, which lists each step's loads, and one in each worker, which does
-them. What is staged, and when, is decided in `vllm_scheduler`.
+them. What is staged, and when, is decided in `scheduler.py`.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from chiasm.decoder.staging.shared_memory import map_shared
 
 
 @dataclass(frozen=True)
-class HandoverSettings:
+class StagingSettings:
     """What the service tells the engine, as the connector's extra configuration."""
 
     socket_path: str
@@ -30,7 +30,7 @@ class HandoverSettings:
     scheduler_cls: str | None  # the operator's --scheduler-cls, if any
 
     @classmethod
-    def of(cls, config: VllmConfig) -> "HandoverSettings":
+    def of(cls, config: VllmConfig) -> "StagingSettings":
         return cls(**config.ec_transfer_config.ec_connector_extra_config)
 
 
@@ -51,7 +51,7 @@ class StagingConnector(ECConnectorBase):
 
     def __init__(self, vllm_config: VllmConfig, role: Any) -> None:
         super().__init__(vllm_config, role)
-        self._settings = HandoverSettings.of(vllm_config)
+        self._settings = StagingSettings.of(vllm_config)
         self._loads: list[Load] = []
 
     # In the scheduler

@@ -12,7 +12,7 @@ from vllm.v1.request import Request
 
 from chiasm.decoder.plugin.shares import Shares
 from chiasm.decoder.staging.engine_link import TENANT
-from chiasm.runtime.tenancy import Owner
+from chiasm.runtime.tenancy import TenantShare
 
 # How many sequences may be paused for one request. More would not help if, say, it waits for an
 # adapter's slot, and each pause may cost a prefill.
@@ -74,5 +74,5 @@ class FairScheduler(Scheduler):
         return self._num_pauses.get(request, 0) < MAX_PAUSES and self.could_begin(request)
 
 
-def _tenant_of(request: Request) -> Owner:
-    return Owner(*request.sampling_params.extra_args[TENANT])
+def _tenant_of(request: Request) -> TenantShare:
+    return TenantShare(*request.sampling_params.extra_args[TENANT])

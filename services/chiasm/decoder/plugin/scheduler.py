@@ -14,7 +14,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
 
 from chiasm.decoder.plugin.claims import Claims
-from chiasm.decoder.plugin.connector import HandoverSettings, Load
+from chiasm.decoder.plugin.connector import Load, StagingSettings
 from chiasm.decoder.plugin.fairness import FairScheduler
 from chiasm.decoder.plugin.grammar import Grammars
 from chiasm.decoder.plugin.window import Claim, Demand
@@ -31,7 +31,7 @@ def build_scheduler(*, vllm_config: VllmConfig, **arguments: Any) -> Any:
     """A factory given to vLLM as the scheduler's class, since the base class depends on the final
     configuration."""
     base = AsyncScheduler if vllm_config.scheduler_config.async_scheduling else Scheduler
-    if custom_class := HandoverSettings.of(vllm_config).scheduler_cls:
+    if custom_class := StagingSettings.of(vllm_config).scheduler_cls:
         base = resolve_obj_by_qualname(custom_class)
     log.info("Spans are loaded on demand in %s", base.__name__)
     manager = arguments["structured_output_manager"]  # vLLM has no setting for a backend of ours
@@ -65,7 +65,7 @@ class _Prompt:
 class OnDemandScheduler(FairScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        settings = HandoverSettings.of(self.vllm_config)
+        settings = StagingSettings.of(self.vllm_config)
         os.listdir(settings.files_folder)  # if /proc hides it, fail now and not at the first image
         self._row_bytes = settings.row_bytes
         self._claims = Claims(settings.socket_path, settings.capacity)

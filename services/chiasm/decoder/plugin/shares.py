@@ -3,21 +3,21 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from chiasm.runtime.tenancy import Owner
+from chiasm.runtime.tenancy import TenantShare
 
 
 class Shares:
-    def __init__(self, running: Iterable[Owner]) -> None:
+    def __init__(self, running: Iterable[TenantShare]) -> None:
         """`running` has the tenant of each sequence in the batch."""
         self._counts = Counter(running)
         # A tenant never loses its only sequence, so every answer that has begun goes on.
         givers = [tenant for tenant, count in self._counts.items() if count > 1]
         self.largest = max(givers, key=self._left_after_giving, default=None)
 
-    def _left_after_giving(self, tenant: Owner) -> float:
+    def _left_after_giving(self, tenant: TenantShare) -> float:
         return (self._counts[tenant] - 1) / tenant.weight
 
-    def is_owed(self, tenant: Owner) -> bool:
+    def is_owed(self, tenant: TenantShare) -> bool:
         """Whether `largest` should give this tenant a place. If so, it is not owed that back."""
         if self.largest is None:
             return False

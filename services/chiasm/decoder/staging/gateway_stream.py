@@ -10,7 +10,7 @@ from typing import TypeAlias
 from chiasm.decoder.staging.area import Slot, StagingArea
 from chiasm.decoder.staging.shared_memory import SharedTensor
 from chiasm.decoder.staging.spans import PromptUnit
-from chiasm.runtime.concurrency import Backlog, gather
+from chiasm.runtime.concurrency import BatchQueue, gather
 from chiasm.runtime.errors import InvalidRequest, RequestError, UpstreamUnavailable
 from chiasm.wire import messages
 from chiasm.wire.rpc.streams import ServerStream
@@ -27,8 +27,8 @@ class _Incoming:
     whole: asyncio.Future[None] = field(default_factory=asyncio.Future)
 
 
-class Caller:
-    """The client of one Generate call, which the decoder asks for the embeddings it lacks."""
+class GatewayStream:
+    """One Generate call, on which the decoder asks the gateway for the embeddings it lacks."""
 
     def __init__(
         self, stream: Stream, area: StagingArea, num_choices: int, timeout_s: float
@@ -37,25 +37,25 @@ class Caller:
         self._stream = stream
         self._area = area
         self._timeout_s = timeout_s
-        self._wanted, self._missing = Backlog[bytes](), Backlog[bytes]()
+        self._wanted, self._missing = BatchQueue[bytes](), BatchQueue[bytes]()
         self._ready: dict[bytes, asyncio.Future[None]] = {}
         self._incoming: dict[bytes, _Incoming] = {}
         self._last_heard = 0.0
         self._transfer: asyncio.Future[pb.Transfer] | None = None
         self.stopped_choices: set[int] = set()
 
-    async def converse(self) -> None:
-        """Sends `wanted` and `missing` and reads the caller's replies, until it is cancelled."""
+    async def run(self) -> None:
+        """Sends `wanted` and `missing` and reads the gateway's replies, until it is cancelled."""
         await gather([self._send_wanted(), self._send_missing(), self._listen()])
 
     async def get_transfer(self) -> pb.Transfer:
-        """Asks the caller to run the prompt on a prefiller. No KV blocks are held meanwhile."""
+        """Asks the gateway to run the prompt on a prefiller. No KV blocks are held meanwhile."""
         self._transfer = asyncio.get_running_loop().create_future()
         await self._stream.write(pb.GenerateResponse(prefill_wanted=pb.PrefillWanted()))
         return await self._transfer
 
     async def wait_until_ready(self, unit: PromptUnit, then: Callable[[], None]) -> None:
-        """Asks the caller to have the unit encoded, and waits for its `ready`. `then` is called
+        """Asks the gateway to have the unit encoded, and waits for its `ready`. `then` is called
         when that comes, even if this wait has been cancelled."""
         if unit.key not in self._ready:
             self._ready[unit.key] = asyncio.get_running_loop().create_future()
@@ -64,7 +64,7 @@ class Caller:
         await self._wait(self._ready[unit.key])
 
     async def receive(self, unit: PromptUnit, slot: Slot) -> None:
-        """Asks the caller for the embedding itself, and fills the slot with it."""
+        """Asks the gateway for the embedding itself, and fills the slot with it."""
         with self._area.draft(unit, slot) as tensor:
             incoming = self._incoming[unit.key] = _Incoming(tensor)
             self._missing.add(unit.key)
@@ -83,7 +83,7 @@ class Caller:
             await self._stream.write(pb.GenerateResponse(missing=pb.Missing(unit_keys=keys)))
 
     async def _listen(self) -> None:
-        """Reads the caller's messages, and drops those about units that are no longer awaited."""
+        """Reads the gateway's messages, and drops those about units that are no longer awaited."""
         while message := await self._stream.read_any():
             self._last_heard = time.monotonic()
             match message.WhichOneof("step"):
@@ -119,7 +119,7 @@ class Caller:
 
     async def _wait(self, answered: asyncio.Future[None]) -> None:
         """Waits for the answer, with a timeout because a waiting sequence holds KV blocks. Any
-        message from the caller restarts the timeout, since a large request's units queue behind
+        message from the gateway restarts the timeout, since a large request's units queue behind
         each other."""
         asked = time.monotonic()
         while not answered.done():

@@ -16,7 +16,7 @@ class PromptUnit:
     key: bytes
     name: str  # in the engine and in the staging area
     spec: TensorSpec
-    inline: bool  # the caller holds it, so the cache is not asked
+    inline: bool  # the gateway holds it, so the cache is not asked
     encoding: bool  # it was with an encoder when the call began
 
 

@@ -1,4 +1,4 @@
-"""Stages the units that the engine claims: from the cache, or else from the request's caller."""
+"""Stages the units that the engine claims: from the cache, or else from the request's gateway."""
 
 import asyncio
 import uuid
@@ -10,7 +10,7 @@ from prometheus_client import Counter
 
 from chiasm.decoder.staging.area import Slot, StagingArea
 from chiasm.decoder.staging.engine_link import ENCODED, ENCODING
-from chiasm.decoder.staging.gateway_stream import Caller
+from chiasm.decoder.staging.gateway_stream import GatewayStream
 from chiasm.decoder.staging.spans import PromptUnit
 from chiasm.runtime.concurrency import first_of, in_background
 
@@ -26,13 +26,15 @@ for _origin in ("cache", "inline", "repaired"):
 MAX_READS_PER_CALL = 2
 
 
-class CallUnits:
+class RequestUnits:
     """One call's units, and the ways to fill their slots."""
 
-    def __init__(self, units: Sequence[PromptUnit], caller: Caller, area: StagingArea) -> None:
+    def __init__(
+        self, units: Sequence[PromptUnit], gateway: GatewayStream, area: StagingArea
+    ) -> None:
         self.id = uuid.uuid4().hex
         self.by_name = {unit.name: unit for unit in units}
-        self._caller = caller
+        self._gateway = gateway
         self._area = area
         self._reads = asyncio.Semaphore(MAX_READS_PER_CALL)
         self._failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
@@ -68,11 +70,11 @@ class CallUnits:
             return
         evicted = not (unit.encoding or unit.inline)
         announce(ENCODING)
-        await self._caller.wait_until_ready(unit, then=partial(announce, ENCODED))
+        await self._gateway.wait_until_ready(unit, then=partial(announce, ENCODED))
         await self._read(unit, slot, "repaired" if evicted else "cache")
         async with slot.receiving:
             if not slot.tensor:
-                await self._caller.receive(unit, slot)
+                await self._gateway.receive(unit, slot)
                 SPANS.labels("repaired" if evicted else "inline").inc()
 
     async def _read(self, unit: PromptUnit, slot: Slot, origin: str) -> None:
@@ -83,13 +85,13 @@ class CallUnits:
                 SPANS.labels(origin).inc()
 
 
-class Handover:
+class Stager:
     def __init__(self, area: StagingArea) -> None:
         self.area = area
-        self._calls: dict[str, CallUnits] = {}
+        self._calls: dict[str, RequestUnits] = {}
 
     @asynccontextmanager
-    async def offering(self, call: CallUnits) -> AsyncIterator[None]:
+    async def offering(self, call: RequestUnits) -> AsyncIterator[None]:
         """Lets the engine claim the call's units."""
         self._calls[call.id] = call
         try:

@@ -10,7 +10,7 @@ from pydantic import Field, field_validator
 
 from chiasm.gateway.api.fields import Fields, GenerationFields
 from chiasm.gateway.prompt import grammar
-from chiasm.gateway.prompt.chat_spec import Dialogue, Tool, ToolChoice
+from chiasm.gateway.prompt.chat_spec import ChatSpec, Tool, ToolChoice
 from chiasm.gateway.prompt.conversation import Turn
 from chiasm.gateway.prompt.model import THINKING_SWITCHES, ServedModel
 from chiasm.gateway.request import Job
@@ -125,7 +125,7 @@ class Reasoning(Fields):
     max_tokens: Budget | None = None
 
 
-class DialogueFields(FormatFields):
+class ChatFields(FormatFields):
     """The fields of the routes that take a conversation: tools, reasoning and template options."""
 
     tools: list[dict[str, Any]] = Field([], max_length=512)
@@ -146,14 +146,14 @@ class DialogueFields(FormatFields):
     def _bare_mode(cls, value: Any) -> Any:
         return {"type": value} if isinstance(value, str) else value
 
-    def dialogue(self, model: ServedModel, turns: list[Turn], **more: Any) -> Dialogue:
+    def chat_spec(self, model: ServedModel, turns: list[Turn], **more: Any) -> ChatSpec:
         self.mm_processor_kwargs = model.options.mm_processor_kwargs | self.mm_processor_kwargs
         model.family.media.with_options(self.mm_processor_kwargs)
         variables = dict(model.options.default_chat_template_kwargs)
         effort = self.reasoning_effort or self.reasoning.effort or ""
         if level := model.family.chat.efforts.get(effort):
             variables["reasoning_effort"] = level
-        return Dialogue(
+        return ChatSpec(
             turns,
             tools=[self._tool(index) for index in range(len(self.tools))],
             tool_choice=self._tool_choice(),
@@ -239,4 +239,4 @@ class DialogueFields(FormatFields):
 
 
 def _thinks(model: ServedModel) -> bool:
-    return model.family.chat.thought is not None or model.thought is not None
+    return model.family.chat.reasoning is not None or model.reasoning is not None

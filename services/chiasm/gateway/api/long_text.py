@@ -22,9 +22,9 @@ def joined(pieces: Iterable[str | memoryview]) -> str:
     return text
 
 
-class Skeleton:
+class ElidedJson:
     """A JSON body with a short placeholder for each long run of base64, so that it parses quickly.
-    A run outside a string makes the skeleton invalid JSON."""
+    A run outside a string makes the result invalid JSON."""
 
     def __init__(self, body: bytes | bytearray) -> None:
         self._view, self._runs = memoryview(body), list[slice]()
@@ -46,7 +46,7 @@ class Skeleton:
         self.json = b"".join(kept) if self._runs else body
 
     def restore(self, text: str) -> str:
-        """Puts the base64 back into a string that was parsed from the skeleton."""
+        """Puts the base64 back into a string that was parsed from `json`."""
         if not self._runs or self._mark not in text:
             return text
         # A regular expression with the mark in it would be compiled and cached for every request.

@@ -15,7 +15,7 @@ from chiasm.runtime.errors import Overloaded
 T = TypeVar("T")
 
 
-class Siblings(Generic[T]):
+class PromptGroup(Generic[T]):
     def __init__(self, run: Callable[[int], Awaitable[T]]) -> None:
         self._run = run
         self._num_running = 0

@@ -1,11 +1,11 @@
-"""The interface through which a route answers its client. web.exchange.Exchange implements it."""
+"""The interface through which a route answers its client. `HttpResponder` implements it."""
 
 import json
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, TypeVar
 
-from chiasm.gateway.request import Visit
+from chiasm.gateway.request import RequestContext
 from chiasm.runtime.errors import RequestError
 
 T = TypeVar("T")
@@ -14,8 +14,8 @@ ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_
 to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
 
 
-class Client(Protocol):
-    visit: Visit
+class Responder(Protocol):
+    ctx: RequestContext
     # Makes the event that reports a failure after a stream has begun.
     error_event: Callable[[RequestError], dict[str, Any]]
 

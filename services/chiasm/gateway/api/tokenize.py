@@ -6,7 +6,7 @@ from typing import Any
 from chiasm.gateway.api.fields import Fields, check_token_ids, model_name
 from chiasm.gateway.api.openai.chat import ChatRequest
 from chiasm.gateway.api.openai.completions import CompletionRequest
-from chiasm.gateway.api.responder import Client
+from chiasm.gateway.api.responder import Responder
 from chiasm.gateway.pipeline.pipeline import Pipeline
 from chiasm.gateway.prompt.model import ServedModel
 from chiasm.gateway.request import Prompt
@@ -23,17 +23,17 @@ class DetokenizeRequest(Fields):
         return model.tokenizer.decode(self.tokens)
 
 
-async def detokenize(pipeline: Pipeline, exchange: Client, body: dict[str, Any]) -> None:
-    request = await exchange.work_on_body(DetokenizeRequest.parse, body)
-    text = await exchange.work_on_body(request.text, pipeline.model)
-    await exchange.send_built(lambda: {"prompt": text}, len(request.tokens))
+async def detokenize(pipeline: Pipeline, responder: Responder, body: dict[str, Any]) -> None:
+    request = await responder.work_on_body(DetokenizeRequest.parse, body)
+    text = await responder.work_on_body(request.text, pipeline.model)
+    await responder.send_built(lambda: {"prompt": text}, len(request.tokens))
 
 
-async def handle(pipeline: Pipeline, exchange: Client, body: dict[str, Any]) -> None:
-    prompt = await exchange.work_on_body(_prompt, pipeline.model, body)
-    tokens = await pipeline.token_ids(prompt, exchange.visit)
+async def handle(pipeline: Pipeline, responder: Responder, body: dict[str, Any]) -> None:
+    prompt = await responder.work_on_body(_prompt, pipeline.model, body)
+    tokens = await pipeline.token_ids(prompt, responder.ctx)
     reply = {"count": len(tokens), "max_model_len": pipeline.decoder_description().max_model_len}
-    await exchange.send_built(lambda: reply | {"tokens": tokens}, len(tokens))
+    await responder.send_built(lambda: reply | {"tokens": tokens}, len(tokens))
 
 
 def _prompt(model: ServedModel, body: dict[str, Any]) -> Prompt:

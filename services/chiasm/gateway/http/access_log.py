@@ -7,29 +7,29 @@ from typing import Any
 from starlette.types import Scope
 
 from chiasm.gateway import metrics
-from chiasm.gateway.request import Visit
+from chiasm.gateway.request import RequestContext
 
 log = logging.getLogger(__name__)
 
 
-def note_request(scope: Scope, route: str, status: int, outcome: str, visit: Visit) -> None:
+def note_request(scope: Scope, route: str, status: int, outcome: str, ctx: RequestContext) -> None:
     """Logs and counts a request. One that ended early counts the tokens generated until then."""
-    seconds, tenant = time.perf_counter() - visit.arrived, visit.tenant.owner.name
+    seconds, tenant = time.perf_counter() - ctx.arrived, ctx.tenant.share.name
     tokens = {
-        "prompt": sum(len(result.prompt_token_ids) for result in visit.results.values()),
-        "cached": sum(result.num_cached_tokens for result in visit.results.values()),
-        "completion": sum(result.num_completion_tokens for result in visit.results.values()),
+        "prompt": sum(len(result.prompt_token_ids) for result in ctx.results.values()),
+        "cached": sum(result.num_cached_tokens for result in ctx.results.values()),
+        "completion": sum(result.num_completion_tokens for result in ctx.results.values()),
     }
     metrics.REQUESTS.labels(route, status, outcome).inc()
     metrics.REQUEST_SECONDS.labels(route).observe(seconds)
     metrics.TENANT_REQUESTS.labels(tenant, status).inc()
-    metrics.TENANT_UNITS.labels(tenant).inc(visit.num_encoded_units)
+    metrics.TENANT_UNITS.labels(tenant).inc(ctx.num_encoded_units)
     for kind, count in tokens.items():
         metrics.TENANT_TOKENS.labels(tenant, kind).inc(count)
     fields = {"tenant": tenant, "client": _address(scope), "route": route, "status": status}
     fields |= {"outcome": outcome, "seconds": round(seconds, 3)}
     fields |= {f"{kind}_tokens": count for kind, count in tokens.items()}
-    fields |= {f"{stage}_seconds": round(s, 3) for stage, s in visit.stage_seconds.items()}
+    fields |= {f"{stage}_seconds": round(s, 3) for stage, s in ctx.stage_seconds.items()}
     log.info("%s %s in %.3f s", route, outcome, seconds, extra={"fields": fields})
 
 

@@ -5,7 +5,7 @@ import math
 import re
 from typing import Any, NoReturn
 
-from chiasm.gateway.api.long_text import Skeleton
+from chiasm.gateway.api.long_text import ElidedJson
 from chiasm.runtime.errors import InvalidRequest, TooLarge
 
 # Values are limited as well as bytes, since a tiny JSON value takes some fifty times its size once
@@ -15,13 +15,13 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def parse_body(body: bytes | bytearray, max_depth: int) -> dict[str, Any]:
-    skeleton = Skeleton(body)
+    elided = ElidedJson(body)
     try:
-        value = _load(skeleton.json, max_depth)
+        value = _load(elided.json, max_depth)
     except InvalidRequest:
         # Parse the real body, so that the error's line and column are the client's.
         value = _load(body, max_depth)
-    cleaned: dict[str, Any] = _clean(value, max_depth, max_depth, skeleton)
+    cleaned: dict[str, Any] = _clean(value, max_depth, max_depth, elided)
     return cleaned
 
 
@@ -44,21 +44,21 @@ def _load(body: bytes | bytearray, max_depth: int) -> dict[str, Any]:
     return value
 
 
-def _clean(value: Any, depth_left: int, max_depth: int, skeleton: Skeleton) -> Any:
-    """Checks the depth, restores the skeleton's base64, and replaces lone surrogates.
+def _clean(value: Any, depth_left: int, max_depth: int, elided: ElidedJson) -> Any:
+    """Checks the depth, restores the elided base64, and replaces lone surrogates.
 
     JavaScript leaves those when it slices an emoji, and they have no UTF-8 form.
     """
     if isinstance(value, str):
-        return skeleton.restore(value if value.isascii() else SURROGATE.sub("\ufffd", value))
+        return elided.restore(value if value.isascii() else SURROGATE.sub("\ufffd", value))
     if not isinstance(value, dict | list):
         return value
     if not depth_left:
         raise _too_deep(max_depth)
     if isinstance(value, list):
-        return [_clean(item, depth_left - 1, max_depth, skeleton) for item in value]
+        return [_clean(item, depth_left - 1, max_depth, elided) for item in value]
     return {
-        _clean(k, 0, 0, skeleton): _clean(v, depth_left - 1, max_depth, skeleton)
+        _clean(k, 0, 0, elided): _clean(v, depth_left - 1, max_depth, elided)
         for k, v in value.items()
     }
 

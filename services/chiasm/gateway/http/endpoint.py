@@ -12,8 +12,8 @@ from starlette.types import Receive, Scope, Send
 
 from chiasm.gateway.http.access_log import note_request
 from chiasm.gateway.http.headers import INLINE
-from chiasm.gateway.http.responder import ClientGone, Exchange
-from chiasm.gateway.request import Visit
+from chiasm.gateway.http.responder import ClientGone, HttpResponder
+from chiasm.gateway.request import RequestContext
 from chiasm.gateway.settings import GatewayOptions
 from chiasm.gateway.tenants import Tenant
 from chiasm.runtime.budget import Budget
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 CLIENT_CLOSED = 499  # nginx's status for a client that left; only logged and counted
 
-Handler: TypeAlias = Callable[[Exchange, dict[str, Any]], Awaitable[None]]
+Handler: TypeAlias = Callable[[HttpResponder, dict[str, Any]], Awaitable[None]]
 
 
 class Admission:
@@ -41,7 +41,7 @@ class Admission:
 
     @contextmanager
     def admit(self, tenant: Tenant) -> Iterator[None]:
-        name, limit = tenant.owner.name, tenant.max_requests
+        name, limit = tenant.share.name, tenant.max_requests
         if limit and self._num_open[name] >= limit:
             message = f"Your tenant is at its limit of {limit} open requests. Try again shortly."
             raise Overloaded(message, code="tenant_limit")
@@ -67,22 +67,22 @@ class Endpoint:
             traces.serving(f"POST {self.route}", Headers(scope=scope)) as span,
             self.admission.held_bytes.take() as held_bytes,
         ):
-            visit = Visit(held_bytes, tenant=scope.get("tenant", Tenant()))
-            visit.wants_inline = Headers(scope=scope).get(INLINE, "").lower() in ("true", "1")
-            exchange = Exchange(scope, receive, send, self.admission.options, visit)
+            ctx = RequestContext(held_bytes, tenant=scope.get("tenant", Tenant()))
+            ctx.wants_inline = Headers(scope=scope).get(INLINE, "").lower() in ("true", "1")
+            responder = HttpResponder(scope, receive, send, self.admission.options, ctx)
             with suppress(ClientGone):
-                error = await self._serve(exchange)
-                await exchange.end(error)
+                error = await self._serve(responder)
+                await responder.end(error)
                 status, outcome = (error.http_status, error.code) if error else (200, "ok")
             traces.note_outcome(span, outcome)
-        note_request(scope, self.route, status, outcome, visit)
+        note_request(scope, self.route, status, outcome, ctx)
 
-    async def _serve(self, exchange: Exchange) -> RequestError | None:
+    async def _serve(self, responder: HttpResponder) -> RequestError | None:
         try:
-            with self.admission.lifecycle.working(), self.admission.admit(exchange.visit.tenant):
-                body = await exchange.read_json()
-                async with in_background(exchange.watch_client()):
-                    await self.handler(exchange, body)
+            with self.admission.lifecycle.working(), self.admission.admit(responder.ctx.tenant):
+                body = await responder.read_json()
+                async with in_background(responder.watch_client()):
+                    await self.handler(responder, body)
         except RequestError as error:
             if error.http_status >= 500:
                 log.warning("%s", error)

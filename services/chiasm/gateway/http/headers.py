@@ -3,25 +3,25 @@
 from collections.abc import Sequence
 from urllib.parse import quote
 
-from chiasm.gateway.request import Visit
+from chiasm.gateway.request import RequestContext
 
 IGNORED, UNENFORCED = "x-chiasm-ignored", "x-chiasm-unenforced"
 INLINE = "x-chiasm-inline"  # a request header: send embeddings through the gateway
 MAX_LIST_CHARS = 2048  # proxies take about 4 KiB of headers in all
 
 
-def visit_headers(visit: Visit) -> dict[str, str]:
-    timings = [f"{stage};dur={s * 1000:.1f}" for stage, s in visit.stage_seconds.items()]
-    timings += [f"{stage}-work;dur={s * 1000:.1f}" for stage, s in visit.work_seconds.items()]
-    if visit.num_cached_units or visit.num_encoded_units:
-        timings.append(f"cached-units;desc={visit.num_cached_units}")
-        timings.append(f"encoded-units;desc={visit.num_encoded_units}")
-    if visit.num_inline_units:
-        timings.append(f"inline-units;desc={visit.num_inline_units}")
+def reported_headers(ctx: RequestContext) -> dict[str, str]:
+    timings = [f"{stage};dur={s * 1000:.1f}" for stage, s in ctx.stage_seconds.items()]
+    timings += [f"{stage}-work;dur={s * 1000:.1f}" for stage, s in ctx.work_seconds.items()]
+    if ctx.num_cached_units or ctx.num_encoded_units:
+        timings.append(f"cached-units;desc={ctx.num_cached_units}")
+        timings.append(f"encoded-units;desc={ctx.num_encoded_units}")
+    if ctx.num_inline_units:
+        timings.append(f"inline-units;desc={ctx.num_inline_units}")
     headers = {
         "server-timing": ", ".join(timings),
-        IGNORED: _listed(visit.ignored),
-        UNENFORCED: _listed(visit.unenforced),
+        IGNORED: _listed(ctx.ignored),
+        UNENFORCED: _listed(ctx.unenforced),
     }
     return {name: value for name, value in headers.items() if value}
 

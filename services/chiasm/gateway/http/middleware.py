@@ -14,7 +14,7 @@ from chiasm.gateway.http.responder import error_response, is_anthropics
 from chiasm.gateway.tenants import Keys, Tenant, Tenants
 from chiasm.runtime.errors import Forbidden, NotFound, Unauthorized
 from chiasm.runtime.telemetry.logs import request_id
-from chiasm.runtime.tenancy import owner
+from chiasm.runtime.tenancy import current_tenant
 
 USABLE_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 PROBE_PATHS = ("/health", "/ready", "/metrics")
@@ -58,7 +58,7 @@ class ApiKeys:
             given = _given_keys(Headers(scope=scope))
             if tenant := next(filter(None, map(self._keys.find, given)), None):
                 scope["tenant"] = tenant
-                owner.set(tenant.owner)
+                current_tenant.set(tenant.share)
             else:
                 note_refused_key(scope, "wrong_key" if given else "no_key")
                 advice = "Send a valid key as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."

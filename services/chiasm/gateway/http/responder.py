@@ -14,8 +14,8 @@ from starlette.types import Receive, Scope, Send
 from chiasm.gateway.api.anthropic import replies as anthropic
 from chiasm.gateway.api.responder import error_body, to_json
 from chiasm.gateway.http.body import parse_body
-from chiasm.gateway.http.headers import visit_headers
-from chiasm.gateway.request import Visit
+from chiasm.gateway.http.headers import reported_headers
+from chiasm.gateway.request import RequestContext
 from chiasm.gateway.settings import GatewayOptions
 from chiasm.runtime.concurrency import in_background, in_thread_if
 from chiasm.runtime.errors import InvalidRequest, RequestError, TooLarge
@@ -58,12 +58,17 @@ def error_response(error: RequestError, scope: Scope | None = None) -> JSONRespo
     return JSONResponse(error_format(scope)(error), error.http_status, error_headers(error))
 
 
-class Exchange:
+class HttpResponder:
     def __init__(
-        self, scope: Scope, receive: Receive, send: Send, options: GatewayOptions, visit: Visit
+        self,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        options: GatewayOptions,
+        ctx: RequestContext,
     ) -> None:
         self.headers = Headers(scope=scope)
-        self.visit = visit
+        self.ctx = ctx
         self._error_body = error_format(scope)
         # A route whose streams report errors in another form replaces this.
         self.error_event = self._error_body
@@ -87,7 +92,7 @@ class Exchange:
                     if message["type"] == "http.disconnect":
                         raise ClientGone
                     self._check_size(len(body) + len(message["body"]))
-                    self.visit.held_bytes.grow(len(message["body"]))
+                    self.ctx.held_bytes.grow(len(message["body"]))
                     body += message["body"]
                     if not message.get("more_body"):
                         break
@@ -97,7 +102,7 @@ class Exchange:
 
     async def work_on_body(self, work: Callable[..., T], *args: object) -> T:
         """Runs work whose cost grows with the body, in a thread if the body is large."""
-        return await in_thread_if(self.visit.held_bytes.amount > LARGE_BODY_BYTES, work, *args)
+        return await in_thread_if(self.ctx.held_bytes.amount > LARGE_BODY_BYTES, work, *args)
 
     async def watch_client(self) -> None:
         """Raises ClientGone when the client has left or stopped reading. It polls, since a timeout
@@ -126,7 +131,7 @@ class Exchange:
         # A keep-alive sent the headers before their values were known, so send those as comments.
         if self._headers_were_early:
             self._headers_were_early = False
-            late = visit_headers(self.visit)
+            late = reported_headers(self.ctx)
             event = "".join(f": {key}: {text}\n" for key, text in late.items()) + event
         await self._send_to_stream(event)
 
@@ -185,6 +190,6 @@ class Exchange:
             raise TooLarge(f"The body is over the limit of {most:,} bytes (--max-{flag}-bytes).")
 
     async def _start(self, status: int, headers: dict[str, str]) -> None:
-        headers = headers | visit_headers(self.visit)
+        headers = headers | reported_headers(self.ctx)
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": raw})

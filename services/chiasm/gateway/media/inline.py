@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from chiasm.runtime.budget import Hold
+from chiasm.runtime.budget import Lease
 from chiasm.wire import messages
 from chiasm.wire.v1.common_pb2 import TensorChunk
 
@@ -21,7 +21,7 @@ class InlineEmbeddings:
     room.
     """
 
-    def __init__(self, held_bytes: Hold) -> None:
+    def __init__(self, held_bytes: Lease) -> None:
         self._held_bytes = held_bytes
         self._tensors: dict[bytes, _Tensor] = {}
 

@@ -13,8 +13,8 @@ from typing import Any, Self
 from chiasm.cache.keys import digest
 from chiasm.gateway.media.inline import InlineEmbeddings
 from chiasm.gateway.media.prepare import Replies, prepare
-from chiasm.gateway.request import Prompt, Visit
-from chiasm.runtime.concurrency import Backlog, Tasks
+from chiasm.gateway.request import Prompt, RequestContext
+from chiasm.runtime.concurrency import BatchQueue, Tasks
 from chiasm.runtime.errors import (
     MediaChanged,
     Overloaded,
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 # time, and one call decodes the file once for all of them.
 GATHER_WANTED_S = 0.01
 RETRY_INTERVAL_S = 0.2
-GONE_PATIENCE_S = 5  # how long an admitted request waits for a preprocessor to come back
+GONE_TIMEOUT_S = 5  # how long an admitted request waits for a preprocessor to come back
 
 
 class RequestMedia:
@@ -46,7 +46,7 @@ class RequestMedia:
         pool: Pool,
         prompt: Prompt,
         decoder: DescribeResponse,
-        visit: Visit,
+        ctx: RequestContext,
         *,
         fast_resize: bool = False,
     ) -> None:
@@ -54,7 +54,7 @@ class RequestMedia:
         self._fast_resize = fast_resize
         self._prompt = prompt
         self._decoder = decoder
-        self._visit = visit
+        self._ctx = ctx
         self._layouts: list[Layout] = []
         self._first_call: Replies = prepare(pool, self._start(), [(m, b"") for m in prompt.media])
         self._tasks = Tasks(lambda error: log.error("encoding failed", exc_info=error))
@@ -62,12 +62,12 @@ class RequestMedia:
         # The outcome of each unit that this request has had encoded, or is waiting for: an error,
         # or None for success.
         self._outcomes: dict[bytes, asyncio.Future[RequestError | None]] = {}
-        self._lost = Backlog[bytes]()  # units that the decoder wants, not yet requested
+        self._lost = BatchQueue[bytes]()  # units that the decoder wants, not yet requested
         self._encoded: set[bytes] = set()
         self._stage_seconds: dict[str, float] = {}
         self._last_ready_at = 0.0
         self.items: Sequence[pb.PreparedItem] = ()
-        self.inline = InlineEmbeddings(visit.held_bytes)
+        self.inline = InlineEmbeddings(ctx.held_bytes)
 
     async def __aenter__(self) -> Self:
         self._cleanup.push_async_callback(self._first_call.aclose)
@@ -102,8 +102,8 @@ class RequestMedia:
     def affinity(self) -> bytes:
         """A hash of what the conversation's later turns will also begin with."""
         prompt = self._prompt
-        first_item = self.items[0].source_key if prompt.opens_with_media else b""
-        return digest(prompt.cache_salt, prompt.opening, first_item)
+        first_item = self.items[0].source_key if prompt.prefix_has_media else b""
+        return digest(prompt.cache_salt, prompt.routing_prefix, first_item)
 
     def is_encoding(self, key: bytes) -> bool:
         return key in self._outcomes and not self._outcomes[key].done()
@@ -121,7 +121,7 @@ class RequestMedia:
     async def tensors(self, keys: Collection[bytes]) -> AsyncGenerator[TensorChunk, None]:
         """These units' embeddings, for a decoder that cannot get them from the cache."""
         lost = set(keys)
-        self._visit.num_inline_units += len(lost)
+        self._ctx.num_inline_units += len(lost)
         for key in keys:
             if chunks := self.inline.get(key):
                 lost.remove(key)
@@ -155,10 +155,10 @@ class RequestMedia:
             self._stage_seconds["prefill"] -= remote_s
         for stage in ("fetch", "preprocess", "encode", "remote-prefill", "prefill"):
             if stage in self._stage_seconds:
-                self._visit.spent(stage, self._stage_seconds[stage])
+                self._ctx.spent(stage, self._stage_seconds[stage])
         keys = {key for item in self.items for key in item.unit_keys}
-        self._visit.num_cached_units += len(keys - self._encoded)
-        self._visit.num_encoded_units += len(self._encoded)
+        self._ctx.num_cached_units += len(keys - self._encoded)
+        self._ctx.num_encoded_units += len(self._encoded)
 
     async def _follow_first_call(self, keys: Collection[bytes]) -> None:
         """Reads the rest of the first Prepare call. Its failure does not fail the request: a unit
@@ -210,7 +210,7 @@ class RequestMedia:
                 gone_since = None
             except Unavailable:
                 gone_since = gone_since or time.monotonic()
-                if time.monotonic() - gone_since > GONE_PATIENCE_S:
+                if time.monotonic() - gone_since > GONE_TIMEOUT_S:
                     raise
             await asyncio.sleep(RETRY_INTERVAL_S * random.uniform(0.5, 1.5))
 
@@ -228,7 +228,7 @@ class RequestMedia:
     def _note(self, reply: pb.PrepareResponse) -> None:
         if reply.work_seconds:
             stage = "encode" if reply.ready else "preprocess"
-            work = self._visit.work_seconds
+            work = self._ctx.work_seconds
             work[stage] = work.get(stage, 0) + reply.work_seconds
         match reply.WhichOneof("step"):
             case "keys":

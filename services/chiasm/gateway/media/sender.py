@@ -4,19 +4,19 @@ from contextlib import aclosing
 from typing import TypeAlias
 
 from chiasm.gateway.media.request_media import RequestMedia
-from chiasm.runtime.concurrency import Backlog, Tasks
+from chiasm.runtime.concurrency import BatchQueue, Tasks
 from chiasm.wire.rpc.streams import ClientStream
 from chiasm.wire.v1 import decoder_pb2 as pb
 
 Stream: TypeAlias = ClientStream[pb.GenerateRequest, pb.GenerateResponse]
 
 
-class Supplier:
+class EmbeddingSender:
     def __init__(self, stream: Stream, media: RequestMedia, tasks: Tasks) -> None:
         self._stream = stream
         self._media = media
         self._tasks = tasks
-        self._missing: Backlog[bytes] | None = None
+        self._missing: BatchQueue[bytes] | None = None
 
     def answer(self, question: pb.GenerateResponse) -> None:
         """Has `wanted` units encoded and reported ready, and sends `missing` ones inline."""
@@ -24,7 +24,7 @@ class Supplier:
             self._tasks.start(self._send_ready(key))
         for key in question.missing.unit_keys:
             if self._missing is None:
-                self._missing = Backlog()
+                self._missing = BatchQueue()
                 self._tasks.start(self._send_tensors(self._missing))
             self._missing.add(key)
 
@@ -32,7 +32,7 @@ class Supplier:
         await self._media.make_ready(key)
         await self._stream.write(pb.GenerateRequest(ready=key))
 
-    async def _send_tensors(self, missing: Backlog[bytes]) -> None:
+    async def _send_tensors(self, missing: BatchQueue[bytes]) -> None:
         while keys := await missing.take():
             async with aclosing(self._media.tensors(keys)) as chunks:
                 async for chunk in chunks:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 
 from chiasm.gateway.output.markers import MarkerScanner
-from chiasm.gateway.output.reasoning import ThoughtSplitter
+from chiasm.gateway.output.reasoning import ReasoningSplitter
 from chiasm.gateway.output.tools import ToolCallSplitter
 from chiasm.gateway.prompt.tokenizer import MarkingTokenizer
 from chiasm.gateway.request import Job, Output, ScoredToken, ToolCall
@@ -27,8 +27,8 @@ class ChoiceReader:
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._end_of_turn = MarkerScanner(rules.end_texts)
         self._stop = MarkerScanner(rules.stop)
-        self._thought = rules.thought and ThoughtSplitter(
-            rules.thought,
+        self._reasoning = rules.reasoning and ReasoningSplitter(
+            rules.reasoning,
             opened=rules.starts_thinking,
             also_ends_at=rules.tools.opener if rules.tools else "",
         )
@@ -65,10 +65,10 @@ class ChoiceReader:
         return self._characters.decode(self._tokenizer.token_bytes(token_id))
 
     def _take_text(self, text: str, output: Output) -> None:
-        if (thought := self._thought) and not thought.answering:
-            reasoning, text = thought.split(text)
+        if (splitter := self._reasoning) and not splitter.answering:
+            reasoning, text = splitter.split(text)
             output.reasoning += reasoning
-            if thought.has_thought:
+            if splitter.has_reasoning:
                 output.num_reasoning_tokens += self._num_tokens - self._num_reasoning_tokens
                 self._num_reasoning_tokens = self._num_tokens
         self._take_answer(self._calls.split(text) if self._calls else [text], output)
@@ -100,7 +100,7 @@ class ChoiceReader:
         """Flushes the text that each parser has held back, and sets the finish reason."""
         if not self._stopped:
             self._take_text(self._end_of_turn.flush() + self._characters.decode(b"", True), output)
-            reasoning, text = self._thought.flush() if self._thought else ("", "")
+            reasoning, text = self._reasoning.flush() if self._reasoning else ("", "")
             output.reasoning += reasoning
             self._take_answer(self._calls.split(text) if self._calls else [text], output)
             self._take_answer(self._calls.flush(cut_off=cut_off) if self._calls else [], output)

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 
 from chiasm.gateway import metrics
 from chiasm.gateway.media.request_media import RequestMedia
-from chiasm.gateway.media.sender import Stream, Supplier
+from chiasm.gateway.media.sender import EmbeddingSender, Stream
 from chiasm.gateway.output.choice import ChoiceReader
 from chiasm.gateway.pipeline.prefill import Prefillers
 from chiasm.gateway.prompt.model import ServedModel
 from chiasm.gateway.prompt.tokens import PromptTokens
-from chiasm.gateway.request import Job, Output, Result, Visit
+from chiasm.gateway.request import Job, Output, RequestContext, Result
 from chiasm.gateway.result import Delta, Event, Finished, Started
 from chiasm.runtime.concurrency import Tasks
 from chiasm.runtime.errors import Overloaded, RequestError, Unavailable
@@ -45,7 +45,7 @@ class Generation:
     tokens: PromptTokens
     media: RequestMedia
     fingerprint: str
-    visit: Visit
+    ctx: RequestContext
     # Whether Deltas are yielded. If not, the client sees nothing of a retry on another decoder.
     streamed: bool
     prefillers: Prefillers | None = None  # set if the prompt is long enough for a prefiller
@@ -87,22 +87,22 @@ class Generation:
             async with Tasks(stream.fail) as tasks:
                 # Writes run as tasks, so that a refusal is read even while a write is blocked.
                 tasks.start(stream.write(pb.GenerateRequest(start=start)))
-                supplier = Supplier(stream, self.media, tasks)
+                sender = EmbeddingSender(stream, self.media, tasks)
                 while readers:
                     asked = time.perf_counter()
                     reply = await stream.read()
                     if reply.HasField("prefill_wanted"):
                         tasks.start(self._send_transfer(stream, peer))
                     if not reply.HasField("tokens"):
-                        self.visit.unenforced = reply.unenforced.keywords or self.visit.unenforced
-                        supplier.answer(reply)
+                        self.ctx.unenforced = reply.unenforced.keywords or self.ctx.unenforced
+                        sender.answer(reply)
                         continue
                     tokens, now = reply.tokens, time.perf_counter()
                     if heard_at:
                         waited_s += now - asked
                     else:
                         result.num_cached_tokens, first_at = tokens.num_cached_tokens, now
-                        self.visit.results[self._id] = result
+                        self.ctx.results[self._id] = result
                     if not self._started:
                         self._note_first_token(tokens)
                         yield Started(result.prompt_token_ids, result.num_cached_tokens)
@@ -126,7 +126,7 @@ class Generation:
         num_steps = max(len(choice.token_ids) for choice in result.choices) - 1
         # Record the decoder's speed only if we mostly waited for it, and not for a slow client.
         if num_steps > 0 and waited_s > (now - first_at) / 2:
-            peer.pace.record(num_steps, waited_s)
+            peer.speed.record(num_steps, waited_s)
         metrics.TOKENS.labels("prompt").inc(len(result.prompt_token_ids))
         metrics.TOKENS.labels("cached").inc(result.num_cached_tokens)
         metrics.TOKENS.labels("completion").inc(result.num_completion_tokens)
@@ -154,7 +154,7 @@ class Generation:
                 num_rows=num_rows,
                 grid_rows=grid.rows,
                 grid_columns=grid.columns,
-                inline=self.visit.wants_inline or key in self.media.inline,
+                inline=self.ctx.wants_inline or key in self.media.inline,
                 encoding=self.media.is_encoding(key),
             )
         return start
@@ -166,27 +166,27 @@ class Generation:
         metrics.REMOTE_PREFILLS.labels("done" if prefilled.HasField("transfer") else "failed").inc()
         if prefilled.HasField("transfer"):
             self._transferred_at = time.perf_counter()
-            self.visit.work_seconds["remote-prefill"] = prefilled.prefill_seconds
+            self.ctx.work_seconds["remote-prefill"] = prefilled.prefill_seconds
         await stream.write(pb.GenerateRequest(transfer=prefilled.transfer))
 
     def _note_first_token(self, tokens: pb.Tokens) -> None:
         self._started = True
         self.media.note_prefilled(self._began, self._transferred_at)
         if tokens.prefill_seconds:
-            self.visit.work_seconds["prefill"] = tokens.prefill_seconds
+            self.ctx.work_seconds["prefill"] = tokens.prefill_seconds
         # An engine's prefill time includes its wait for embeddings, which belongs to the encode
         # stage, so it is capped at the prefill stage's own time.
-        work, stages = self.visit.work_seconds, self.visit.stage_seconds
+        work, stages = self.ctx.work_seconds, self.ctx.stage_seconds
         for stage in work.keys() & stages.keys() & {"remote-prefill", "prefill"}:
             work[stage] = min(work[stage], stages[stage])
         kind = "media" if self.tokens.spans else "text"
-        metrics.FIRST_TOKEN_SECONDS.labels(kind).observe(time.perf_counter() - self.visit.arrived)
+        metrics.FIRST_TOKEN_SECONDS.labels(kind).observe(time.perf_counter() - self.ctx.arrived)
 
     def _charge(self, num_bytes: int) -> None:
         """Counts the reply so far against --max-held-bytes, in steps of CHARGE_STEP_BYTES."""
         if num_bytes - self._num_charged_bytes > CHARGE_STEP_BYTES:
             try:
-                self.visit.held_bytes.grow_beyond_newcomers(num_bytes - self._num_charged_bytes)
+                self.ctx.held_bytes.overdraw(num_bytes - self._num_charged_bytes)
             except Overloaded as refusal:
                 raise NoRoomForReply(refusal.message) from None
             self._num_charged_bytes = num_bytes

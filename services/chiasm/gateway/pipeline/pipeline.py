@@ -14,7 +14,7 @@ from chiasm.gateway.pipeline.prefill import Prefillers
 from chiasm.gateway.prompt.model import ServedModel
 from chiasm.gateway.prompt.text_files import with_text_files
 from chiasm.gateway.prompt.tokens import PromptTokens, check_fit, tokenize
-from chiasm.gateway.request import Job, Prompt, Result, Visit
+from chiasm.gateway.request import Job, Prompt, RequestContext, Result
 from chiasm.gateway.result import Event, Finished
 from chiasm.runtime.concurrency import in_thread_if
 from chiasm.runtime.errors import Unavailable
@@ -56,15 +56,15 @@ class Pipeline:
         return self._model
 
     async def generate(
-        self, job: Job, visit: Visit, *, streamed: bool = True
+        self, job: Job, ctx: RequestContext, *, streamed: bool = True
     ) -> AsyncGenerator[Event, None]:
         """Runs a job and yields its events. Closing the generator cancels it in every service."""
-        job = replace(job, prompt=_salted(job.prompt, visit))
+        job = replace(job, prompt=_salted(job.prompt, ctx))
         prompt, decoder = job.prompt, self._longest_context()
-        limit = 0 if job.limit_may_overreach else job.sampling.max_tokens or 0
+        limit = 0 if job.clamp_max_tokens else job.sampling.max_tokens or 0
         answer_tokens = max(1, limit, job.sampling.min_tokens)
-        visit.ignored = job.ignored
-        async with self._media(prompt, decoder, visit) as media:
+        ctx.ignored = job.ignored
+        async with self._media(prompt, decoder, ctx) as media:
             layouts = await media.plan()
             tokens = await self._tokenize(prompt, layouts, decoder.max_model_len)
             check_fit(prompt, tokens, answer_tokens, decoder.max_model_len)
@@ -79,24 +79,24 @@ class Pipeline:
                 best = partial(self._ranked, self._prefillers, *needs, num_tokens + 1)
                 prefillers = Prefillers(self._prefillers, best)
             generation = Generation(
-                self.model, job, tokens, media, decoder.fingerprint, visit, streamed, prefillers
+                self.model, job, tokens, media, decoder.fingerprint, ctx, streamed, prefillers
             )
             async with aclosing(generation.events(self._decoders, ranked)) as events:
                 async for event in events:
                     yield event
 
-    async def run(self, job: Job, visit: Visit) -> Result:
+    async def run(self, job: Job, ctx: RequestContext) -> Result:
         """Runs a job to its result."""
-        async with aclosing(self.generate(job, visit, streamed=False)) as events:
+        async with aclosing(self.generate(job, ctx, streamed=False)) as events:
             async for event in events:
                 if isinstance(event, Finished):
                     result = event.result
         return result
 
-    async def token_ids(self, prompt: Prompt, visit: Visit) -> list[int]:
+    async def token_ids(self, prompt: Prompt, ctx: RequestContext) -> list[int]:
         """The prompt's tokens, from files' headers alone: nothing is decoded or encoded."""
-        prompt, decoder = _salted(prompt, visit), self._longest_context()
-        async with self._media(prompt, decoder, visit) as media:
+        prompt, decoder = _salted(prompt, ctx), self._longest_context()
+        async with self._media(prompt, decoder, ctx) as media:
             layouts = await media.plan()
         return (await self._tokenize(prompt, layouts, decoder.max_model_len)).token_ids
 
@@ -118,9 +118,11 @@ class Pipeline:
                 return (await ready[0].describe()).encoder_device or None
         return None
 
-    def _media(self, prompt: Prompt, decoder: DescribeResponse, visit: Visit) -> RequestMedia:
+    def _media(
+        self, prompt: Prompt, decoder: DescribeResponse, ctx: RequestContext
+    ) -> RequestMedia:
         is_fast = self._model.options.resizer == "fast"
-        return RequestMedia(self._preprocessors, prompt, decoder, visit, fast_resize=is_fast)
+        return RequestMedia(self._preprocessors, prompt, decoder, ctx, fast_resize=is_fast)
 
     def _longest_context(self) -> DescribeResponse:
         return self._by_context()[-1]
@@ -161,6 +163,6 @@ class Pipeline:
         )
 
 
-def _salted(prompt: Prompt, visit: Visit) -> Prompt:
+def _salted(prompt: Prompt, ctx: RequestContext) -> Prompt:
     """Mixes the tenant into the cache salt, which keeps tenants apart in every cache."""
-    return replace(prompt, cache_salt=visit.tenant.salt(prompt.cache_salt))
+    return replace(prompt, cache_salt=ctx.tenant.salt(prompt.cache_salt))

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 
 from chiasm.gateway.media.request_media import RequestMedia
-from chiasm.gateway.media.sender import Stream, Supplier
+from chiasm.gateway.media.sender import EmbeddingSender, Stream
 from chiasm.runtime.concurrency import Tasks
 from chiasm.runtime.errors import RequestError
 from chiasm.wire.rpc.pool import Peer, Pool, Ranking
@@ -53,7 +53,7 @@ async def _ask(peer: Peer, start: pb.GenerateStart, media: RequestMedia) -> pb.T
     with open_stream("prefiller", method, caller_closes=True, among=peer.streams) as stream:
         async with Tasks(stream.fail) as tasks:
             tasks.start(stream.write(pb.GenerateRequest(start=start)))
-            supplier = Supplier(stream, media, tasks)
+            sender = EmbeddingSender(stream, media, tasks)
             while not (reply := await stream.read()).HasField("tokens"):
-                supplier.answer(reply)
+                sender.answer(reply)
     return reply.tokens

@@ -10,7 +10,7 @@ from chiasm.gateway.prompt.conversation import Turn, render, with_system_text
 from chiasm.gateway.prompt.model import ServedModel
 from chiasm.gateway.request import Job, OutputRules, Prompt
 from chiasm.gateway.sampling import SamplingParams
-from chiasm.models.markup import PLAIN_TOOLS, ThoughtFormat, ToolFormat
+from chiasm.models.markup import PLAIN_TOOLS, ReasoningFormat, ToolFormat
 from chiasm.runtime.errors import InvalidRequest
 
 NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -35,7 +35,7 @@ class ToolChoice:
 
 
 @dataclass(frozen=True)
-class Dialogue:
+class ChatSpec:
     """A conversation with its tools, answer format and reasoning switch, whichever API sent it."""
 
     turns: Sequence[Turn]
@@ -74,10 +74,10 @@ class Dialogue:
             variables,
             continuing=self.continuing,
         )
-        thought = model.thought
-        if self.thinking is False and thought and _ends_with(model, prompt, thought.begin):
-            # The template has no switch, so the thought is closed before it starts.
-            closing = f"\n{thought.end}\n\n" if thought.on_own_lines else thought.end
+        reasoning = model.reasoning
+        if self.thinking is False and reasoning and _ends_with(model, prompt, reasoning.begin):
+            # The template has no switch, so the reasoning is closed before it starts.
+            closing = f"\n{reasoning.end}\n\n" if reasoning.on_own_lines else reasoning.end
             prompt = replace(prompt, content=f"{prompt.content}{model.tokenizer.mark(closing)}")
         return prompt
 
@@ -86,10 +86,10 @@ class Dialogue:
         prompt, chat = self.prompt(model), model.family.chat
         callable_tools = self._callable()
         markup = (chat.tools or PLAIN_TOOLS) if callable_tools else None
-        thought, opened = self._thought(model, prompt)
+        reasoning, opened = self._reasoning(model, prompt)
         answer = self._answer(callable_tools, markup, sampling, native=chat.tools is not None)
-        if answer and thought:
-            answer = grammar.after_thought(answer, thought, markup, opened=opened)
+        if answer and reasoning:
+            answer = grammar.after_reasoning(answer, reasoning, markup, opened=opened)
         if answer:
             # The grammar does not end free text, so the model's end markers must still do that.
             may_be_text = self.tool_choice.mode == "auto" and markup and not self.answer_format
@@ -98,15 +98,15 @@ class Dialogue:
             rules = replace(rules, end_texts=end_texts)
         else:
             sampling = self._with_bans(model, prompt, sampling, may_call=bool(callable_tools))
-        if thought and self.thinking_budget is not None:
-            if thought != chat.thought:
+        if reasoning and self.thinking_budget is not None:
+            if reasoning != chat.reasoning:
                 raise InvalidRequest(
                     "A thinking budget needs the server's usual --reasoning-parser."
                 )
             sampling = replace(sampling, thinking_token_budget=self.thinking_budget)
         rules = replace(
             rules,
-            thought=thought,
+            reasoning=reasoning,
             starts_thinking=opened,
             tools=markup,
             tool_schemas={tool.name: tool.parameters or {} for tool in callable_tools},
@@ -119,9 +119,9 @@ class Dialogue:
     ) -> SamplingParams:
         """Rules out reasoning that is off, and calls of tools that the prompt shows in vain."""
         banned = model.family.chat.tools if self.tools and not may_call else None
-        no_thought = model.thought if self._must_stop_thought(model, prompt) else None
-        if (banned or no_thought) and not sampling.ignore_eos:
-            tag = grammar.structural_tag(grammar.plain_text(banned, no_thought))
+        no_reasoning = model.reasoning if self._must_stop_reasoning(model, prompt) else None
+        if (banned or no_reasoning) and not sampling.ignore_eos:
+            tag = grammar.structural_tag(grammar.plain_text(banned, no_reasoning))
             return replace(sampling, structural_tag=tag)
         if banned:  # a grammar would stop at the end token; vLLM takes no bias while speculating
             (opener,) = model.tokenizer.encode(model.tokenizer.mark(banned.opener))
@@ -142,22 +142,24 @@ class Dialogue:
             )
         return [] if choice.mode == "none" else tools
 
-    def _thought(self, model: ServedModel, prompt: Prompt) -> tuple[ThoughtFormat | None, bool]:
+    def _reasoning(self, model: ServedModel, prompt: Prompt) -> tuple[ReasoningFormat | None, bool]:
         """The format of any reasoning that may follow, and whether the prompt has opened it. The
         rendered prompt decides, since a template may ignore the request's switch."""
-        thought = model.thought
-        if thought is None or self.continuing or _ends_with(model, prompt, thought.end):
+        reasoning = model.reasoning
+        if reasoning is None or self.continuing or _ends_with(model, prompt, reasoning.end):
             return None, False
-        if _ends_with(model, prompt, thought.begin):
-            return thought, True
-        return (None if self.thinking is False else thought), False
+        if _ends_with(model, prompt, reasoning.begin):
+            return reasoning, True
+        return (None if self.thinking is False else reasoning), False
 
-    def _must_stop_thought(self, model: ServedModel, prompt: Prompt) -> bool:
+    def _must_stop_reasoning(self, model: ServedModel, prompt: Prompt) -> bool:
         """Whether a grammar must forbid reasoning: it is off, but the template has no switch."""
-        thought = model.thought
-        if self.thinking is not False or thought is None:
+        reasoning = model.reasoning
+        if self.thinking is not False or reasoning is None:
             return False
-        return not any(_ends_with(model, prompt, marker) for marker in (thought.begin, thought.end))
+        return not any(
+            _ends_with(model, prompt, marker) for marker in (reasoning.begin, reasoning.end)
+        )
 
     def _answer(
         self,

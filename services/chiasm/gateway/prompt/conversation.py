@@ -13,7 +13,7 @@ from chiasm.gateway.prompt.model import ServedModel
 from chiasm.gateway.request import Media, Prompt, ToolCall
 from chiasm.runtime.errors import InvalidRequest
 
-MAX_OPENING_CHARS = 65536
+MAX_ROUTING_PREFIX_CHARS = 65536
 
 
 @dataclass(frozen=True)
@@ -54,12 +54,12 @@ def render(
             "This model's chat template leaves out media in some roles. Put it in a user message.",
             "messages",
         )
-    opening, opens_with_media = _opening(turns)
+    routing_prefix, prefix_has_media = _routing_prefix(turns)
     return Prompt(
         text,
         media,
-        opening=opening,
-        opens_with_media=opens_with_media,
+        routing_prefix=routing_prefix,
+        prefix_has_media=prefix_has_media,
         page_break=model.template.page_break,
     )
 
@@ -160,7 +160,7 @@ def _shown_as(item: Media) -> str:
     return "video" if item.kind == "video" else "image"
 
 
-def _opening(turns: Sequence[Turn]) -> tuple[str, bool]:
+def _routing_prefix(turns: Sequence[Turn]) -> tuple[str, bool]:
     """The conversation's prefix for routing, and whether media follows it. It ends at the first
     media item, or with the first user turn."""
     text = ""
@@ -168,7 +168,7 @@ def _opening(turns: Sequence[Turn]) -> tuple[str, bool]:
         for part in turn.parts:
             if isinstance(part, Media):
                 return text, True
-            text = (text + part[-MAX_OPENING_CHARS:])[-MAX_OPENING_CHARS:]
+            text = (text + part[-MAX_ROUTING_PREFIX_CHARS:])[-MAX_ROUTING_PREFIX_CHARS:]
         if turn.role == "user":
             break
     return text, False

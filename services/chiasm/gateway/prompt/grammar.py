@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from chiasm.models.markup import ThoughtFormat, ToolFormat
+from chiasm.models.markup import ReasoningFormat, ToolFormat
 from chiasm.runtime.errors import InvalidRequest
 
 Format: TypeAlias = dict[str, Any]
@@ -62,23 +62,23 @@ def text_then_perhaps(calls: Format, markup: ToolFormat) -> Format:
     return _sequence(_text_without(markup), {"type": "optional", "content": calls})
 
 
-def after_thought(
-    answer: Format, thought: ThoughtFormat, tools: ToolFormat | None, *, opened: bool
+def after_reasoning(
+    answer: Format, reasoning: ReasoningFormat, tools: ToolFormat | None, *, opened: bool
 ) -> Format:
     """Unconstrained reasoning, then the answer. The reasoning is optional unless `opened`."""
-    begin = "" if opened else thought.begin
-    free = {"type": "tag", "begin": begin, "content": _text_without(tools), "end": thought.end}
+    begin = "" if opened else reasoning.begin
+    free = {"type": "tag", "begin": begin, "content": _text_without(tools), "end": reasoning.end}
     # Only what the gateway strips may stand before the answer, or it would not fit its format.
-    gap = [regex("\\n{0,2}")] if thought.on_own_lines else []
-    thoughtful = _sequence(free, *gap, answer)
-    return thoughtful if opened else one_of([thoughtful, answer])
+    gap = [regex("\\n{0,2}")] if reasoning.on_own_lines else []
+    with_reasoning = _sequence(free, *gap, answer)
+    return with_reasoning if opened else one_of([with_reasoning, answer])
 
 
-def plain_text(tools: ToolFormat | None, thought: ThoughtFormat | None) -> Format:
-    """Any text without a call of these tools, whose first character does not open this thought."""
-    if thought is None:
+def plain_text(tools: ToolFormat | None, reasoning: ReasoningFormat | None) -> Format:
+    """Any text without a call of these tools, whose first character does not open this reasoning."""
+    if reasoning is None:
         return _text_without(tools)
-    return _sequence(regex(f"[^{re.escape(thought.begin[0])}]"), _text_without(tools))
+    return _sequence(regex(f"[^{re.escape(reasoning.begin[0])}]"), _text_without(tools))
 
 
 def structural_tag(answer: Format) -> str:

@@ -9,8 +9,8 @@ from chiasm.gateway.settings import GatewayOptions
 from chiasm.models import identity
 from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.models.family import Family
-from chiasm.models.markup import ThoughtFormat
-from chiasm.models.registry import THOUGHT_FORMATS, load_family
+from chiasm.models.markup import ReasoningFormat
+from chiasm.models.registry import REASONING_FORMATS, load_family
 from chiasm.models.vocabulary import load_vocabulary
 from chiasm.runtime.errors import InvalidRequest, StartupError
 
@@ -32,7 +32,7 @@ class ServedModel:
     family: Family
     tokenizer: MarkingTokenizer
     template: ChatTemplate
-    thought: ThoughtFormat | None
+    reasoning: ReasoningFormat | None
     sampling_defaults: dict[str, float]
     config_id: str
     tokenizer_id: str
@@ -52,15 +52,15 @@ class ServedModel:
         )
         template = read_template(checkpoint, options.chat_template)
         defaults = load_generation_defaults(checkpoint, options)
-        thoughts = {"auto": chat.thought, "none": None, **THOUGHT_FORMATS}
-        if options.reasoning_parser not in thoughts:
-            raise StartupError(f"--reasoning-parser must be one of {', '.join(thoughts)}")
+        formats = {"auto": chat.reasoning, "none": None, **REASONING_FORMATS}
+        if options.reasoning_parser not in formats:
+            raise StartupError(f"--reasoning-parser must be one of {', '.join(formats)}")
         model = cls(
             names=options.served_model_name or [options.model],
             family=family,
             tokenizer=tokenizer,
             template=ChatTemplate(template, chat, tokenizer, vocabulary.special_tokens),
-            thought=thoughts[options.reasoning_parser],
+            reasoning=formats[options.reasoning_parser],
             sampling_defaults=defaults.model_dump(
                 include=set(SAMPLING_DEFAULTS), exclude_none=True
             ),

@@ -15,8 +15,8 @@ from chiasm import __version__
 from chiasm.preprocessor.fetch.address_policy import AddressPolicy
 from chiasm.preprocessor.fetch.data_url import is_data_url, read_data_url
 from chiasm.preprocessor.settings import PreprocessorOptions
-from chiasm.runtime.budget import Hold
-from chiasm.runtime.concurrency import off_loop
+from chiasm.runtime.budget import Lease
+from chiasm.runtime.concurrency import in_thread_if_large
 from chiasm.runtime.errors import InvalidRequest, TooLarge
 
 MAX_URL_BYTES = 16384
@@ -53,11 +53,11 @@ class Fetcher:
         async with _session(guarded_socket) as guarded, _session(None) as trusting:
             yield cls(options, policy, guarded, trusting)
 
-    async def read(self, url: memoryview, max_bytes: int, hold: Hold) -> bytes:
-        """Returns the file at the URL, and adds its size to `hold`."""
+    async def read(self, url: memoryview, max_bytes: int, lease: Lease) -> bytes:
+        """Returns the file at the URL, and adds its size to `lease`."""
         if is_data_url(url):
-            hold.grow(len(url) * 3 // 4)
-            file = await off_loop(len(url), read_data_url, url)
+            lease.grow(len(url) * 3 // 4)
+            file = await in_thread_if_large(len(url), read_data_url, url)
             _check_size(len(file), max_bytes)
             return file
         if len(url) > MAX_URL_BYTES:
@@ -65,11 +65,11 @@ class Fetcher:
         timeout_s = self._options.fetch_timeout
         try:
             async with asyncio.timeout(timeout_s):
-                return await self._follow(str(url, "utf-8", "replace").strip(), max_bytes, hold)
+                return await self._follow(str(url, "utf-8", "replace").strip(), max_bytes, lease)
         except TimeoutError:
             raise _failed(f"it took longer than {timeout_s:g} seconds") from None
 
-    async def _follow(self, location: str, max_bytes: int, hold: Hold) -> bytes:
+    async def _follow(self, location: str, max_bytes: int, lease: Lease) -> bytes:
         for _ in range(self._options.max_redirects + 1):
             url = _parse(location)
             host = url.host or ""
@@ -83,7 +83,7 @@ class Fetcher:
                         continue
                     if response.status != 200:
                         raise _failed(f"{host} answered with status {response.status}")
-                    return await _read_body(response, max_bytes, hold)
+                    return await _read_body(response, max_bytes, lease)
             except (aiohttp.ClientError, ValueError) as error:
                 # Match the text: aiohttp merges the errors of a host's addresses into one OSError.
                 if REFUSED in str(getattr(error, "os_error", "")):
@@ -119,13 +119,13 @@ def _parse(location: str) -> URL:
         raise _invalid_url() from None
 
 
-async def _read_body(response: aiohttp.ClientResponse, max_bytes: int, hold: Hold) -> bytes:
+async def _read_body(response: aiohttp.ClientResponse, max_bytes: int, lease: Lease) -> bytes:
     _check_size(response.content_length or 0, max_bytes)
     pieces, num_bytes = [], 0
     async for piece in response.content.iter_any():
         num_bytes += len(piece)
         _check_size(num_bytes, max_bytes)
-        hold.grow(len(piece))
+        lease.grow(len(piece))
         pieces.append(piece)
     return b"".join(pieces)
 

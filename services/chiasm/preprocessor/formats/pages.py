@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from PIL.Image import Image
 
-from chiasm.models.media import Pixels, Plan
+from chiasm.models.media import MediaPlan, Pixels
 from chiasm.runtime.errors import InvalidRequest
 from chiasm.wire.types import Layout
 
@@ -35,7 +35,7 @@ def chosen_pages(ranges: str, num_pages: int, max_pages: int) -> list[int]:
     return pages
 
 
-def joined(plans: Sequence[Plan], page_break: str) -> Plan:
+def joined(plans: Sequence[MediaPlan], page_break: str) -> MediaPlan:
     """Joins the pages' plans into one, whose prompt is that of the pages as separate images."""
     texts = list(plans[0].layout.texts)
     for plan in plans[1:]:
@@ -47,7 +47,7 @@ def joined(plans: Sequence[Plan], page_break: str) -> Plan:
         for plan in plans:
             yield from plan.cut(pages)
 
-    return Plan(Layout(tuple(texts), units, tuple(len(p.layout.units) for p in plans)), cut)
+    return MediaPlan(Layout(tuple(texts), units, tuple(len(p.layout.units) for p in plans)), cut)
 
 
 def _invalid(message: str) -> InvalidRequest:

@@ -21,12 +21,12 @@ from chiasm.preprocessor import metrics
 from chiasm.preprocessor.fetch.fetcher import Fetcher
 from chiasm.preprocessor.formats import text_files
 from chiasm.preprocessor.settings import PreprocessorOptions
-from chiasm.preprocessor.stages.encoders import REQUEST_SHARE, Encoders, Order
+from chiasm.preprocessor.stages.encoders import REQUEST_SHARE, Encoders, EncodeTask
 from chiasm.preprocessor.stages.recent_sources import RecentSources
-from chiasm.preprocessor.workers.jobs import Cut, Measure, Recipe
+from chiasm.preprocessor.workers.jobs import DecodeJob, DecodeOptions, ProbeJob
 from chiasm.preprocessor.workers.pool import WorkerPool
-from chiasm.runtime.budget import Budget, Hold
-from chiasm.runtime.concurrency import TaskGroup, gather, off_loop
+from chiasm.runtime.budget import Budget, Lease
+from chiasm.runtime.concurrency import TaskGroup, gather, in_thread_if_large
 from chiasm.runtime.errors import InvalidRequest, MediaChanged, TooLarge
 from chiasm.wire.types import Embedding, Layout, TensorSpec, UnitShape
 from chiasm.wire.v1 import preprocessor_pb2 as pb
@@ -55,7 +55,7 @@ class Source:
 
     key: bytes
     param: str
-    recipe: Recipe
+    recipe: DecodeOptions
     file: bytes
     layout: Layout = field(init=False)
     unit_keys: list[bytes] = field(default_factory=list)
@@ -91,7 +91,7 @@ class Preparation:
         # A request queues only as many jobs as there are workers, so another's job comes soon.
         self._worker_slots = asyncio.Semaphore(shared.workers.size)
 
-    async def load(self, urls: memoryview, hold: Hold) -> None:
+    async def load(self, urls: memoryview, lease: Lease) -> None:
         """Reads and hashes every file."""
         items = self._start.items
         bounds = pairwise(accumulate((item.url_bytes for item in items), initial=0))
@@ -100,7 +100,7 @@ class Preparation:
         async def load_one(item: pb.MediaItem, url: memoryview) -> Source:
             async with fetch_slots:
                 with _errors_at(item.param):
-                    return await self._load(item, url, hold)
+                    return await self._load(item, url, lease)
 
         with self._timing("fetch"):
             self._items = await gather(
@@ -159,12 +159,14 @@ class Preparation:
         )
         await self._send_progress(pb.PrepareResponse(keys=keys, work_seconds=self._work_s))
 
-    async def _load(self, item: pb.MediaItem, url: memoryview, hold: Hold) -> Source:
+    async def _load(self, item: pb.MediaItem, url: memoryview, lease: Lease) -> Source:
         options, start, recipe = self._shared.options, self._start, self._recipe(item)
         max_bytes = options.max_video_bytes if recipe.kind == "video" else options.max_image_bytes
-        file = await self._shared.fetcher.read(url, max_bytes, hold)
+        file = await self._shared.fetcher.read(url, max_bytes, lease)
         how = json.dumps(asdict(recipe), default=repr)  # even its limits may change a page's size
-        key = await off_loop(len(file), source_key, start.fingerprint, start.cache_salt, how, file)
+        key = await in_thread_if_large(
+            len(file), source_key, start.fingerprint, start.cache_salt, how, file
+        )
         if item.expected_source_key and key != item.expected_source_key:
             raise MediaChanged(f"{item.param}: The URL's content changed during the request.")
         if recipe.kind == "document" and file and text_files.is_text(file):
@@ -177,7 +179,7 @@ class Preparation:
             source.keys_only = True
         return source
 
-    def _recipe(self, item: pb.MediaItem) -> Recipe:
+    def _recipe(self, item: pb.MediaItem) -> DecodeOptions:
         options, start = self._shared.options, self._start
         rules = self._rules
         if item.options_json:
@@ -188,8 +190,8 @@ class Preparation:
         if start.fast_resize:
             rules = replace(rules, resizer="fast")
         if item.kind == pb.MEDIA_KIND_VIDEO:
-            return Recipe("video", rules, options.max_video_pixels, options.max_video_frames)
-        return Recipe(
+            return DecodeOptions("video", rules, options.max_video_pixels, options.max_video_frames)
+        return DecodeOptions(
             "document" if item.kind == pb.MEDIA_KIND_DOCUMENT else "image",
             rules,
             options.max_image_pixels,
@@ -204,14 +206,14 @@ class Preparation:
 
         async with self._worker_slots:
             with _errors_at(source.param):
-                work_s = await self._shared.workers.run(Measure(source.recipe), source.file, take)
+                work_s = await self._shared.workers.run(ProbeJob(source.recipe), source.file, take)
         self._work_s += work_s
 
     async def _cut(self, source: Source, decoded_ahead: Budget, in_flight: Budget) -> None:
         """Decodes a file, cuts it into units and has them encoded. Of a known file, only the parts
         with a wanted unit are decoded again."""
         start, shared = self._start, self._shared
-        whole = Cut(
+        whole = DecodeJob(
             source.recipe, source.layout, start.fingerprint, start.cache_salt, source.keys_only
         )
         jobs = dict(whole.split())
@@ -233,7 +235,7 @@ class Preparation:
                 await shared.store.put_source(source.key, entry)
                 source.is_cut.set()
 
-        async def run(first: int, job: Cut) -> None:
+        async def run(first: int, job: DecodeJob) -> None:
             num_bytes = 0 if job.keys_only else sum(shape.num_bytes for shape in job.layout.units)
             with (
                 await decoded_ahead.wait_for(min(num_bytes, decoded_ahead.capacity)),
@@ -249,7 +251,7 @@ class Preparation:
             await gather(starmap(run, jobs.items()))
 
     async def _run_job(
-        self, source: Source, first: int, job: Cut, encodings: TaskGroup, in_flight: Budget
+        self, source: Source, first: int, job: DecodeJob, encodings: TaskGroup, in_flight: Budget
     ) -> None:
         """Runs one decode job, and sends each unit to an encoder as soon as it has been cut."""
         shapes = enumerate(job.layout.units, first)
@@ -291,9 +293,9 @@ class Preparation:
     ) -> None:
         spec, inline = self._spec(shape), bool(self._start.repair_unit_keys)
         work: list[float] = []
-        order = Order(self._start.fingerprint, key, shape, spec, pixels, inline, work.append)
+        task = EncodeTask(self._start.fingerprint, key, shape, spec, pixels, inline, work.append)
         with await in_flight.wait_for(min(shape.num_bytes + spec.num_bytes, in_flight.capacity)):
-            if embedding := await self._shared.encoders.encode(order):
+            if embedding := await self._shared.encoders.encode(task):
                 await self._send_inline(key, embedding)
             else:
                 await self._announce_ready(key, sum(work))

@@ -20,8 +20,8 @@ from chiasm.wire.v1.encoder_pb2_grpc import EncoderServiceStub
 from chiasm.wire.v1.peer_pb2 import DescribeResponse
 
 # How long a unit of an admitted request waits while every encoder is full, or is gone.
-FULL_PATIENCE_S = 300
-GONE_PATIENCE_S = 5
+FULL_TIMEOUT_S = 300
+GONE_TIMEOUT_S = 5
 RETRY_INTERVAL_S = 0.2
 MAX_SUSPECTS, SUSPICION_S = 10_000, 30
 # One request fills no more than this share of the pool's queues, so others still find room.
@@ -29,7 +29,7 @@ REQUEST_SHARE = 1 / 4
 
 
 @dataclass(frozen=True)
-class Order:
+class EncodeTask:
     """One unit to encode. With `inline`, its embedding comes back in the reply."""
 
     fingerprint: str
@@ -57,31 +57,31 @@ class Encoders:
 
     async def admit_patiently(self, fingerprint: str) -> int:
         """As `admit`, for a request that is under way: an encoder may be about to return."""
-        deadline = time.monotonic() + GONE_PATIENCE_S
+        deadline = time.monotonic() + GONE_TIMEOUT_S
         while not self._matching(fingerprint):
             if time.monotonic() > deadline:
                 raise _given_up(self._unavailable())
             await asyncio.sleep(RETRY_INTERVAL_S)
         return self.admit(fingerprint)
 
-    async def encode(self, order: Order) -> Embedding | None:
+    async def encode(self, task: EncodeTask) -> Embedding | None:
         """Returns the embedding if it came inline, and None if it is in the cache."""
         began, gone_since = time.monotonic(), None
 
         def ranked() -> list[Peer]:
-            if len(self._lost.get(order.key, ())) >= MAX_LOST_PEERS:
+            if len(self._lost.get(task.key, ())) >= MAX_LOST_PEERS:
                 raise UpstreamUnavailable(
                     f"{MAX_LOST_PEERS} encoders were lost while they had this image, so it goes to "
                     "no other for now."
                 )
-            return slow_last(by_affinity(self._matching(order.fingerprint), order.key))
+            return slow_last(by_affinity(self._matching(task.fingerprint), task.key))
 
         async def attempt(peer: Peer) -> Embedding | None:
             instance = peer.description.instance_id
             try:
-                return await _encode_on(peer, order)
+                return await _encode_on(peer, task)
             except Unavailable:
-                self._lost[order.key] = self._lost.get(order.key, frozenset()) | {instance}
+                self._lost[task.key] = self._lost.get(task.key, frozenset()) | {instance}
                 raise
 
         while True:
@@ -91,13 +91,13 @@ class Encoders:
                 raise
             except Overloaded:
                 gone_since = None
-                if time.monotonic() - began > FULL_PATIENCE_S:
+                if time.monotonic() - began > FULL_TIMEOUT_S:
                     raise UpstreamUnavailable(
-                        f"Every encoder's queue stayed full for {FULL_PATIENCE_S} seconds."
+                        f"Every encoder's queue stayed full for {FULL_TIMEOUT_S} seconds."
                     ) from None
             except Unavailable as error:
                 gone_since = gone_since or time.monotonic()
-                if time.monotonic() - gone_since > GONE_PATIENCE_S:
+                if time.monotonic() - gone_since > GONE_TIMEOUT_S:
                     raise _given_up(error) from None
             self._num_stalled += 1
             try:
@@ -125,28 +125,28 @@ def _given_up(error: Unavailable) -> UpstreamUnavailable:
     return UpstreamUnavailable(error.message, code=error.code)
 
 
-async def _encode_on(peer: Peer, order: Order) -> Embedding | None:
+async def _encode_on(peer: Peer, task: EncodeTask) -> Embedding | None:
     stream: ClientStream[pb.EncodeRequest, pb.EncodeResponse]
     began, num_ahead = time.monotonic(), peer.num_calls
     with open_stream("encoder", peer.stub(EncoderServiceStub).Encode, among=peer.streams) as stream:
         start = pb.EncodeStart(
-            fingerprint=order.fingerprint,
-            unit_key=order.key,
-            shape=messages.shape_message(order.shape),
-            inline=order.inline,
+            fingerprint=task.fingerprint,
+            unit_key=task.key,
+            shape=messages.shape_message(task.shape),
+            inline=task.inline,
         )
         await stream.write(pb.EncodeRequest(start=start))
         reply = await stream.read()
         if reply.HasField("pixels_wanted"):
-            for chunk in chunks(order.pixels):
+            for chunk in chunks(task.pixels):
                 await stream.write(pb.EncodeRequest(pixel_chunk=chunk))
             reply = await stream.read()
-            peer.pace.record(order.shape.num_bytes * num_ahead, time.monotonic() - began)
+            peer.speed.record(task.shape.num_bytes * num_ahead, time.monotonic() - began)
         if reply.HasField("stored"):
-            order.note_work(reply.work_seconds)
+            task.note_work(reply.work_seconds)
             return None
 
         async def read_chunk() -> TensorChunk:
             return (await stream.read()).tensor
 
-        return await messages.read_tensor(reply.tensor, order.spec, read_chunk)
+        return await messages.read_tensor(reply.tensor, task.spec, read_chunk)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 from PIL.Image import Image
 
 from chiasm.cache.keys import unit_key
-from chiasm.models.media import MediaRules, Plan
+from chiasm.models.media import MediaPlan, MediaRules
 from chiasm.preprocessor.formats import frame_list
 from chiasm.preprocessor.formats.images import ImageFile
 from chiasm.preprocessor.formats.pages import chosen_pages, joined
@@ -18,7 +18,7 @@ from chiasm.wire.types import Layout, UnitShape
 if TYPE_CHECKING:
     from chiasm.preprocessor.formats.pdfs import PdfFile
 
-Opened: TypeAlias = tuple[Plan, Callable[[], Iterator[Image]]]
+Opened: TypeAlias = tuple[MediaPlan, Callable[[], Iterator[Image]]]
 
 PDF_HEADER_BYTES = 1024  # viewers allow other bytes before the header
 # A job opens the file anew, but it also holds its pixels and keeps other requests from a worker.
@@ -26,7 +26,7 @@ PAGES_PER_JOB, FRAMES_PER_JOB = 4, 16
 
 
 @dataclass(frozen=True)
-class Recipe:
+class DecodeOptions:
     """How to read one file."""
 
     kind: Literal["image", "video", "document"]
@@ -85,11 +85,11 @@ class Recipe:
         return plan, lambda: video.frames(plan.frame_indices)
 
 
-def _part_of_clip(plan: Plan, part: slice) -> Plan:
+def _part_of_clip(plan: MediaPlan, part: slice) -> MediaPlan:
     starts = list(accumulate((unit.frames for unit in plan.layout.units), initial=0))
     units = plan.layout.units[part]
     indices = plan.frame_indices[starts[part.start] : starts[part.stop]]
-    return Plan(_bare(units), lambda frames: islice(plan.cut(frames), len(units)), indices)
+    return MediaPlan(_bare(units), lambda frames: islice(plan.cut(frames), len(units)), indices)
 
 
 def _bare(units: tuple[UnitShape, ...]) -> Layout:
@@ -97,29 +97,29 @@ def _bare(units: tuple[UnitShape, ...]) -> Layout:
 
 
 @dataclass(frozen=True)
-class Measure:
+class ProbeJob:
     """Yields the file's layout, from its header."""
 
-    recipe: Recipe
+    options: DecodeOptions
 
     def __call__(self, file: bytes) -> Iterator[tuple[Layout, bytes]]:
-        yield self.recipe.open(file)[0].layout, b""
+        yield self.options.open(file)[0].layout, b""
 
 
 @dataclass(frozen=True)
-class Cut:
+class DecodeJob:
     """Yields each unit's key and pixels."""
 
-    recipe: Recipe
+    options: DecodeOptions
     layout: Layout
     fingerprint: str
     cache_salt: str
     keys_only: bool = False
 
-    def split(self) -> Iterator[tuple[int, "Cut"]]:
+    def split(self) -> Iterator[tuple[int, "DecodeJob"]]:
         """Jobs that each take a few pages or frames, with the index of each one's first unit."""
         units, pieces, step = self.layout.units, self.layout.units_per_page, PAGES_PER_JOB
-        if self.recipe.kind == "video":
+        if self.options.kind == "video":
             pieces, step = (1,) * len(units), max(1, FRAMES_PER_JOB // units[0].frames)
         if len(pieces) <= step:
             yield 0, self
@@ -127,12 +127,12 @@ class Cut:
         starts = list(accumulate(pieces, initial=0))
         for first in range(0, len(pieces), step):
             end = min(first + step, len(pieces))
-            recipe = replace(self.recipe, part=slice(first, end))
+            options = replace(self.options, part=slice(first, end))
             layout = _bare(units[starts[first] : starts[end]])
-            yield starts[first], replace(self, recipe=recipe, layout=layout)
+            yield starts[first], replace(self, options=options, layout=layout)
 
     def __call__(self, file: bytes) -> Iterator[tuple[bytes, memoryview]]:
-        plan, decode = self.recipe.open(file)
+        plan, decode = self.options.open(file)
         assert plan.layout.units == self.layout.units
         for shape, pixels in zip(plan.layout.units, plan.cut(decode()), strict=True):
             assert pixels.shape == (shape.frames, shape.height, shape.width, 3)

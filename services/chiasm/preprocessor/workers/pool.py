@@ -20,7 +20,7 @@ import psutil
 
 from chiasm.preprocessor import metrics
 from chiasm.preprocessor.workers import worker
-from chiasm.preprocessor.workers.jobs import Cut, Measure
+from chiasm.preprocessor.workers.jobs import DecodeJob, ProbeJob
 from chiasm.runtime.budget import Budget
 from chiasm.runtime.concurrency import in_background
 from chiasm.runtime.errors import InvalidRequest, RequestError, Unavailable
@@ -81,7 +81,7 @@ class _Worker:
             if self._usage.memory_info().rss > num_bytes - MEMORY_MARGIN:
                 raise _OverMemory
 
-    async def send(self, job: Measure | Cut, file: bytes) -> None:
+    async def send(self, job: ProbeJob | DecodeJob, file: bytes) -> None:
         loop = asyncio.get_running_loop()
         await loop.sock_sendall(self._socket, worker.frame_head(job, len(file)))
         if file:
@@ -115,7 +115,7 @@ class WorkerPool:
         self._turns = Budget(size)  # its headroom is a worker that starts when it is needed
 
     async def run(
-        self, job: Measure | Cut, file: bytes, take: Callable[[Any, memoryview], None]
+        self, job: ProbeJob | DecodeJob, file: bytes, take: Callable[[Any, memoryview], None]
     ) -> float:
         """Calls `take` with each value and payload that the job yields. Returns the seconds
         that a worker spent on it."""
@@ -139,7 +139,7 @@ class WorkerPool:
         return time.perf_counter() - began
 
     async def _drive(
-        self, job: Measure | Cut, file: bytes, take: Callable[[Any, memoryview], None]
+        self, job: ProbeJob | DecodeJob, file: bytes, take: Callable[[Any, memoryview], None]
     ) -> RequestError | None:
         while self._idle and not self._idle[-1].alive:
             self._end(self._idle.pop())
@@ -147,8 +147,8 @@ class WorkerPool:
             process = self._idle.pop() if self._idle else self._start()
         except OSError as error:
             return Unavailable(f"A decode worker could not start: {error.strerror}.")
-        kind, in_step, cpu_before = job.recipe.kind, False, process.cpu_seconds
-        limit = BASE_BYTES + len(file) + PIXEL_BYTES[kind] * job.recipe.max_pixels
+        kind, in_step, cpu_before = job.options.kind, False, process.cpu_seconds
+        limit = BASE_BYTES + len(file) + PIXEL_BYTES[kind] * job.options.max_pixels
         try:
             async with asyncio.timeout(self._timeout_s), in_background(process.keep_within(limit)):
                 await process.send(job, file)

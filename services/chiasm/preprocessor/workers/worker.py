@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from chiasm.preprocessor.workers.jobs import Cut, Measure
+from chiasm.preprocessor.workers.jobs import DecodeJob, ProbeJob
 from chiasm.runtime.errors import InvalidRequest, RequestError
 from chiasm.runtime.host.allocator import trim_when_idle
 from chiasm.runtime.host.cores import needing_cores
@@ -28,8 +28,8 @@ def frame_head(value: object, payload_bytes: int) -> bytes:
     return LENGTHS.pack(len(pickled), payload_bytes) + pickled
 
 
-def _results(job: Measure | Cut, file: bytes) -> Iterator[tuple[Any, bytes | memoryview]]:
-    kind = job.recipe.kind
+def _results(job: ProbeJob | DecodeJob, file: bytes) -> Iterator[tuple[Any, bytes | memoryview]]:
+    kind = job.options.kind
     try:
         yield from job(file)
     except RequestError as error:

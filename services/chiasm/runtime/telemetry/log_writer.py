@@ -14,7 +14,7 @@ DROPPED = Counter("chiasm_log_lines_dropped", "Log lines that could not be writt
 STDERR = 2
 MAX_QUEUED_BYTES = 4 * 2**20
 # How long `drain` waits for queued lines.
-LAST_WORDS_S = 1
+FLUSH_TIMEOUT_S = 1
 
 
 class LogWriter(TextIOBase):
@@ -46,7 +46,9 @@ class LogWriter(TextIOBase):
         does not wait again until the queue has emptied."""
         with self._changed:
             if not self._is_stalled:
-                self._is_stalled = not self._changed.wait_for(lambda: not self._queue, LAST_WORDS_S)
+                self._is_stalled = not self._changed.wait_for(
+                    lambda: not self._queue, FLUSH_TIMEOUT_S
+                )
 
     def _keep_writing(self) -> None:
         while True:

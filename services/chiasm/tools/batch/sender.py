@@ -17,7 +17,7 @@ from chiasm.tools.batch.lines import Line
 from chiasm.tools.local_files import Folders, embed_files
 
 BUSY, AWAY = 429, (502, 503, 504)
-AWAY_PATIENCE_S = 600  # long enough for a decoder to restart
+UNAVAILABLE_TIMEOUT_S = 600  # long enough for a decoder to restart
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.25, 5
 TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=3600)
 
@@ -45,7 +45,7 @@ async def send_all(
 
 async def ask_what_is_served(url: str, api_key: str) -> Served:
     """Waits until the server has its model. A wrong address or key would fail every line alike."""
-    deadline = time.monotonic() + AWAY_PATIENCE_S
+    deadline = time.monotonic() + UNAVAILABLE_TIMEOUT_S
     while time.monotonic() < deadline:
         try:
             async with _session(api_key) as session, session.get(f"{url}/v1/models") as reply:
@@ -71,7 +71,7 @@ async def _result(
         body = await asyncio.to_thread(_body, line, ledger.folders)
     except StartupError as error:
         return line.failure("unreadable_file", str(error))
-    pause_s, deadline = FIRST_PAUSE_S, time.monotonic() + AWAY_PATIENCE_S
+    pause_s, deadline = FIRST_PAUSE_S, time.monotonic() + UNAVAILABLE_TIMEOUT_S
     while True:
         try:
             async with session.post(url + line.route, data=body) as reply:
@@ -81,7 +81,7 @@ async def _result(
                 raise StartupError(f"lost {url} ({error}); run this again to resume") from None
         else:
             if reply.status == BUSY:
-                deadline = time.monotonic() + AWAY_PATIENCE_S
+                deadline = time.monotonic() + UNAVAILABLE_TIMEOUT_S
             elif reply.status not in AWAY or time.monotonic() > deadline:
                 request_id = reply.headers.get("x-request-id", "")
                 return line.result(reply.status, request_id, _json(text), ledger.served.weights_id)

@@ -10,10 +10,10 @@ from chiasm.runtime.errors import StartupError
 from chiasm.runtime.settings import GIB
 from chiasm.tools.plan import search
 from chiasm.tools.plan.cards import Card
-from chiasm.tools.plan.layouts import Layout, System
 from chiasm.tools.plan.search import Sizing
 from chiasm.tools.plan.sizes import ImageSizes, LanguageSizes, Workload
 from chiasm.tools.plan.speeds import NODE_CARDS, Speeds
+from chiasm.tools.plan.topologies import System, Topology
 
 ENGINE_SIZES = (1, 2, 4, 8, 16)
 LEAST_SEQUENCES = 2  # an engine whose KV cache holds fewer is not considered
@@ -28,10 +28,10 @@ class Hardware:
 
 
 @dataclass(frozen=True)
-class Plan:
+class CapacityPlan:
     budget: float  # the price at which the layouts are compared
-    highest: dict[Layout, Sizing | None]  # each layout's highest rate at that price
-    advice: Layout | None  # None if no layout reaches the rate at that price
+    highest: dict[Topology, Sizing | None]  # each layout's highest rate at that price
+    advice: Topology | None  # None if no layout reaches the rate at that price
     sizing: Sizing | None  # Chiasm's replicas for the rate, even if the advice is plain vLLM
 
 
@@ -40,7 +40,7 @@ def make_plan(
     work: Workload,
     hardware: Hardware,
     load_test: Mapping[str, Any] | None = None,
-) -> Plan:
+) -> CapacityPlan:
     systems = _systems(checkpoint, work, hardware, load_test)
     if hardware.num_cards:
         budget = round(hardware.num_cards * hardware.card.price, 6)
@@ -48,15 +48,15 @@ def make_plan(
         budget = least.price
     else:
         raise StartupError(_why_unreachable(systems, work))
-    by_layout = {layout: [s for s in systems if s.layout is layout] for layout in Layout}
-    highest = {layout: search.quickest(own, budget) for layout, own in by_layout.items()}
+    by_layout = {topology: [s for s in systems if s.topology is topology] for topology in Topology}
+    highest = {topology: search.quickest(own, budget) for topology, own in by_layout.items()}
     best = search.simplest_good(filter(None, highest.values()), work.rate)
-    if best and best.system.layout is not Layout.PLAIN:
+    if best and best.system.topology is not Topology.PLAIN:
         candidates = [best.system]
     else:
-        candidates = [system for system in systems if system.layout is not Layout.PLAIN]
-    advice = best.system.layout if best else None
-    return Plan(budget, highest, advice, search.cheapest(candidates, work.rate))
+        candidates = [system for system in systems if system.topology is not Topology.PLAIN]
+    advice = best.system.topology if best else None
+    return CapacityPlan(budget, highest, advice, search.cheapest(candidates, work.rate))
 
 
 def _systems(
@@ -78,11 +78,11 @@ def _systems(
             speeds = speeds.calibrated(load_test, family, model)
         if card.is_cpu and len(speeds.measured) < 4:
             raise StartupError("--card cpu needs --load-test, from a run with new images")
-        for layout in Layout:
-            system = System(layout, model, image, work, speeds, card, hardware.encoder_card, size)
-            if layout.has_encoder_pool and card.is_cpu:  # all services share the one machine
+        for topology in Topology:
+            system = System(topology, model, image, work, speeds, card, hardware.encoder_card, size)
+            if topology.has_encoder_pool and card.is_cpu:  # all services share the one machine
                 continue
-            if layout is Layout.SHARED and size > NODE_CARDS:
+            if topology is Topology.SHARED and size > NODE_CARDS:
                 continue  # the chart puts no encoder in an engine of several nodes
             if system.most_sequences >= LEAST_SEQUENCES:
                 systems.append(system)

@@ -14,10 +14,10 @@ from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.runtime.errors import StartupError
 from chiasm.runtime.settings import GIB, MIB
 from chiasm.tools.plan.cards import CARDS, Card
-from chiasm.tools.plan.layouts import Layout
-from chiasm.tools.plan.planner import Hardware, Plan, make_plan
+from chiasm.tools.plan.planner import CapacityPlan, Hardware, make_plan
 from chiasm.tools.plan.search import Sizing
 from chiasm.tools.plan.sizes import Workload
+from chiasm.tools.plan.topologies import Topology
 from chiasm.tools.plan.values import GATEWAY_TOKENS_S, chart_values, redis_utilisation
 from chiasm_loadtest import results
 from chiasm_loadtest.plan import LoadTestError
@@ -72,8 +72,8 @@ def plan(
     if not made.sizing:
         raise StartupError("no number of Chiasm's replicas meets these limits")
     values = chart_values(made.sizing, model, revision)
-    layout = _layout_name(made.sizing.system.layout, hardware.card)
-    console.print(f"\nChiasm for {work.rate:g} a second, as {layout} (estimated):")
+    topology = _topology_name(made.sizing.system.topology, hardware.card)
+    console.print(f"\nChiasm for {work.rate:g} a second, as {topology} (estimated):")
     console.print(_pools(made.sizing, values))
     for line in _expectations(made.sizing):
         console.print(line)
@@ -92,23 +92,25 @@ def plan(
         raise StartupError(f"{_counted(hardware.num_cards, hardware.card)} are too few")
 
 
-def _advice(made: Plan, work: Workload, hardware: Hardware) -> str:
+def _advice(made: CapacityPlan, work: Workload, hardware: Hardware) -> str:
     if made.advice is None:
         cards = _counted(hardware.num_cards, hardware.card)
         return f"No layout reaches {work.rate:g} a second on {cards}."
     best = made.highest[made.advice]
     assert best
-    if made.advice is Layout.PLAIN:
+    if made.advice is Topology.PLAIN:
         return (
             f"Plain vLLM is the better choice for this load, on {_cards(best)}: "
             "no layout of Chiasm's is clearly ahead."
         )
     assert made.sizing
-    return f"Deploy Chiasm as {_layout_name(made.advice, hardware.card)}, on {_cards(made.sizing)}."
+    return (
+        f"Deploy Chiasm as {_topology_name(made.advice, hardware.card)}, on {_cards(made.sizing)}."
+    )
 
 
-def _layout_name(layout: Layout, card: Card) -> str:
-    return "shared cores" if card.is_cpu and layout is Layout.SHARED else layout
+def _topology_name(topology: Topology, card: Card) -> str:
+    return "shared cores" if card.is_cpu and topology is Topology.SHARED else topology
 
 
 def _counted(count: int | None, card: Card) -> str:
@@ -125,7 +127,7 @@ def _cards(sizing: Sizing) -> str:
     return " and ".join(_counted(count, card) for card, count in counts.items() if count)
 
 
-def _comparison(made: Plan, card: Card) -> Table:
+def _comparison(made: CapacityPlan, card: Card) -> Table:
     table = Table(
         "On equal hardware",
         "Highest rate (estimated)",
@@ -134,7 +136,7 @@ def _comparison(made: Plan, card: Card) -> Table:
         "Bottleneck",
         box=None,
     )
-    for layout, found in made.highest.items():
+    for topology, found in made.highest.items():
         cells = (
             [
                 f"{found.rate:.3g} a second",
@@ -145,7 +147,7 @@ def _comparison(made: Plan, card: Card) -> Table:
             if found
             else ["none"]
         )
-        table.add_row(_layout_name(layout, card), *cells)
+        table.add_row(_topology_name(topology, card), *cells)
     return table
 
 
@@ -184,7 +186,9 @@ def _expectations(sizing: Sizing) -> Iterator[str]:
 def _costs(sizing: Sizing) -> Table:
     system, speeds = sizing.system, sizing.system.speeds
     model, image, tokens = system.model, system.image, system.prompt_tokens
-    tower = speeds.encoder_flops if system.layout.has_encoder_pool else speeds.shared_encoder_flops
+    tower = (
+        speeds.encoder_flops if system.topology.has_encoder_pool else speeds.shared_encoder_flops
+    )
     seconds = {
         "preprocess": ("An image's preprocessing", image.pixels / speeds.pixel_rate),
         "encode": (

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from chiasm.tools.plan.layouts import Outcome, System
+from chiasm.tools.plan.topologies import Outcome, System
 
 MAX_REPLICAS = 2000
 TINY_RATE, HUGE_RATE = 1e-4, 1e5

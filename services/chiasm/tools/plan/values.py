@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from chiasm.runtime.settings import GIB
-from chiasm.tools.plan.layouts import NETWORK_BYTES_S, Layout
 from chiasm.tools.plan.search import Sizing
 from chiasm.tools.plan.speeds import NODE_CARDS
+from chiasm.tools.plan.topologies import NETWORK_BYTES_S, Topology
 
 # Tokens a second for one gateway: 60% of the lowest figure in docs/performance.md.
 GATEWAY_TOKENS_S = 5000
@@ -41,8 +41,8 @@ def chart_values(sizing: Sizing, model: str, revision: str | None) -> dict[str, 
         values["encoder"] = {"replicas": sizing.replicas["encoder"], "memory": "16Gi"}
     for pool in sizing.replicas.keys() - {"encoder"}:
         values[pool] = {"replicas": sizing.replicas[pool], **_engine(sizing)}
-    values["decoder"]["withEncoder"] = not system.layout.has_encoder_pool
-    if system.layout is Layout.SPLIT:
+    values["decoder"]["withEncoder"] = not system.topology.has_encoder_pool
+    if system.topology is Topology.SPLIT:
         values["prefill"]["enabled"] = True
     values["redis"] = {"memory": f"{redis_gib(sizing)}Gi"}
     return values

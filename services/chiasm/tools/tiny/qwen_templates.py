@@ -55,7 +55,7 @@ _XML_CALL = """\
 </parameter>
 {% endfor %}
 </function>"""
-_THOUGHT = r"""("<think>\n\n</think>\n\n" if enable_thinking is false else "<think>\n")"""
+_REASONING = r"""("<think>\n\n</think>\n\n" if enable_thinking is false else "<think>\n")"""
 
 VL_TEMPLATE = _FRAME.replace("CALL", _JSON_CALL).replace("OPENING", '""')
-HYBRID_TEMPLATE = _FRAME.replace("CALL", _XML_CALL).replace("OPENING", _THOUGHT)
+HYBRID_TEMPLATE = _FRAME.replace("CALL", _XML_CALL).replace("OPENING", _REASONING)

@@ -17,7 +17,7 @@ from chiasm.runtime.concurrency import TaskGroup, first_of, in_background
 from chiasm.runtime.errors import Overloaded, RequestError, Unavailable
 from chiasm.wire.rpc.discovery import discover
 from chiasm.wire.rpc.options import CLIENT_OPTIONS, PROTOCOL
-from chiasm.wire.rpc.speed import Pace
+from chiasm.wire.rpc.speed import SpeedAverage
 from chiasm.wire.rpc.status import peer_lost
 from chiasm.wire.rpc.streams import ClientStream
 from chiasm.wire.rpc.tls import PeerTls
@@ -46,7 +46,7 @@ class Peer:
         self.address = address
         self._tls = tls
         self._open_channel()
-        self.pace = Pace()
+        self.speed = SpeedAverage()
         self.streams: set[ClientStream[Any, Any]] = set()  # the calls that are open now
         self.state: Literal["ready", "down", "mismatched"] = "down"
         self.description = peer_pb2.DescribeResponse()
@@ -299,14 +299,14 @@ def by_affinity(peers: Sequence[Peer], key: bytes) -> list[Peer]:
 
 def slow_last(peers: Sequence[Peer]) -> list[Peer]:
     """Moves slow peers to the end, unless the quickest is so busy that it would be no faster."""
-    paces = {peer: pace for peer in peers if (pace := peer.pace.seconds_per_work)}
-    if len(paces) < 2:
+    speeds = {peer: speed for peer in peers if (speed := peer.speed.seconds_per_work)}
+    if len(speeds) < 2:
         return list(peers)
-    quickest = min(paces, key=paces.__getitem__)
+    quickest = min(speeds, key=speeds.__getitem__)
 
     def is_worse(peer: Peer) -> bool:
-        ratio = paces.get(peer, 0) / paces[quickest]
-        is_slow = ratio > SLOW_FACTOR and peer.pace.seconds_per_call > SLOW_CALL_S
+        ratio = speeds.get(peer, 0) / speeds[quickest]
+        is_slow = ratio > SLOW_FACTOR and peer.speed.seconds_per_call > SLOW_CALL_S
         return is_slow and ratio * (peer.num_calls + 1) > quickest.num_calls + 1
 
     return sorted(peers, key=is_worse)

@@ -23,7 +23,7 @@ from chiasm.runtime.lifecycle import Lifecycle
 from chiasm.runtime.settings import Settings
 from chiasm.runtime.telemetry import traces
 from chiasm.runtime.telemetry.logs import request_id
-from chiasm.runtime.tenancy import Owner, owner
+from chiasm.runtime.tenancy import TenantShare, current_tenant
 from chiasm.wire.rpc import status
 from chiasm.wire.rpc.options import PROTOCOL, SERVER_OPTIONS, join_address
 from chiasm.wire.rpc.streams import CALLER_CLOSES_KEY, REQUEST_ID_KEY, ServerStream, chunks
@@ -216,7 +216,7 @@ class RpcServer:
         await self._check_caller(context)
         headers = {key: str(value) for key, value in context.invocation_metadata() or ()}
         request_id.set(headers.get(REQUEST_ID_KEY, ""))
-        owner.set(Owner.of(headers))
+        current_tenant.set(TenantShare.of(headers))
         (method,) = self._contract.methods
         stream, outcome = ServerStream(context), "cancelled"
         caller_closes = CALLER_CLOSES_KEY in headers

@@ -11,7 +11,7 @@ ENOUGH_CALLS = 2.5
 DECAY_PER_CALL = 0.9  # so that each call outweighs the one before it
 
 
-class Pace:
+class SpeedAverage:
     def __init__(self) -> None:
         self._calls = self._work = self._seconds = 0.0
         self._recorded_at = time.monotonic()

@@ -12,7 +12,7 @@ from chiasm.runtime.errors import InvalidRequest, Unavailable
 from chiasm.runtime.settings import MIB
 from chiasm.runtime.telemetry import traces
 from chiasm.runtime.telemetry.logs import request_id
-from chiasm.runtime.tenancy import owner
+from chiasm.runtime.tenancy import current_tenant
 from chiasm.wire.rpc import status
 
 In = TypeVar("In", bound=Message)
@@ -124,7 +124,11 @@ def open_stream(
     message, so the caller must read while it writes. `among` is the peer's set of open streams,
     which the pool fails if the peer stops answering.
     """
-    headers = {REQUEST_ID_KEY: request_id.get()} | owner.get().headers() | traces.outgoing_headers()
+    headers = (
+        {REQUEST_ID_KEY: request_id.get()}
+        | current_tenant.get().headers()
+        | traces.outgoing_headers()
+    )
     if caller_closes:
         headers[CALLER_CLOSES_KEY] = "true"
     call: Any = method(metadata=tuple(headers.items()))

@@ -7,7 +7,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from chiasm.decoder.plugin.cpu.core_sharing import CoreSharing
 
 
-class SharingWorker(CPUWorker):
+class CoreSharingWorker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._sharing = CoreSharing()

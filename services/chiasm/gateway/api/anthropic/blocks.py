@@ -112,8 +112,8 @@ class Message(Container):
                 ToolCall(index, json.dumps(use.input, ensure_ascii=False), use.id, use.name)
                 for index, use in enumerate(uses)
             ]
-            thought = "".join(block.thinking for block in self.content)
-            yield Turn("assistant", parts, reasoning=thought, tool_calls=calls)
+            reasoning = "".join(block.thinking for block in self.content)
+            yield Turn("assistant", parts, reasoning=reasoning, tool_calls=calls)
             return
         for index, block in enumerate(self.content):
             if block.type == "tool_result":

@@ -6,10 +6,10 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from chiasm.gateway.api.anthropic.blocks import BLOCKS, Block, Message, as_blocks, system_turns
-from chiasm.gateway.api.controls import DialogueFields, Effort, SchemaFormat, ToolName
+from chiasm.gateway.api.controls import ChatFields, Effort, SchemaFormat, ToolName
 from chiasm.gateway.api.fields import Fields, Stop
 from chiasm.gateway.prompt import grammar
-from chiasm.gateway.prompt.chat_spec import Dialogue, Tool, ToolChoice
+from chiasm.gateway.prompt.chat_spec import ChatSpec, Tool, ToolChoice
 from chiasm.gateway.prompt.model import ServedModel
 from chiasm.gateway.request import Job
 from chiasm.runtime.errors import InvalidRequest
@@ -40,7 +40,7 @@ class OutputConfig(Fields):
     format: SchemaFormat | None = None
 
 
-class MessagesRequest(DialogueFields):
+class MessagesRequest(ChatFields):
     """A Messages request. Sampling fields that the chat route also has mean the same here."""
 
     messages: list[Message] = Field(min_length=1)
@@ -54,7 +54,7 @@ class MessagesRequest(DialogueFields):
 
     _blocks = field_validator("system", mode="before", json_schema_input_type=BLOCKS)(as_blocks)
 
-    def conversation(self, model: ServedModel) -> Dialogue:
+    def conversation(self, model: ServedModel) -> ChatSpec:
         if self.mcp_servers:
             message = "mcp_servers: The server calls no tools itself. Send them as tools."
             raise InvalidRequest(message, "mcp_servers", "unsupported_parameter")
@@ -63,14 +63,14 @@ class MessagesRequest(DialogueFields):
             turns += item.turns(f"messages[{index}]")
         # A final assistant message is the beginning of the answer, which the model continues.
         prefilled = turns[-1].role == "assistant" and not turns[-1].tool_calls
-        dialogue = self.dialogue(
+        chat_spec = self.chat_spec(
             model,
             turns,
             answer_format=self.answer_format(*self._formats()),
             add_generation_prompt=not prefilled,
             continuing=prefilled,
         )
-        variables, ignored = dict(dialogue.variables), list(dialogue.ignored)
+        variables, ignored = dict(chat_spec.variables), list(chat_spec.ignored)
         if level := model.family.chat.efforts.get(self.output_config.effort or ""):
             variables["reasoning_effort"] = level
         elif self.output_config.effort:
@@ -78,15 +78,15 @@ class MessagesRequest(DialogueFields):
         if self.context_management:
             ignored.append("context_management")
         # In this API a model thinks only when it is asked to.
-        thinking = bool(dialogue.thinking) if model.thought else dialogue.thinking
-        return replace(dialogue, variables=variables, ignored=ignored, thinking=thinking)
+        thinking = bool(chat_spec.thinking) if model.reasoning else chat_spec.thinking
+        return replace(chat_spec, variables=variables, ignored=ignored, thinking=thinking)
 
     def job(self, model: ServedModel) -> Job:
         sampling = self.sampling(model, self.max_tokens, None)
         rules = replace(self.output_rules(model), stop=(*self.stop, *self.stop_sequences))
         job = self.completed(self.conversation(model).job(model, sampling, rules))
         # Agents send the same large max_tokens to every model, so it may exceed the context.
-        return replace(job, limit_may_overreach=True)
+        return replace(job, clamp_max_tokens=True)
 
     def _formats(self) -> list[grammar.Format]:
         given = {"output_config.format": self.output_config.format}

@@ -7,38 +7,38 @@ from typing import Any
 from chiasm.gateway.api.anthropic import replies
 from chiasm.gateway.api.anthropic.request import MessagesRequest
 from chiasm.gateway.api.fields import model_name
-from chiasm.gateway.api.responder import Client
+from chiasm.gateway.api.responder import Responder
 from chiasm.gateway.pipeline.pipeline import Pipeline
 from chiasm.gateway.request import Result
 from chiasm.gateway.result import Delta, Started
 
 
-async def create(pipeline: Pipeline, exchange: Client, body: dict[str, Any]) -> None:
-    request = await exchange.work_on_body(MessagesRequest.parse, body)
+async def create(pipeline: Pipeline, responder: Responder, body: dict[str, Any]) -> None:
+    request = await responder.work_on_body(MessagesRequest.parse, body)
     name = model_name(pipeline.model, request.model)
-    job = await exchange.work_on_body(request.job, pipeline.model)
+    job = await responder.work_on_body(request.job, pipeline.model)
     if not request.stream:
-        result = await pipeline.run(job, exchange.visit)
-        await exchange.send_built(lambda: replies.message(name, result), result.num_values)
+        result = await pipeline.run(job, responder.ctx)
+        await responder.send_built(lambda: replies.message(name, result), result.num_values)
         return
 
     events = replies.MessageEvents()
-    async with exchange.keeping_alive(), aclosing(pipeline.generate(job, exchange.visit)) as steps:
+    async with responder.keeping_alive(), aclosing(pipeline.generate(job, responder.ctx)) as steps:
         async for step in steps:
             if isinstance(step, Started):
                 empty = Result(step.prompt_token_ids, [], step.num_cached_tokens)
                 start = {"type": "message_start", "message": replies.message(name, empty)}
-                await exchange.send_event(start, "message_start")
+                await responder.send_event(start, "message_start")
             elif isinstance(step, Delta):
                 for event in events.of(step.so_far, step.output):
-                    await exchange.send_event(event, event["type"])
+                    await responder.send_event(event, event["type"])
 
 
-async def count_tokens(pipeline: Pipeline, exchange: Client, body: dict[str, Any]) -> None:
+async def count_tokens(pipeline: Pipeline, responder: Responder, body: dict[str, Any]) -> None:
     model = pipeline.model
-    request = await exchange.work_on_body(MessagesRequest.parse, body)
+    request = await responder.work_on_body(MessagesRequest.parse, body)
     model_name(model, request.model)
-    prompt = await exchange.work_on_body(lambda: request.conversation(model).prompt(model))
+    prompt = await responder.work_on_body(lambda: request.conversation(model).prompt(model))
     prompt = replace(prompt, cache_salt=request.cache_salt, **request.prompt_fields())
-    tokens = await pipeline.token_ids(prompt, exchange.visit)
-    await exchange.send_built(lambda: {"input_tokens": len(tokens)}, 1)
+    tokens = await pipeline.token_ids(prompt, responder.ctx)
+    await responder.send_built(lambda: {"input_tokens": len(tokens)}, 1)

@@ -6,20 +6,20 @@ from typing import Any
 
 from pydantic import Field
 
-from chiasm.gateway.api.controls import DialogueFields
+from chiasm.gateway.api.controls import ChatFields
 from chiasm.gateway.api.fields import Limit, model_name
 from chiasm.gateway.api.openai import replies
 from chiasm.gateway.api.openai.messages import Message
-from chiasm.gateway.api.responder import Client
+from chiasm.gateway.api.responder import Responder
 from chiasm.gateway.pipeline.pipeline import Pipeline
-from chiasm.gateway.prompt.chat_spec import Dialogue
+from chiasm.gateway.prompt.chat_spec import ChatSpec
 from chiasm.gateway.prompt.model import ServedModel
 from chiasm.gateway.request import Job, Output, Result, ToolCall
 from chiasm.gateway.result import Delta, Finished, Started
 from chiasm.runtime.errors import InvalidRequest
 
 
-class ChatRequest(DialogueFields):
+class ChatRequest(ChatFields):
     messages: list[Message] = Field(min_length=1)
     max_completion_tokens: Limit | None = None
     logprobs: bool = False
@@ -27,8 +27,8 @@ class ChatRequest(DialogueFields):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
-    def conversation(self, model: ServedModel) -> Dialogue:
-        return self.dialogue(
+    def conversation(self, model: ServedModel) -> ChatSpec:
+        return self.chat_spec(
             model,
             [message.turn(f"messages[{index}]") for index, message in enumerate(self.messages)],
             answer_format=self.answer_format(),
@@ -46,20 +46,20 @@ class ChatRequest(DialogueFields):
         )
 
 
-async def handle(pipeline: Pipeline, exchange: Client, body: dict[str, Any]) -> None:
-    request = await exchange.work_on_body(ChatRequest.parse, body)
+async def handle(pipeline: Pipeline, responder: Responder, body: dict[str, Any]) -> None:
+    request = await responder.work_on_body(ChatRequest.parse, body)
     name = model_name(pipeline.model, request.model)
-    job = await exchange.work_on_body(request.job, pipeline.model)
+    job = await responder.work_on_body(request.job, pipeline.model)
     if request.stream:
-        await _stream(pipeline, exchange, request, job, name)
+        await _stream(pipeline, responder, request, job, name)
     else:
-        await _answer(pipeline, exchange, request, job, name)
+        await _answer(pipeline, responder, request, job, name)
 
 
 async def _answer(
-    pipeline: Pipeline, exchange: Client, request: ChatRequest, job: Job, name: str
+    pipeline: Pipeline, responder: Responder, request: ChatRequest, job: Job, name: str
 ) -> None:
-    result = await pipeline.run(job, exchange.visit)
+    result = await pipeline.run(job, responder.ctx)
 
     def choice(output: Output) -> dict[str, Any]:
         omits_content = not output.content and (output.tool_calls or output.reasoning)
@@ -75,14 +75,14 @@ async def _answer(
             "usage": replies.usage([result]),
         }
 
-    await exchange.send_built(reply, result.num_values)
+    await responder.send_built(reply, result.num_values)
 
 
 async def _stream(
-    pipeline: Pipeline, exchange: Client, request: ChatRequest, job: Job, name: str
+    pipeline: Pipeline, responder: Responder, request: ChatRequest, job: Job, name: str
 ) -> None:
     fields = replies.head("chatcmpl", "chat.completion.chunk", name)
-    chunks = replies.Chunks(exchange, fields, request.stream_options)
+    chunks = replies.Chunks(responder, fields, request.stream_options)
     text_senders: dict[int, Callable[[str], Awaitable[None]] | None] = {}
     has_token_details = request.logprobs or request.return_token_ids
 
@@ -108,7 +108,7 @@ async def _stream(
         if delta or output.finish_reason or has_token_details:
             await chunks.send(_choice(request, output) | {"delta": delta}, [result])
 
-    async with exchange.keeping_alive(), aclosing(pipeline.generate(job, exchange.visit)) as events:
+    async with responder.keeping_alive(), aclosing(pipeline.generate(job, responder.ctx)) as events:
         async for event in events:
             if isinstance(event, Delta):
                 await send(event.so_far, event.output)

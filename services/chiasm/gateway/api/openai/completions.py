@@ -10,8 +10,8 @@ from pydantic import Field
 from chiasm.gateway.api.controls import FormatFields
 from chiasm.gateway.api.fields import MAX_CHOICES, check_token_ids, model_name
 from chiasm.gateway.api.openai import replies
-from chiasm.gateway.api.prompt_group import Siblings
-from chiasm.gateway.api.responder import Client
+from chiasm.gateway.api.prompt_group import PromptGroup
+from chiasm.gateway.api.responder import Responder
 from chiasm.gateway.pipeline.pipeline import Pipeline
 from chiasm.gateway.prompt.chat_spec import constrained
 from chiasm.gateway.prompt.model import ServedModel
@@ -19,7 +19,7 @@ from chiasm.gateway.request import Job, Output, Prompt, Result
 from chiasm.gateway.result import Delta
 from chiasm.runtime.errors import InvalidRequest
 
-OPENING_LENGTH = 1024  # prompts that share a prefix this long go to the same decoder
+ROUTING_PREFIX_LENGTH = 1024  # prompts that share a prefix this long go to the same decoder
 
 
 class CompletionRequest(FormatFields):
@@ -54,7 +54,7 @@ class CompletionRequest(FormatFields):
             prompts.append(
                 Prompt(
                     model.tokenizer.mark(content) if isinstance(content, str) else content,
-                    opening=str(content[:OPENING_LENGTH]),
+                    routing_prefix=str(content[:ROUTING_PREFIX_LENGTH]),
                     add_special_tokens=self.add_special_tokens,
                     param="prompt",
                 )
@@ -62,11 +62,11 @@ class CompletionRequest(FormatFields):
         return prompts
 
 
-async def handle(pipeline: Pipeline, exchange: Client, body: dict[str, Any]) -> None:
+async def handle(pipeline: Pipeline, responder: Responder, body: dict[str, Any]) -> None:
     model = pipeline.model
-    request = await exchange.work_on_body(CompletionRequest.parse, body)
+    request = await responder.work_on_body(CompletionRequest.parse, body)
     fields = replies.head("cmpl", "text_completion", model_name(model, request.model))
-    jobs = await exchange.work_on_body(request.jobs, model)
+    jobs = await responder.work_on_body(request.jobs, model)
     offsets: Counter[int] = Counter()  # characters so far, by choice
 
     def choice(number: int, result: Result, output: Output) -> dict[str, Any]:
@@ -84,27 +84,29 @@ async def handle(pipeline: Pipeline, exchange: Client, body: dict[str, Any]) -> 
         return entry | {"text": text, "logprobs": logprobs}
 
     if not request.stream:
-        results = await Siblings(lambda n: pipeline.run(jobs[n], exchange.visit)).run_all(len(jobs))
+        results = await PromptGroup(lambda n: pipeline.run(jobs[n], responder.ctx)).run_all(
+            len(jobs)
+        )
 
         def reply() -> dict[str, Any]:
             choices = [choice(i, r, output) for i, r in enumerate(results) for output in r.choices]
             return fields | {"choices": choices, "usage": replies.usage(results)}
 
-        await exchange.send_built(reply, sum(result.num_values for result in results))
+        await responder.send_built(reply, sum(result.num_values for result in results))
         return
 
-    chunks = replies.Chunks(exchange, fields, request.stream_options)
+    chunks = replies.Chunks(responder, fields, request.stream_options)
     so_far: dict[int, Result] = {}  # by prompt
 
     async def stream(number: int) -> None:
-        async with aclosing(pipeline.generate(jobs[number], exchange.visit)) as events:
+        async with aclosing(pipeline.generate(jobs[number], responder.ctx)) as events:
             async for event in events:
                 if isinstance(event, Delta):
                     so_far[number] = event.so_far
                     await chunks.send(choice(number, event.so_far, event.output), so_far.values())
 
-    async with exchange.keeping_alive():
-        await Siblings(stream).run_all(len(jobs))
+    async with responder.keeping_alive():
+        await PromptGroup(stream).run_all(len(jobs))
     await chunks.end(so_far.values())
 
 

@@ -15,7 +15,7 @@ from chiasm.runtime.errors import InvalidRequest
 Detail = Literal["auto", "low", "high", "original"]
 Pages = Annotated[str, Field(max_length=1000, coerce_numbers_to_str=True)]
 TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
-THOUGHT_TYPES = ("thinking", "reasoning", "reasoning_text")
+REASONING_TYPES = ("thinking", "reasoning", "reasoning_text")
 # What clients put in a part for its own media. One that the model lacks is refused by name.
 IMAGE_OPTIONS = ("min_pixels", "max_pixels")
 MEDIA_OPTIONS = (
@@ -111,7 +111,7 @@ def read_parts(parts: list[Part], param: str) -> list[str | Media]:
     return [
         part.read(f"{param}[{index}]")
         for index, part in enumerate(parts)
-        if part.type not in THOUGHT_TYPES
+        if part.type not in REASONING_TYPES
     ]
 
 
@@ -157,12 +157,14 @@ class Message(Fields):
             raise InvalidRequest(f"{param}.content: Field required.", f"{param}.content")
         if self.tool_calls and self.role != "assistant":
             raise InvalidRequest(f"{param}: Only the assistant calls tools.", f"{param}.tool_calls")
-        thoughts = (p.thinking or p.text or "" for p in self.content if p.type in THOUGHT_TYPES)
+        reasoning_parts = (
+            p.thinking or p.text or "" for p in self.content if p.type in REASONING_TYPES
+        )
         return Turn(
             role="system" if self.role == "developer" else self.role,
             parts=read_parts(self.content, f"{param}.content") or [self.refusal],
             name=self.name,
-            reasoning=self.reasoning_content or self.reasoning or "".join(thoughts),
+            reasoning=self.reasoning_content or self.reasoning or "".join(reasoning_parts),
             tool_calls=[
                 ToolCall(index, call.function.arguments, call.id, call.function.name)
                 for index, call in enumerate(self.tool_calls)

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 from chiasm.gateway.api.fields import StreamOptions
-from chiasm.gateway.api.responder import Client, to_json
+from chiasm.gateway.api.responder import Responder, to_json
 from chiasm.gateway.request import Result, ScoredToken
 
 # The placeholder for a token's text in a chunk that is serialised in advance.
@@ -43,8 +43,10 @@ def logprob_entries(tokens: Iterable[ScoredToken]) -> list[dict[str, Any]]:
 class Chunks:
     """The stream of chat and text completions."""
 
-    def __init__(self, exchange: Client, fields: dict[str, Any], options: StreamOptions) -> None:
-        self._exchange = exchange
+    def __init__(
+        self, responder: Responder, fields: dict[str, Any], options: StreamOptions
+    ) -> None:
+        self._exchange = responder
         self._fields = fields | ({"usage": None} if options.include_usage else {})
         self._options = options
         self._counting = options.include_usage and options.continuous_usage_stats

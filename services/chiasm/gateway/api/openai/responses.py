@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from chiasm.gateway.api.controls import DialogueFields, read_format
+from chiasm.gateway.api.controls import ChatFields, read_format
 from chiasm.gateway.api.fields import Fields, Limit, model_name
 from chiasm.gateway.api.openai.messages import CalledFunction, Message, Part, as_parts, read_parts
 from chiasm.gateway.api.openai.response_events import ResponseEvents
-from chiasm.gateway.api.responder import Client
+from chiasm.gateway.api.responder import Responder
 from chiasm.gateway.api.unsupported import NOTHING_STORED
 from chiasm.gateway.pipeline.pipeline import Pipeline
 from chiasm.gateway.prompt.conversation import Turn
@@ -43,7 +43,7 @@ class TextOptions(Fields):
     verbosity: str = "medium"
 
 
-class ResponsesRequest(DialogueFields):
+class ResponsesRequest(ChatFields):
     input: list[dict[str, Any]] = Field(min_length=1)
     instructions: str | None = None
     max_output_tokens: Limit | None = None
@@ -59,11 +59,11 @@ class ResponsesRequest(DialogueFields):
 
     def job(self, model: ServedModel) -> Job:
         answer_format = self.answer_format(read_format(self.text.format, "text.format"))
-        dialogue = self.dialogue(model, self._turns(), answer_format=answer_format)
+        chat_spec = self.chat_spec(model, self._turns(), answer_format=answer_format)
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         limit = self.max_output_tokens or self.max_tokens
         sampling = self.sampling(model, limit, self.top_logprobs if wants_logprobs else None)
-        job = dialogue.job(model, sampling, self.output_rules(model))
+        job = chat_spec.job(model, sampling, self.output_rules(model))
         if self.text.verbosity != "medium":
             job = replace(job, ignored=(*job.ignored, "text.verbosity"))
         return self.completed(job, param="input")
@@ -135,25 +135,25 @@ def _turn(item: dict[str, Any], param: str) -> Turn:
     )
 
 
-async def handle(pipeline: Pipeline, exchange: Client, body: dict[str, Any]) -> None:
-    request = await exchange.work_on_body(ResponsesRequest.parse, body)
+async def handle(pipeline: Pipeline, responder: Responder, body: dict[str, Any]) -> None:
+    request = await responder.work_on_body(ResponsesRequest.parse, body)
     name = model_name(pipeline.model, request.model)
-    job = await exchange.work_on_body(request.job, pipeline.model)
+    job = await responder.work_on_body(request.job, pipeline.model)
     events = ResponseEvents(request.echo(name, job))
 
     if not request.stream:
-        result = await pipeline.run(job, exchange.visit)
+        result = await pipeline.run(job, responder.ctx)
 
         def reply() -> dict[str, Any]:
             *_, last = events.of(result, result.choices[0])
             return dict(last["response"])
 
-        await exchange.send_built(reply, result.num_values)
+        await responder.send_built(reply, result.num_values)
         return
 
-    exchange.error_event = events.error
-    async with exchange.keeping_alive(), aclosing(pipeline.generate(job, exchange.visit)) as steps:
+    responder.error_event = events.error
+    async with responder.keeping_alive(), aclosing(pipeline.generate(job, responder.ctx)) as steps:
         async for step in steps:
             if isinstance(step, Delta):
                 for event in events.of(step.so_far, step.output):
-                    await exchange.send_event(event, event["type"])
+                    await responder.send_event(event, event["type"])

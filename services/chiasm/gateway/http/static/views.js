@@ -40,8 +40,8 @@ export class Reply {
   finishReason;
   #sentAt = performance.now();
   #firstTokenAt;
-  #thought = element("p");
-  #fold = element("details", { className: "thought", hidden: true }, element("summary", {}, "Reasoning"), this.#thought);
+  #reasoning = element("p");
+  #fold = element("details", { className: "reasoning", hidden: true }, element("summary", {}, "Reasoning"), this.#reasoning);
   #text = element("p", { className: "text" });
   node = element("div", { className: "assistant waiting" }, this.#fold, this.#text);
 
@@ -49,7 +49,7 @@ export class Reply {
     if (!reasoning && !content) return;
     this.#firstTokenAt ??= performance.now();
     following(() => {
-      this.#thought.append(reasoning ?? "");
+      this.#reasoning.append(reasoning ?? "");
       this.#fold.hidden &&= !reasoning;
       this.#text.append((this.text ? content : content?.trimStart()) ?? "");
     });

@@ -8,10 +8,10 @@ from typing import Self
 from PIL.Image import Image
 
 from chiasm.models.media import (
+    MediaPlan,
     MediaRules,
     Options,
     Pixels,
-    Plan,
     Size,
     option_error,
     padded,
@@ -61,7 +61,7 @@ class AriaRules(MediaRules):
     def max_unit_rows(self) -> int:
         return max(self.rows_by_crop_size.values())
 
-    def plan_image(self, size: Size) -> Plan:
+    def plan_image(self, size: Size) -> MediaPlan:
         """The whole image, then if it is split its crops in row-major order."""
         side = self.crop_size
         short_side = max(int(min(size) * (side / max(size))), self.min_side)
@@ -79,7 +79,7 @@ class AriaRules(MediaRules):
                         yield padded([image.crop((left, top, left + side, top + side))], crop)
 
         units = (whole, *[crop] * (columns * rows))
-        return Plan(Layout(("",) * (len(units) + 1), units), cut)
+        return MediaPlan(Layout(("",) * (len(units) + 1), units), cut)
 
     def _shape(self, size: Size) -> UnitShape:
         """A patch counts if any of its pixels is real."""

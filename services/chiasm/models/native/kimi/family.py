@@ -6,7 +6,7 @@ from typing import Any
 from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.models.family import LLAVA_PREFIXES, ChatFormat, Family, Language
 from chiasm.models.native.kimi.architecture import MoonVitConfig, language_shapes
-from chiasm.models.native.kimi.markup import K25_THOUGHT, K25_TOOLS, VL_THOUGHT
+from chiasm.models.native.kimi.markup import K25_REASONING, K25_TOOLS, VL_REASONING
 from chiasm.models.native.kimi.media import KimiK25Rules, KimiRules, KimiVlRules
 from chiasm.models.native.kimi.tokenizer import VOCABULARY_FILE, build_tokenizer
 from chiasm.runtime.errors import StartupError
@@ -27,7 +27,7 @@ def load_vl(checkpoint: Checkpoint) -> Family:
     )
     rules = KimiVlRules(tower.patch_size, tower.merge_side, preprocessing["in_token_limit"])
     family = _family("kimi-vl", checkpoint, tower, rules, preprocessing)
-    return replace(family, chat=replace(family.chat, thought=VL_THOUGHT))
+    return replace(family, chat=replace(family.chat, reasoning=VL_REASONING))
 
 
 def load_k25(checkpoint: Checkpoint) -> Family:
@@ -51,7 +51,7 @@ def load_k25(checkpoint: Checkpoint) -> Family:
     )
     family = _family("kimi-k2.5", checkpoint, tower, rules, preprocessing)
     marker = checkpoint.config.get("video_placeholder", VIDEO_MARKER)
-    chat = replace(family.chat, video_markers=(marker,), thought=K25_THOUGHT, tools=K25_TOOLS)
+    chat = replace(family.chat, video_markers=(marker,), reasoning=K25_REASONING, tools=K25_TOOLS)
     return replace(family, chat=chat)
 
 

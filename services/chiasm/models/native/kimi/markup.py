@@ -1,10 +1,10 @@
-"""Kimi's thoughts and tool calls, and the TypeScript in which Kimi-K2.5 has its tools declared."""
+"""Kimi's reasoning and tool calls, and the TypeScript in which Kimi-K2.5 has its tools declared."""
 
 import json
 from collections.abc import Mapping
 from typing import Any
 
-from chiasm.models.markup import ThoughtFormat, ToolFormat, Tools
+from chiasm.models.markup import ReasoningFormat, ToolFormat, Tools
 
 INDENT = "  "
 CONSTRAINTS = {
@@ -43,8 +43,8 @@ def as_shown(tools: Tools) -> Tools:
     return list(json.loads(json.dumps(tools, sort_keys=True), object_hook=hook))
 
 
-VL_THOUGHT = ThoughtFormat("◁think▷", "◁/think▷")
-K25_THOUGHT = ThoughtFormat("<think>", "</think>")
+VL_REASONING = ReasoningFormat("◁think▷", "◁/think▷")
+K25_REASONING = ReasoningFormat("<think>", "</think>")
 K25_TOOLS = ToolFormat(
     section_begin="<|tool_calls_section_begin|>",
     call_begin="<|tool_call_begin|>",

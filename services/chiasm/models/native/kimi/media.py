@@ -16,10 +16,10 @@ from pydantic import Field
 
 from chiasm.models.media import (
     Clip,
+    MediaPlan,
     MediaRules,
     Options,
     Pixels,
-    Plan,
     Size,
     VideoOptions,
     option_error,
@@ -49,7 +49,7 @@ class KimiRules(MediaRules):
     def drawing_size(self, size: Size) -> Size:
         return self._fit(size, self.max_patches)
 
-    def plan_image(self, size: Size) -> Plan:
+    def plan_image(self, size: Size) -> MediaPlan:
         return self._plan(("", ""), self.drawing_size(size), [1])
 
     def makes(self, shape: UnitShape) -> bool:
@@ -73,7 +73,7 @@ class KimiRules(MediaRules):
         sides = longest + min(longest, max_patches / (longest - 1) + 1)
         return math.ceil((max_patches + (merge + 1) * sides + merge**2) / merge**2)
 
-    def _plan(self, texts: Sequence[str], size: Size, frames_per_unit: Sequence[int]) -> Plan:
+    def _plan(self, texts: Sequence[str], size: Size, frames_per_unit: Sequence[int]) -> MediaPlan:
         units = tuple(self._shape(size, count) for count in frames_per_unit)
 
         def cut(frames: Iterator[Image]) -> Iterator[Pixels]:
@@ -81,7 +81,7 @@ class KimiRules(MediaRules):
                 resized = [self.resized(frame, size) for frame in islice(frames, unit.frames)]
                 yield padded(resized, self._shape(size, len(resized)))
 
-        return Plan(Layout(tuple(texts), units), cut)
+        return MediaPlan(Layout(tuple(texts), units), cut)
 
     def _shape(self, size: Size, frames: int) -> UnitShape:
         step = self.patch_size * self.merge_side
@@ -149,7 +149,7 @@ class KimiK25Rules(KimiRules):
     def max_unit_rows(self) -> int:
         return self._most_rows(max(self.max_patches, self.max_frame_patches))
 
-    def plan_video(self, clip: Clip) -> Plan:
+    def plan_video(self, clip: Clip) -> MediaPlan:
         count = max(1, round(clip.num_frames * min(self.fps, clip.fps) / clip.fps))
         spread = np.linspace(0, clip.num_frames - 1, min(count, self.max_frames or count))
         indices: list[int] = spread.round().astype(int).tolist()

@@ -11,7 +11,7 @@ from chiasm.models.native.qwen.architecture import (
     TowerConfig,
     language_shapes,
 )
-from chiasm.models.native.qwen.markup import EFFORTS, JSON_TOOLS, QWEN_THOUGHT, XML_TOOLS
+from chiasm.models.native.qwen.markup import EFFORTS, JSON_TOOLS, QWEN_REASONING, XML_TOOLS
 from chiasm.models.native.qwen.media import QwenRules
 from chiasm.runtime.errors import StartupError
 
@@ -74,7 +74,7 @@ def _chat_format(checkpoint: Checkpoint, tools: ToolFormat) -> ChatFormat:
         video_markers=("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>"),
         video_placeholder_id=checkpoint.config["video_token_id"],
         # Only its template tells a Thinking checkpoint from an Instruct one.
-        thought=QWEN_THOUGHT if QWEN_THOUGHT.begin in template else None,
+        reasoning=QWEN_REASONING if QWEN_REASONING.begin in template else None,
         efforts=EFFORTS if "reasoning_effort" in template else {},
         tools=tools,
         one_system_turn=True,

@@ -1,15 +1,15 @@
-"""Qwen's thoughts and tool calls."""
+"""Qwen's reasoning and tool calls."""
 
 from typing import Any
 
-from chiasm.models.markup import ThoughtFormat, ToolFormat, Tools
+from chiasm.models.markup import ReasoningFormat, ToolFormat, Tools
 
 
 def declare_tools(tools: Tools) -> dict[str, Any]:
     return {"tools": tools}
 
 
-QWEN_THOUGHT = ThoughtFormat("<think>", "</think>", on_own_lines=True)
+QWEN_REASONING = ReasoningFormat("<think>", "</think>", on_own_lines=True)
 JSON_TOOLS = ToolFormat(
     call_begin='<tool_call>\n{"name": "',
     arguments_begin='", "arguments": ',

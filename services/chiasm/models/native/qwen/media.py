@@ -12,10 +12,10 @@ from pydantic import Field
 
 from chiasm.models.media import (
     Clip,
+    MediaPlan,
     MediaRules,
     Options,
     Pixels,
-    Plan,
     Size,
     VideoOptions,
     option_error,
@@ -134,10 +134,10 @@ class QwenRules(MediaRules):
     def drawing_size(self, size: Size) -> Size:
         return self._fit(size, self.min_pixels, self.max_pixels)
 
-    def plan_image(self, size: Size) -> Plan:
+    def plan_image(self, size: Size) -> MediaPlan:
         return self._plan(("", ""), self.drawing_size(size), [1])
 
-    def plan_video(self, clip: Clip) -> Plan:
+    def plan_video(self, clip: Clip) -> MediaPlan:
         """Each pair of frames is a picture with its time before it. A last frame stands alone,
         which the tower reads as a pair of equal frames."""
         count = max(int(clip.duration_s * self.fps), self.min_frames)
@@ -174,7 +174,7 @@ class QwenRules(MediaRules):
             fitted = [math.ceil(side * lack / step) * step for side in sides]
         return max(fitted[0], step), max(fitted[1], step)
 
-    def _plan(self, texts: Sequence[str], size: Size, frames_per_unit: Sequence[int]) -> Plan:
+    def _plan(self, texts: Sequence[str], size: Size, frames_per_unit: Sequence[int]) -> MediaPlan:
         units = tuple(self._shape(size, count) for count in frames_per_unit)
         if units[0].num_rows > self.max_unit_rows:
             raise InvalidRequest(
@@ -187,7 +187,7 @@ class QwenRules(MediaRules):
                 resized = [self.resized(frame, size) for frame in islice(frames, unit.frames)]
                 yield padded(resized, self._shape(size, len(resized)))
 
-        return Plan(Layout(tuple(texts), units), cut)
+        return MediaPlan(Layout(tuple(texts), units), cut)
 
     def _shape(self, size: Size, frames: int) -> UnitShape:
         width, height = size

@@ -13,10 +13,10 @@ from pydantic import Field
 
 from chiasm.models.media import (
     Clip,
+    MediaPlan,
     MediaRules,
     Options,
     Pixels,
-    Plan,
     Size,
     VideoOptions,
     option_error,
@@ -95,7 +95,7 @@ class SmolVlmRules(MediaRules):
     def drawing_size(self, size: Size) -> Size:
         return _scale_long_side(size, self.longest_edge)
 
-    def plan_image(self, size: Size) -> Plan:
+    def plan_image(self, size: Size) -> MediaPlan:
         tile = self.tile_size
         scaled = _scale_long_side(size, self.longest_edge)
         columns, rows = self._grid(scaled) if self.split else (1, 1)
@@ -116,13 +116,13 @@ class SmolVlmRules(MediaRules):
                 yield padded([image.crop((left, top, left + tile, top + tile))], self._tile)
             yield padded([self.resized(image, (tile, tile), self.resample)], self._tile)
 
-        return Plan(Layout(tuple(texts), (self._tile,) * (len(cells) + 1)), cut)
+        return MediaPlan(Layout(tuple(texts), (self._tile,) * (len(cells) + 1)), cut)
 
     @property
     def takes_video(self) -> bool:
         return self.max_frames > 0
 
-    def plan_video(self, clip: Clip) -> Plan:
+    def plan_video(self, clip: Clip) -> MediaPlan:
         """Each sampled frame is an unsplit image."""
         indices = self._sample(clip)
         times = [divmod(int(index / clip.fps), 60) for index in indices]
@@ -135,7 +135,7 @@ class SmolVlmRules(MediaRules):
         )
         texts = [introduction + openings[0], *(FENCE + text for text in [*openings[1:], "\n\n"])]
         cut_frame = self.cheapest().plan_image(clip.size).cut
-        return Plan(
+        return MediaPlan(
             Layout(tuple(texts), (self._tile,) * len(indices)),
             lambda frames: (next(cut_frame(frames)) for _ in indices),
             tuple(indices),

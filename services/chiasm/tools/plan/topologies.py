@@ -18,7 +18,7 @@ CORE_UTILISATION = 0.6  # cores are cheap, so preprocessors get enough not to qu
 MOST_UTILISATION = 0.9  # of any pool, even with no latency limits: queues explode near 1
 
 
-class Layout(StrEnum):
+class Topology(StrEnum):
     """The ways to deploy a model, from the simplest to the most complex."""
 
     PLAIN = "plain vLLM"
@@ -28,7 +28,7 @@ class Layout(StrEnum):
 
     @property
     def has_encoder_pool(self) -> bool:
-        return self in (Layout.SEPARATE, Layout.SPLIT)
+        return self in (Topology.SEPARATE, Topology.SPLIT)
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Outcome:
 class System:
     """A layout of one model on one kind of engine, for one kind of request."""
 
-    layout: Layout
+    topology: Topology
     model: LanguageSizes
     image: ImageSizes
     work: Workload
@@ -56,9 +56,9 @@ class System:
 
     @property
     def pools(self) -> list[str]:
-        if self.layout is Layout.SPLIT:
+        if self.topology is Topology.SPLIT:
             return ["encoder", "prefill", "decoder"]
-        return ["encoder", "decoder"] if self.layout.has_encoder_pool else ["decoder"]
+        return ["encoder", "decoder"] if self.topology.has_encoder_pool else ["decoder"]
 
     @property
     def prompt_tokens(self) -> float:
@@ -72,7 +72,7 @@ class System:
     @property
     def most_sequences(self) -> float:
         """The number of sequences that one decoder's KV cache holds."""
-        share = engine_fraction(SHARED_ENCODER_FRACTION if self.layout is Layout.SHARED else 0)
+        share = engine_fraction(SHARED_ENCODER_FRACTION if self.topology is Topology.SHARED else 0)
         free = (
             self.engine_cards * (share * self.card.memory - WORKING_BYTES) - self.model.weight_bytes
         )
@@ -82,36 +82,41 @@ class System:
         return min(MAX_SEQUENCES, free / each)
 
     def outcome(self, rate: float, replicas: dict[str, int]) -> Outcome:
-        work, speeds, layout, decoders = self.work, self.speeds, self.layout, replicas["decoder"]
+        work, speeds, topology, decoders = (
+            self.work,
+            self.speeds,
+            self.topology,
+            replicas["decoder"],
+        )
         # A plain replica knows only the repeated images that came to it.
-        known = work.repeat_share / (decoders if layout is Layout.PLAIN else 1)
+        known = work.repeat_share / (decoders if topology is Topology.PLAIN else 1)
         new_images = work.images * (1 - known)
         image_s = self.image.pixels / speeds.pixel_rate
         encode_s = new_images * self.image.tower_flops / self._encoder_flops
         prefill_s = self.model.prefill_flops(self.prompt_tokens) / speeds.engine_flops
         # The time for which each request stalls the other streams of its decoder.
-        blocking_s = (0 if layout.has_encoder_pool else encode_s) + (
-            0 if layout is Layout.SPLIT else prefill_s
+        blocking_s = (0 if topology.has_encoder_pool else encode_s) + (
+            0 if topology is Topology.SPLIT else prefill_s
         )
 
         # Each queue's arrivals, its work for one, and its servers. Keys and conversations pick
         # their replica, so each replica is a queue of its own.
         queues: dict[str, tuple[float, float, int]] = {}
         cores = max(1, math.ceil(rate * new_images * image_s / CORE_UTILISATION))
-        before_s = 0.0 if layout.has_encoder_pool else encode_s
+        before_s = 0.0 if topology.has_encoder_pool else encode_s
         if self.card.is_cpu:
             blocking_s += new_images * image_s
             before_s += new_images * image_s
         else:  # plain vLLM is taken to have as many cores, in its API servers
             queues["preprocessor"] = (rate * new_images, image_s, cores)
             before_s += math.ceil(new_images / cores) * image_s
-        if layout is not Layout.PLAIN:
+        if topology is not Topology.PLAIN:
             before_s += (work.images + new_images) * self.image.embedding_bytes / NETWORK_BYTES_S
-        if layout.has_encoder_pool:
+        if topology.has_encoder_pool:
             spread = min(replicas["encoder"], max(1, new_images * self.image.num_units))
             queues["encoder"] = (rate * spread / replicas["encoder"], encode_s / spread, 1)
             before_s += encode_s / spread
-        if layout is Layout.SPLIT:
+        if topology is Topology.SPLIT:
             queues["prefill"] = (rate / replicas["prefill"], prefill_s, 1)
             before_s += self.prompt_tokens * self.model.kv_bytes / KV_BYTES_S
         queues["decoder"] = (rate / decoders, blocking_s, 1)
@@ -141,11 +146,11 @@ class System:
 
     @property
     def _encoder_flops(self) -> float:
-        if self.layout.has_encoder_pool:
+        if self.topology.has_encoder_pool:
             return self.speeds.encoder_flops
         # vLLM spreads its tower over an engine's cards. Ours is on the first, and the others wait.
         return self.speeds.shared_encoder_flops * (
-            self.engine_cards if self.layout is Layout.PLAIN else 1
+            self.engine_cards if self.topology is Topology.PLAIN else 1
         )
 
     @property
