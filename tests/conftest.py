@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
-from chiasm.decoder.engine.vllm_flags import CPU_OPERATORS
+from chiasm.decoder.settings import CPU_OPERATORS
 from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.runtime.settings import DEFAULT_MODEL
 from tests.support.checkpoints import write_checkpoint

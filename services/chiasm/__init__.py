@@ -1,12 +1,7 @@
 """Chiasm serves vision-language models with each stage as its own service."""
 
-from importlib.metadata import PackageNotFoundError, version
-
 from chiasm.local import serve
+from chiasm.runtime.host.machine import installed_version
 
 __all__ = ["__version__", "serve"]
-
-try:
-    __version__ = version("chiasm")
-except PackageNotFoundError:  # run from a bare source tree
-    __version__ = "0"
+__version__ = installed_version("chiasm") or "0"  # a bare source tree has none

@@ -1,4 +1,5 @@
-from chiasm.cache.keys import digest, source_key, unit_key
+from chiasm.cache.keys import source_key, unit_key
+from chiasm.runtime.digest import digest
 from chiasm.wire.types import UnitShape
 
 PIXELS = memoryview(bytes(range(48)))

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from chiasm.preprocessor.workers.jobs import DecodeJob, DecodeOptions
-from chiasm.preprocessor.workers.pool import WorkerPool
+from chiasm.preprocessor.workers.pool import DecodeWorkers
 from chiasm.runtime.errors import InvalidRequest, Unavailable
 from tests.support.documents import pdf
 from tests.support.towers import family_of
@@ -19,7 +19,7 @@ async def workers(tiny, monkeypatch):
     monkeypatch.setenv("CHIASM_REDIS_URL", "redis://:secret@redis")
     options = DecodeOptions("document", family_of(tiny("kimi-k2.5")).media, 10**5)
     others = set(psutil.Process().children())
-    with closing(WorkerPool(1, 20)) as pool:
+    with closing(DecodeWorkers(1, 20)) as pool:
         (pool.first,) = set(psutil.Process().children()) - others
 
         async def decode(file):

@@ -145,7 +145,7 @@ def test_a_request_costs_about_the_same_among_ten_tenants_and_among_thousands():
 
         async def work(number):
             current_tenant.set(TenantShare(str(number)))
-            place = order.place(1)
+            place = order.place(current_tenant.get(), 1)
             with await budget.wait_for(1):
                 await asyncio.sleep(0)
                 order.note_begun(place)

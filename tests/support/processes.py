@@ -19,7 +19,7 @@ import redis
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
-from chiasm.decoder.engine.vllm_flags import CPU_OPERATORS
+from chiasm.decoder.settings import CPU_OPERATORS
 from chiasm.runtime.host.machine import free_port
 from chiasm.tools.launcher.children import find_redis_server
 

@@ -7,7 +7,8 @@ import pytest
 
 from chiasm.runtime.errors import StartupError
 from chiasm.wire.rpc import discovery
-from chiasm.wire.rpc.pool import Pool, by_affinity
+from chiasm.wire.rpc.pool import Pool
+from chiasm.wire.rpc.ranking import by_affinity
 from chiasm.wire.v1.peer_pb2 import DescribeResponse
 from tests.support.scripted import ScriptedDecoder
 

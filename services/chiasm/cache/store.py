@@ -17,8 +17,9 @@ from blake3 import blake3
 from prometheus_client import Counter
 
 from chiasm.cache.connection import CacheDown, Command, RedisConnection
-from chiasm.cache.keys import FORMAT_VERSION, digest, start_digest
+from chiasm.cache.keys import FORMAT_VERSION
 from chiasm.runtime.concurrency import in_thread_if_large
+from chiasm.runtime.digest import digest, start_digest
 from chiasm.runtime.settings import MIB, CacheSettings
 from chiasm.wire.types import Embedding, Layout, TensorSpec, UnitShape
 

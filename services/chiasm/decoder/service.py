@@ -19,7 +19,7 @@ from chiasm.models.family import Family
 from chiasm.runtime.budget import CAPACITY, USED, Budget, Lease
 from chiasm.runtime.concurrency import gather, in_background
 from chiasm.runtime.errors import InvalidRequest, TooLarge
-from chiasm.runtime.tenancy import FairOrder
+from chiasm.runtime.tenancy import FairOrder, current_tenant
 from chiasm.wire.v1 import decoder_pb2 as pb
 from chiasm.wire.v1.peer_pb2 import DescribeResponse
 
@@ -97,7 +97,8 @@ class DecoderService:
     ) -> None:
         prompt = await self._engine.prompt(start)
         num_choices = max(1, start.num_choices)
-        place = self._order.place(len(start.token_ids) + CHOICE_COST * num_choices)
+        cost = len(start.token_ids) + CHOICE_COST * num_choices
+        place = self._order.place(current_tenant.get(), cost)
         prefilled, one_at_a_time = asyncio.Event(), asyncio.Lock()
 
         def submit(choice: int, extra: dict[str, Any]) -> Outputs:

@@ -18,6 +18,12 @@ from chiasm.runtime.settings import (
 LASTING_TMPDIR = "CHIASM_LASTING_TMPDIR"
 # It names its own flags in this one, so that a decoder can suggest one for a misspelt flag.
 SUGGESTED_FLAGS = "CHIASM_SUGGESTED_FLAGS"
+# A decoder sets this variable for its engine on a CPU. A user may set it for a stock `vllm serve`.
+CPU_OPERATORS = "CHIASM_CPU_OPERATORS"
+# Any vLLM in this environment loads the plugin. This variable marks a decoder's own.
+OUR_ENGINE = "CHIASM_OWNS_ENGINE"
+# A decoder sets this one if it wants the start-up lines of plugin/reports.py.
+REPORTS = "CHIASM_ENGINE_REPORTS"
 
 
 class DecoderOptions(CacheSettings, DeviceSettings, NamingSettings):

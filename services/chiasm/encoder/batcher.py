@@ -14,7 +14,7 @@ from chiasm.encoder import metrics
 from chiasm.encoder.model import Pending, Unit
 from chiasm.runtime.concurrency import gather
 from chiasm.runtime.errors import RequestError
-from chiasm.runtime.tenancy import current_tenant
+from chiasm.runtime.tenancy import FairOrder, TenantShare, current_tenant
 from chiasm.wire.types import Embedding
 
 
@@ -30,15 +30,14 @@ class _Waiting:
 class _Tenant:
     """One tenant's waiting units."""
 
-    name: str
-    weight: float
-    served: float  # virtual time, in patches / weight; it starts at the last served tenant's
+    share: TenantShare
+    place: float  # of its next unit, in the fair order
     number: int = field(default_factory=count().__next__)
     # By request, in round-robin order.
     queues: dict[str, deque[_Waiting]] = field(default_factory=dict)
 
     def rank(self) -> tuple[float, int]:
-        return self.served, -self.number  # among equals, a newcomer goes first
+        return self.place, -self.number  # among equals, a newcomer goes first
 
 
 class Batcher:
@@ -64,7 +63,8 @@ class Batcher:
         self._guard = guard
         self._tenants: dict[str, _Tenant] = {}
         self._line: list[_Tenant] = []  # the same, by rank
-        self._served = self._last_ended = 0.0
+        self._order = FairOrder()
+        self._last_ended = 0.0
         self._arrived = asyncio.Event()
         self._stopped: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -73,7 +73,7 @@ class Batcher:
         waiting = _Waiting(unit, unit.shape.num_patches(self._patch_size), future)
         caller = current_tenant.get()
         if not (tenant := self._tenants.get(caller.name)):
-            tenant = self._tenants[caller.name] = _Tenant(caller.name, caller.weight, self._served)
+            tenant = self._tenants[caller.name] = _Tenant(caller, self._order.next_place(caller))
             insort(self._line, tenant, key=_Tenant.rank)
         queue = tenant.queues.setdefault(request_id, deque())
         queue.append(waiting)
@@ -125,8 +125,8 @@ class Batcher:
                 break
             batch.append(queue.popleft())
             room -= batch[-1].num_patches
-            self._served = tenant.served
-            tenant.served += batch[-1].num_patches / tenant.weight
+            self._order.note_begun(self._order.place(tenant.share, batch[-1].num_patches))
+            tenant.place = self._order.next_place(tenant.share)
             del tenant.queues[request_id]
             if queue:  # the request goes to the back of its tenant's round
                 tenant.queues[request_id] = queue
@@ -134,7 +134,7 @@ class Batcher:
             if tenant.queues:
                 insort(self._line, tenant, key=_Tenant.rank)
             else:
-                del self._tenants[tenant.name]
+                del self._tenants[tenant.share.name]
         return batch
 
     async def _run_batch(self, batch: list[_Waiting]) -> None:

@@ -49,8 +49,8 @@ async def load(options: EncoderOptions) -> AsyncIterator[Service]:
             GPU_BATCH_PATCHES if model.on_gpu else CPU_BATCH_PATCHES
         )
         if model.on_gpu:
-            largest, *others = full_batch(family, max_patches)
-            await asyncio.wrap_future(tower_thread.submit(model.warm_up, largest, 1, others))
+            shapes = full_batch(family, max_patches)
+            await asyncio.wrap_future(tower_thread.submit(model.warm_up, shapes))
         limits = ([psutil.Process()], options.stall_timeout, model.on_gpu)
         batcher = Batcher(
             needing_cores()(model.start),

@@ -59,9 +59,8 @@ class EncoderModel:
         runner = TowerRunner(family.vision, tensors, KERNELS[kernels.attention], kernels.steps)
         return cls(runner, kernels)
 
-    def warm_up(self, shape: UnitShape, count: int, others: Sequence[UnitShape] = ()) -> None:
+    def warm_up(self, shapes: Sequence[UnitShape]) -> None:
         """Runs a full batch, so that kernels load and memory is taken before any request."""
-        shapes = [shape] * count + list(others)
         black = {shape: Unit(shape, memoryview(bytearray(shape.num_bytes))) for shape in {*shapes}}
         for result in self.start([black[shape] for shape in shapes])():
             if isinstance(result, RequestError):

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
-from chiasm.cache.keys import digest
 from chiasm.gateway.settings import GatewayOptions
+from chiasm.runtime.digest import digest
 from chiasm.runtime.tenancy import DEFAULT_SHARE, TenantShare
 from chiasm.runtime.watched import Watched
 

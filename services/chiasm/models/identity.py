@@ -4,10 +4,10 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
-from chiasm.cache.keys import digest
 from chiasm.models.checkpoint.files import FLOAT_DTYPES, Checkpoint, TensorHeader
 from chiasm.models.family import Family
 from chiasm.models.tensor_check import PACKED_WEIGHTS
+from chiasm.runtime.digest import digest
 from chiasm.runtime.errors import StartupError
 from chiasm.wire.v1.peer_pb2 import DescribeResponse
 

@@ -9,9 +9,9 @@ from chiasm.models.registry import load_family
 from chiasm.preprocessor.fetch.fetcher import Fetcher
 from chiasm.preprocessor.service import PreprocessorService
 from chiasm.preprocessor.settings import PreprocessorSettings
-from chiasm.preprocessor.stages.encode import Resources
+from chiasm.preprocessor.stages.call import Resources
 from chiasm.preprocessor.stages.encoders import Encoders
-from chiasm.preprocessor.workers.pool import WorkerPool
+from chiasm.preprocessor.workers.pool import DecodeWorkers
 from chiasm.runtime.budget import Budget
 from chiasm.runtime.host.machine import num_cores
 from chiasm.runtime.telemetry.metrics import serve_metrics
@@ -39,7 +39,7 @@ async def load(settings: PreprocessorSettings) -> AsyncIterator[Service]:
     encoders = Pool(settings.encoder_peers, expected, tls=PeerTls.of(settings))
     num_workers = settings.decode_workers or min(num_cores(), MAX_DEFAULT_WORKERS)
     async with RedisConnection.open(settings) as redis, Fetcher.open(settings) as fetcher:
-        with closing(WorkerPool(num_workers, settings.decode_timeout)) as workers:
+        with closing(DecodeWorkers(num_workers, settings.decode_timeout)) as workers:
             shared = Resources(
                 family=family,
                 options=settings,

@@ -1,6 +1,6 @@
 """The errors that reach a client or an operator. Their messages never hold prompts or media."""
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
 
 class StartupError(Exception):
@@ -25,7 +25,7 @@ class RequestError(Exception):
     def __str__(self) -> str:
         return self.message
 
-    def detached(self) -> "RequestError":
+    def detached(self) -> Self:
         """A copy without the traceback, whose frames would keep a request's buffers alive."""
         return type(self)(self.message, self.param, self.code)
 

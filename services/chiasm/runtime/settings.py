@@ -9,7 +9,6 @@ from pydantic import BeforeValidator, ByteSize, Field, SecretStr
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from chiasm.runtime.errors import StartupError
-from chiasm.wire.types import Dtype
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 PEER_FORMS = "HOST:PORT, dns:///NAME:PORT or kubernetes:///SERVICE[.NAMESPACE]:PORT."
@@ -52,6 +51,7 @@ def _dtype_name(value: object) -> object:
     return {"half": "float16", "float": "float32"}.get(str(value), value)
 
 
+Dtype: TypeAlias = Literal["float32", "bfloat16", "float16"]
 WITH_SUFFIX = BeforeValidator(_with_suffix)
 JsonObject: TypeAlias = Annotated[dict[str, Any], NoDecode, BeforeValidator(_parse_json)]
 CommaList: TypeAlias = Annotated[list[str], NoDecode, BeforeValidator(_split_commas)]

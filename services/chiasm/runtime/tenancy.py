@@ -34,10 +34,13 @@ class FairOrder:
         self._ends: dict[str, float] = {}  # when each tenant's last queued work finishes
         self._sweep_at = 0
 
-    def place(self, cost: float) -> float:
-        """The position of the current tenant's next work. Lower positions run first."""
-        tenant = current_tenant.get()
-        start = max(self._now, self._ends.get(tenant.name, 0))
+    def next_place(self, tenant: TenantShare) -> float:
+        """The position that the tenant's next work would get. Lower positions run first."""
+        return max(self._now, self._ends.get(tenant.name, 0))
+
+    def place(self, tenant: TenantShare, cost: float) -> float:
+        """Gives that position to work of this cost."""
+        start = self.next_place(tenant)
         self._ends[tenant.name] = start + cost / tenant.weight
         return start
 

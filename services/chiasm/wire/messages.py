@@ -1,6 +1,6 @@
 """Shapes, layouts and embeddings, to and from their messages."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 
 from chiasm.runtime.errors import RequestError
 from chiasm.wire.rpc.streams import chunks
@@ -48,20 +48,23 @@ def tensor_spec(chunk: pb.TensorChunk) -> TensorSpec:
     return TensorSpec(chunk.num_rows, chunk.width, chunk.dtype)
 
 
-async def read_tensor(
-    first: pb.TensorChunk, expected: TensorSpec, read_next: Callable[[], Awaitable[pb.TensorChunk]]
-) -> Embedding:
-    """Reads the rest of the embedding that `first` begins."""
-    if tensor_spec(first) != expected:
-        raise RequestError(f"An embedding arrived as {tensor_spec(first)}, not {expected}.")
-    data = memoryview(bytearray(expected.num_bytes))
-    chunk, filled = first, 0
-    while True:
-        piece = chunk.data
-        if chunk.unit_key != first.unit_key or not 0 < len(piece) <= len(data) - filled:
+class ChunkCounter:
+    """Follows one embedding's chunks as they arrive, and checks them against its shape."""
+
+    def __init__(self, spec: TensorSpec) -> None:
+        self.spec = spec
+        self._num_bytes = 0
+
+    def add(self, chunk: pb.TensorChunk) -> tuple[int, bytes]:
+        """Returns the chunk's offset in the embedding, and its data."""
+        if tensor_spec(chunk) != self.spec:
+            raise RequestError(f"An embedding arrived as {tensor_spec(chunk)}, not {self.spec}.")
+        offset, data = self._num_bytes, chunk.data
+        if not 0 < len(data) <= self.spec.num_bytes - offset:
             raise RequestError("An embedding's chunks do not add up to its shape.")
-        data[filled : filled + len(piece)] = piece
-        filled += len(piece)
-        if filled == len(data):
-            return Embedding(expected, data)
-        chunk = await read_next()
+        self._num_bytes += len(data)
+        return offset, data
+
+    @property
+    def is_whole(self) -> bool:
+        return self._num_bytes == self.spec.num_bytes

@@ -8,8 +8,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from chiasm.gateway.output.choice import ChoiceReader
-from chiasm.gateway.request import Job, Output, OutputRules, Prompt
-from chiasm.gateway.sampling import SamplingParams
+from chiasm.gateway.request import Job, OutputRules, Prompt, SamplingParams
+from chiasm.gateway.result import Output
 from chiasm.models.markup import PLAIN_TOOLS
 from chiasm.models.native.kimi.markup import K25_REASONING, K25_TOOLS, VL_REASONING
 from chiasm.wire.v1 import decoder_pb2 as pb

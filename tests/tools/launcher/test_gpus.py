@@ -1,5 +1,8 @@
-"""Only the arithmetic, and a stand-in for nvidia-smi: none of this has met a GPU."""
+"""Only the arithmetic, and a stand-in for NVIDIA's library: none of this has met a GPU."""
 
+from types import SimpleNamespace
+
+import pynvml
 import pytest
 
 from chiasm.runtime.errors import StartupError
@@ -53,23 +56,23 @@ def test_what_cannot_fit_is_refused(options, complaint):
         started("0", **options)
 
 
-# As nvidia-smi answers, with the driver's CUDA and each card's memory left open.
-NVIDIA_SMI = """#!/bin/sh
-case $1 in
-  -L) echo "GPU 0: NVIDIA GeForce RTX 4060 (UUID: GPU-5d2b)" ;;
-  -q) printf 'Driver Version      : {driver}\\nCUDA Version        : {cuda}\\n' ;;
-  *) echo "0, GPU-5d2b, {free}, {total}" ;;
-esac
-"""
-
-
 @pytest.fixture
 def card(tmp_path, monkeypatch):
-    def plug_in(driver="580.65.06", cuda="13.0", free=81000, total=81559):
-        program = tmp_path / "nvidia-smi"
-        program.write_text(NVIDIA_SMI.format(driver=driver, cuda=cuda, free=free, total=total))
-        program.chmod(0o755)
+    def plug_in(driver="580.65.06", cuda=13000, free=81000, total=81559):
+        answers = {
+            "nvmlInit": None,
+            "nvmlShutdown": None,
+            "nvmlSystemGetDriverVersion": driver,
+            "nvmlSystemGetCudaDriverVersion_v2": cuda,
+            "nvmlDeviceGetCount": 1,
+            "nvmlDeviceGetHandleByIndex": object(),
+            "nvmlDeviceGetUUID": "GPU-5d2b",
+            "nvmlDeviceGetMemoryInfo": SimpleNamespace(free=free * 2**20, total=total * 2**20),
+        }
+        for name, answer in answers.items():
+            monkeypatch.setattr(pynvml, name, lambda *_, answer=answer: answer)
 
+    (tmp_path / "nvidia-smi").touch(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     return plug_in
@@ -99,8 +102,8 @@ def test_a_card_that_is_in_use_is_refused(card):
 def test_an_old_driver_is_named(card):
     card()
     nvidia.require_driver()
-    card(driver="550.54.15", cuda="12.4")
-    with pytest.raises(StartupError, match=r"550\.54\.15.*install driver 580"):
+    card(driver="550.54.15", cuda=12040)
+    with pytest.raises(StartupError, match=r"550\.54\.15, for CUDA 12\.4.*install driver 580"):
         nvidia.require_driver()
 
 
@@ -115,9 +118,11 @@ def test_which_gpus_serve_takes(card, monkeypatch, visible, device, gpus):
     assert usable_gpus(ServeSettings(decoder_device=device)) == gpus
 
 
-def test_a_hidden_or_broken_gpu_is_not_replaced_by_the_cpu(card, tmp_path, monkeypatch):
-    card()
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\nexit 18")  # after a driver's upgrade
+def test_a_hidden_or_broken_gpu_is_not_replaced_by_the_cpu(card, monkeypatch):
+    def after_an_upgrade():
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
+
+    monkeypatch.setattr(pynvml, "nvmlInit", after_an_upgrade)
     with pytest.raises(StartupError, match=r"driver is installed, but no GPU.*-device cpu"):
         usable_gpus(ServeSettings())
     card()

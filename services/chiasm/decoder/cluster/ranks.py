@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# A rank keeps its conversations until it carries this much more than the average.
-LOAD_FACTOR, SLACK_SEQUENCES = 1.25, 4
+from chiasm.wire.rpc.ranking import crowded_above
 
 
 class Ranks:
@@ -16,7 +15,7 @@ class Ranks:
         """Yields the rank that `affinity` names, or the least busy one if that is crowded."""
         loads = self._loads
         rank = int.from_bytes(affinity[:8]) % len(loads)
-        if not affinity or loads[rank] > LOAD_FACTOR * sum(loads) / len(loads) + SLACK_SEQUENCES:
+        if not affinity or loads[rank] > crowded_above(loads):
             rank = loads.index(min(loads))
         loads[rank] += num_sequences
         try:

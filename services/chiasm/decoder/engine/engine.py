@@ -27,7 +27,6 @@ from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from chiasm.cache.keys import digest
 from chiasm.decoder.cluster.nodes import num_local_ranks
 from chiasm.decoder.engine.arguments import AS_A_SERVER
 from chiasm.decoder.grammar.lark import refusal
@@ -37,6 +36,7 @@ from chiasm.decoder.staging.engine_link import GRAMMAR_BACKEND, TENANT
 from chiasm.decoder.staging.spans import span_grid, span_name
 from chiasm.models.adapters import Adapter
 from chiasm.runtime.concurrency import first_of, in_thread_if_large
+from chiasm.runtime.digest import digest
 from chiasm.runtime.errors import InvalidRequest, RequestError, StartupError, Unavailable
 from chiasm.runtime.tenancy import current_tenant
 from chiasm.runtime.watchdog import unless_stalled

@@ -6,13 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from chiasm.decoder.engine.device import engine_device, vllm_is_built_for_cpu
-from chiasm.decoder.engine.vllm_flags import CPU_OPERATORS
-from chiasm.decoder.plugin.entry_points import OUR_ENGINE
-from chiasm.decoder.settings import DecoderOptions
+from chiasm.decoder.settings import CPU_OPERATORS, OUR_ENGINE, REPORTS, DecoderOptions
 from chiasm.runtime.host.cores import LONG_SPIN, SHORT_SPIN, cores_are_shared, tune_cpu_libraries
-
-# Set if the start-up lines in `reports` are wanted.
-REPORTS = "CHIASM_ENGINE_REPORTS"
 
 
 def prepare_environment(options: DecoderOptions) -> None:

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from chiasm.cache.keys import digest
 from chiasm.decoder.plugin.entry_points import ARCHITECTURE, GRID_ARCHITECTURE, HYBRID_ARCHITECTURE
 from chiasm.decoder.settings import LASTING_TMPDIR
 from chiasm.models.checkpoint.files import INDEX, Checkpoint
@@ -21,6 +20,7 @@ from chiasm.models.checkpoint.quantization import (
 from chiasm.models.family import Family, Language
 from chiasm.models.identity import config_id
 from chiasm.models.vocabulary import load_vocabulary
+from chiasm.runtime.digest import digest
 from chiasm.runtime.errors import StartupError
 
 MAX_FOLDERS = 256  # the most decoders of one model on one machine

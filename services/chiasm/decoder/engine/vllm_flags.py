@@ -11,8 +11,6 @@ from typing import Any
 
 log = logging.getLogger(__name__)
 
-# A decoder sets this variable for its engine on a CPU. A user may set it for a stock `vllm serve`.
-CPU_OPERATORS = "CHIASM_CPU_OPERATORS"
 REFUSED_STATUS = 3  # the exit status of parser.py when it refuses the arguments
 SEVERAL = -1  # in place of a flag's number of values: one or more
 SYNONYMS = {

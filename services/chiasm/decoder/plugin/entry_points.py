@@ -2,7 +2,7 @@
 
 import os
 
-from chiasm.decoder.engine.vllm_flags import CPU_OPERATORS
+from chiasm.decoder.settings import CPU_OPERATORS, OUR_ENGINE
 from chiasm.runtime.host.allocator import trim_when_idle
 
 ARCHITECTURE = "ChiasmLanguageModel"
@@ -13,8 +13,6 @@ MODULES = {
     GRID_ARCHITECTURE: "chiasm.decoder.plugin.grid_model",
     HYBRID_ARCHITECTURE: "chiasm.decoder.plugin.grid_model",
 }
-# Any vLLM in this environment loads the plugin. This variable marks a decoder's own.
-OUR_ENGINE = "CHIASM_OWNS_ENGINE"
 
 
 def platform() -> str | None:

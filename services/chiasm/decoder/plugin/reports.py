@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 
-from chiasm.decoder.engine.environment import REPORTS
+from chiasm.decoder.settings import REPORTS
 
 PROGRESS_INTERVAL_S = 30
 PROGRESS_LOGGER = "vllm.chiasm"  # only loggers under "vllm" have a handler in its processes

@@ -11,7 +11,7 @@ from chiasm.decoder.staging.area import Slot, StagingArea
 from chiasm.decoder.staging.shared_memory import SharedTensor
 from chiasm.decoder.staging.spans import PromptUnit
 from chiasm.runtime.concurrency import BatchQueue, gather
-from chiasm.runtime.errors import InvalidRequest, RequestError, UpstreamUnavailable
+from chiasm.runtime.errors import InvalidRequest, UpstreamUnavailable
 from chiasm.wire import messages
 from chiasm.wire.rpc.streams import ServerStream
 from chiasm.wire.v1 import decoder_pb2 as pb
@@ -23,7 +23,7 @@ Stream: TypeAlias = ServerStream[pb.GenerateRequest, pb.GenerateResponse]
 @dataclass(eq=False)
 class _Incoming:
     tensor: SharedTensor
-    num_bytes: int | None = None  # received so far; None until the first chunk
+    counter: messages.ChunkCounter | None = None  # None until the first chunk
     whole: asyncio.Future[None] = field(default_factory=asyncio.Future)
 
 
@@ -102,19 +102,12 @@ class GatewayStream:
                     raise InvalidRequest(f"Expected ready, tensor or stop_choice, not {other}.")
 
     async def _add(self, incoming: _Incoming, chunk: TensorChunk) -> None:
-        tensor, data = incoming.tensor, chunk.data
-        filled = 0 if chunk.first else incoming.num_bytes
-        if filled is None or incoming.whole.done():  # a leftover chunk of an earlier reply
+        if chunk.first:
+            incoming.counter = messages.ChunkCounter(incoming.tensor.spec)
+        if not incoming.counter or incoming.whole.done():  # a leftover chunk of an earlier reply
             return
-        if messages.tensor_spec(chunk) != tensor.spec:
-            raise RequestError(
-                f"An embedding arrived as {messages.tensor_spec(chunk)}, not {tensor.spec}."
-            )
-        if not 0 < len(data) <= tensor.spec.num_bytes - filled:
-            raise RequestError("An embedding's chunks do not add up to its shape.")
-        await self._area.run(partial(tensor.write_at, filled, data))
-        incoming.num_bytes = filled + len(data)
-        if incoming.num_bytes == tensor.spec.num_bytes:
+        await self._area.run(partial(incoming.tensor.write_at, *incoming.counter.add(chunk)))
+        if incoming.counter.is_whole:
             incoming.whole.set_result(None)
 
     async def _wait(self, answered: asyncio.Future[None]) -> None:

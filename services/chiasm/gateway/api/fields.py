@@ -7,8 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from chiasm.gateway.api.unsupported import UNSUPPORTED, unsupported
 from chiasm.gateway.prompt.model import SAMPLING_DEFAULTS, ServedModel
-from chiasm.gateway.request import Job, OutputRules
-from chiasm.gateway.sampling import SamplingParams
+from chiasm.gateway.request import Job, OutputRules, SamplingParams
 from chiasm.runtime.errors import InvalidRequest, NotFound, Unavailable
 
 MAX_CHOICES = 128

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, TypeVar
 
-from chiasm.gateway.request import RequestContext
+from chiasm.gateway.context import RequestContext
 from chiasm.runtime.errors import RequestError
 
 T = TypeVar("T")

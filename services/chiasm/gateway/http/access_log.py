@@ -7,7 +7,7 @@ from typing import Any
 from starlette.types import Scope
 
 from chiasm.gateway import metrics
-from chiasm.gateway.request import RequestContext
+from chiasm.gateway.context import RequestContext
 
 log = logging.getLogger(__name__)
 

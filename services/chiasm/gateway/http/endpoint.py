@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
+from chiasm.gateway.context import RequestContext
 from chiasm.gateway.http.access_log import note_request
 from chiasm.gateway.http.headers import INLINE
 from chiasm.gateway.http.responder import ClientGone, HttpResponder
-from chiasm.gateway.request import RequestContext
 from chiasm.gateway.settings import GatewayOptions
 from chiasm.gateway.tenants import Tenant
 from chiasm.runtime.budget import Budget

@@ -1,8 +1,8 @@
 """What a request meets first: the guards, and then the routes once the model is known."""
 
-from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from chiasm.gateway.http import playground

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from urllib.parse import quote
 
-from chiasm.gateway.request import RequestContext
+from chiasm.gateway.context import RequestContext
 
 IGNORED, UNENFORCED = "x-chiasm-ignored", "x-chiasm-unenforced"
 INLINE = "x-chiasm-inline"  # a request header: send embeddings through the gateway

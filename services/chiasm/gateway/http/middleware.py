@@ -2,7 +2,7 @@
 
 import re
 import uuid
-from collections.abc import Awaitable, Container, Iterable, Sequence
+from collections.abc import Awaitable, Container, Sequence
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from chiasm.gateway.http.access_log import note_refused_key
 from chiasm.gateway.http.responder import error_response, is_anthropics
-from chiasm.gateway.tenants import Keys, Tenant, Tenants
+from chiasm.gateway.tenants import Tenants
 from chiasm.runtime.errors import Forbidden, NotFound, Unauthorized
 from chiasm.runtime.telemetry.logs import request_id
 from chiasm.runtime.tenancy import current_tenant
@@ -41,22 +41,20 @@ class RequestIds:
         await self.app(scope, receive, send_with_id)
 
 
+@dataclass
 class ApiKeys:
     """Guards every path but the open ones, so a new route is closed until it is listed. The
     request's tenant goes into its scope."""
 
-    def __init__(
-        self, app: ASGIApp, keys: Iterable[str] | Tenants, open_paths: Container[str]
-    ) -> None:
-        self._app = app
-        self._keys = keys if isinstance(keys, Tenants) else Keys((key, Tenant()) for key in keys)
-        self._open_paths = open_paths
+    app: ASGIApp
+    tenants: Tenants
+    open_paths: Container[str]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope["path"] not in self._open_paths:
+        app = self.app
+        if scope["path"] not in self.open_paths:
             given = _given_keys(Headers(scope=scope))
-            if tenant := next(filter(None, map(self._keys.find, given)), None):
+            if tenant := next(filter(None, map(self.tenants.find, given)), None):
                 scope["tenant"] = tenant
                 current_tenant.set(tenant.share)
             else:

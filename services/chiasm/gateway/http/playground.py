@@ -3,8 +3,9 @@
 from functools import partial
 from pathlib import Path
 
-from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
 
 from chiasm.gateway.pipeline.pipeline import Pipeline
 
@@ -23,15 +24,11 @@ HEADERS = {
 }
 
 
-def add_playground(app: FastAPI, pipeline: Pipeline) -> None:
+def routes(pipeline: Pipeline) -> list[Route]:
     async def send_file(content: bytes, media_type: str, request: Request) -> Response:
         return Response(content, headers=HEADERS, media_type=media_type)
 
-    for route, path in FILES.items():
-        app.add_route(route, partial(send_file, path.read_bytes(), MEDIA_TYPES[path.suffix]))
-
-    @app.get("/playground/server")
-    async def describe_server() -> Response:
+    async def describe_server(request: Request) -> Response:
         return JSONResponse(
             {
                 "model": pipeline.model.names[0],
@@ -41,3 +38,9 @@ def add_playground(app: FastAPI, pipeline: Pipeline) -> None:
                 "encoder_device": await pipeline.encoder_device(),
             }
         )
+
+    pages = [
+        Route(route, partial(send_file, path.read_bytes(), MEDIA_TYPES[path.suffix]))
+        for route, path in FILES.items()
+    ]
+    return [*pages, Route("/playground/server", describe_server)]

@@ -13,9 +13,9 @@ from starlette.types import Receive, Scope, Send
 
 from chiasm.gateway.api.anthropic import replies as anthropic
 from chiasm.gateway.api.responder import error_body, to_json
+from chiasm.gateway.context import RequestContext
 from chiasm.gateway.http.body import parse_body
 from chiasm.gateway.http.headers import reported_headers
-from chiasm.gateway.request import RequestContext
 from chiasm.gateway.settings import GatewayOptions
 from chiasm.runtime.concurrency import in_background, in_thread_if
 from chiasm.runtime.errors import InvalidRequest, RequestError, TooLarge

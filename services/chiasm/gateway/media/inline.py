@@ -9,9 +9,8 @@ from chiasm.wire.v1.common_pb2 import TensorChunk
 
 @dataclass
 class _Tensor:
-    num_bytes: int
+    counter: messages.ChunkCounter
     chunks: list[TensorChunk] | None  # None if there was no room to keep them
-    num_arrived: int = 0
 
 
 class InlineEmbeddings:
@@ -29,32 +28,34 @@ class InlineEmbeddings:
         """Takes in a chunk, and returns whether it was its embedding's last."""
         if chunk.first:
             self._drop(chunk.unit_key)
-            num_bytes = messages.tensor_spec(chunk).num_bytes
-            keep = self._held_bytes.grow_if_spare(num_bytes)
-            self._tensors[chunk.unit_key] = _Tensor(num_bytes, [] if keep else None)
+            spec = messages.tensor_spec(chunk)
+            keep = self._held_bytes.grow_if_spare(spec.num_bytes)
+            self._tensors[chunk.unit_key] = _Tensor(
+                messages.ChunkCounter(spec), [] if keep else None
+            )
         tensor = self._tensors[chunk.unit_key]
-        tensor.num_arrived += len(chunk.data)
+        tensor.counter.add(chunk)
         if tensor.chunks is not None:
             tensor.chunks.append(chunk)
-        return tensor.num_arrived == tensor.num_bytes
+        return tensor.counter.is_whole
 
     def get(self, key: bytes) -> list[TensorChunk] | None:
         """The embedding's chunks, if it is whole and was kept."""
         tensor = self._tensors.get(key)
-        return tensor.chunks if tensor and tensor.num_arrived == tensor.num_bytes else None
+        return tensor.chunks if tensor and tensor.counter.is_whole else None
 
     def __contains__(self, key: bytes) -> bool:
         """Whether the embedding arrived inline and is still tracked, even if it was not kept."""
         return key in self._tensors
 
-    def let_go(self, key: bytes) -> None:
+    def release(self, key: bytes) -> None:
         if self.get(key):
             self._drop(key)
 
-    def let_go_of_all(self) -> None:
+    def release_all(self) -> None:
         for key in list(self._tensors):
-            self.let_go(key)
+            self.release(key)
 
     def _drop(self, key: bytes) -> None:
         if (tensor := self._tensors.pop(key, None)) and tensor.chunks is not None:
-            self._held_bytes.shrink(tensor.num_bytes)
+            self._held_bytes.shrink(tensor.counter.spec.num_bytes)

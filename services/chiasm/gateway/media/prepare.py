@@ -7,7 +7,8 @@ from typing import TypeAlias
 
 from chiasm.gateway.request import Media
 from chiasm.runtime.concurrency import gather
-from chiasm.wire.rpc.pool import Peer, Pool
+from chiasm.wire.rpc.peer import Peer
+from chiasm.wire.rpc.pool import Pool
 from chiasm.wire.rpc.streams import CHUNK_BYTES, ClientStream, open_stream
 from chiasm.wire.v1 import preprocessor_pb2 as pb
 from chiasm.wire.v1.preprocessor_pb2_grpc import PreprocessorServiceStub

@@ -4,26 +4,26 @@ the units encoded."""
 import asyncio
 import json
 import logging
-import random
 import time
 from collections.abc import AsyncGenerator, Collection, Iterable, Sequence
 from contextlib import AsyncExitStack, aclosing, suppress
 from typing import Any, Self
 
-from chiasm.cache.keys import digest
+from chiasm.gateway.context import RequestContext
 from chiasm.gateway.media.inline import InlineEmbeddings
 from chiasm.gateway.media.prepare import Replies, prepare
-from chiasm.gateway.request import Prompt, RequestContext
+from chiasm.gateway.request import Prompt
 from chiasm.runtime.concurrency import BatchQueue, Tasks
+from chiasm.runtime.digest import digest
 from chiasm.runtime.errors import (
     MediaChanged,
     Overloaded,
     RequestError,
     Unavailable,
-    UpstreamUnavailable,
 )
 from chiasm.wire import messages
 from chiasm.wire.rpc.pool import Pool
+from chiasm.wire.rpc.retries import Retries
 from chiasm.wire.types import Layout
 from chiasm.wire.v1 import preprocessor_pb2 as pb
 from chiasm.wire.v1.common_pb2 import TensorChunk
@@ -34,8 +34,6 @@ log = logging.getLogger(__name__)
 # How long to batch the units that a decoder asks for. It asks for a file's units at nearly the same
 # time, and one call decodes the file once for all of them.
 GATHER_WANTED_S = 0.01
-RETRY_INTERVAL_S = 0.2
-GONE_TIMEOUT_S = 5  # how long an admitted request waits for a preprocessor to come back
 
 
 class RequestMedia:
@@ -127,7 +125,7 @@ class RequestMedia:
                 lost.remove(key)
                 for chunk in chunks:
                     yield chunk
-                self.inline.let_go(key)
+                self.inline.release(key)
         if not lost:
             return
         async with aclosing(self._call_again(lost, repair_unit_keys=lost)) as replies:
@@ -144,7 +142,7 @@ class RequestMedia:
         after the last embedding. If a prefiller finished at `transferred`, the time until then is
         "remote-prefill".
         """
-        self.inline.let_go_of_all()
+        self.inline.release_all()
         overlap_s = max(0, self._last_ready_at - began)
         if self._stage_seconds:
             self._stage_seconds["encode"] += overlap_s
@@ -195,7 +193,7 @@ class RequestMedia:
             if not needed.isdisjoint(item.unit_keys):
                 needed.difference_update(item.unit_keys)
                 items.append((media, item.source_key))
-        gone_since = None
+        retries = Retries(self._pool.role)
         while True:
             try:
                 async with aclosing(prepare(self._pool, self._start(**fields), items)) as replies:
@@ -204,15 +202,8 @@ class RequestMedia:
                             _check_keys(reply.keys, keys)
                         yield reply
                 return
-            except UpstreamUnavailable:
-                raise
-            except Overloaded:
-                gone_since = None
-            except Unavailable:
-                gone_since = gone_since or time.monotonic()
-                if time.monotonic() - gone_since > GONE_TIMEOUT_S:
-                    raise
-            await asyncio.sleep(RETRY_INTERVAL_S * random.uniform(0.5, 1.5))
+            except (Overloaded, Unavailable) as error:
+                await retries.wait_after(error)
 
     def _start(self, **fields: Any) -> pb.PrepareStart:
         return pb.PrepareStart(

@@ -8,7 +8,8 @@ from chiasm.gateway.output.markers import MarkerScanner
 from chiasm.gateway.output.reasoning import ReasoningSplitter
 from chiasm.gateway.output.tools import ToolCallSplitter
 from chiasm.gateway.prompt.tokenizer import MarkingTokenizer
-from chiasm.gateway.request import Job, Output, ScoredToken, ToolCall
+from chiasm.gateway.request import Job
+from chiasm.gateway.result import Output, ScoredToken, ToolCall
 from chiasm.wire.v1 import decoder_pb2 as pb
 
 UNLIKELY = -9999.0  # OpenAI's stand-in for a log-probability that JSON cannot hold

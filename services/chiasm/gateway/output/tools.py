@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from chiasm.gateway.output.markers import MarkerScanner
 from chiasm.gateway.output.xml_arguments import XmlArguments
-from chiasm.gateway.request import ToolCall
+from chiasm.gateway.result import ToolCall
 from chiasm.models.markup import ToolFormat
 
 State = Literal["content", "between", "label", "arguments"]

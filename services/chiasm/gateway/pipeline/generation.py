@@ -1,22 +1,26 @@
 """One request's Generate call: its tokens, and the units that the decoder asks for meanwhile."""
 
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field, replace
 
 from chiasm.gateway import metrics
+from chiasm.gateway.context import RequestContext
 from chiasm.gateway.media.request_media import RequestMedia
 from chiasm.gateway.media.sender import EmbeddingSender, Stream
 from chiasm.gateway.output.choice import ChoiceReader
 from chiasm.gateway.pipeline.prefill import Prefillers
+from chiasm.gateway.pipeline.timer import TokenTimer
 from chiasm.gateway.prompt.model import ServedModel
 from chiasm.gateway.prompt.tokens import PromptTokens
-from chiasm.gateway.request import Job, Output, RequestContext, Result
-from chiasm.gateway.result import Delta, Event, Finished, Started
+from chiasm.gateway.request import Job
+from chiasm.gateway.result import Delta, Event, Finished, Output, Result, Started
 from chiasm.runtime.concurrency import Tasks
 from chiasm.runtime.errors import Overloaded, RequestError, Unavailable
-from chiasm.wire.rpc.pool import Peer, Pool, Ranking
+from chiasm.wire.rpc.peer import Peer
+from chiasm.wire.rpc.pool import Pool
+from chiasm.wire.rpc.ranking import Ranking
 from chiasm.wire.rpc.streams import open_stream
 from chiasm.wire.v1 import decoder_pb2 as pb
 from chiasm.wire.v1.decoder_pb2_grpc import DecoderServiceStub
@@ -73,64 +77,55 @@ class Generation:
         indices = range(self.job.num_choices)
         result = Result(self.tokens.token_ids, [Output(index) for index in indices])
         readers = {index: ChoiceReader(self.model.tokenizer, self.job, index) for index in indices}
-        heard_at: dict[int, float] = {}  # when each choice's last tokens arrived
-        method = peer.stub(DecoderServiceStub).Generate
-        start = self._start()
+        timer, num_kept_bytes = TokenTimer(), 0
+        async with self._open(peer) as (stream, tasks):
+            sender = EmbeddingSender(stream, self.media, tasks)
+            while readers:
+                asked_at = time.perf_counter()
+                reply = await stream.read()
+                if reply.HasField("prefill_wanted"):
+                    tasks.start(self._send_transfer(stream, peer))
+                if not reply.HasField("tokens"):
+                    self.ctx.unenforced = reply.unenforced.keywords or self.ctx.unenforced
+                    sender.answer(reply)
+                    continue
+                tokens, index = reply.tokens, reply.tokens.choice
+                if not timer.has_begun:
+                    result.num_cached_tokens = tokens.num_cached_tokens
+                    self.ctx.results[self._id] = result
+                timer.note(index, asked_at)
+                if not self._started:
+                    self._note_first_token(tokens)
+                    yield Started(result.prompt_token_ids, result.num_cached_tokens)
+                if index not in readers:  # these tokens were in flight when we stopped the choice
+                    continue
+                output = readers[index].read(tokens)
+                if output.finish_reason:
+                    del readers[index]
+                    if readers and not tokens.finish_reason:  # a stop string has ended it
+                        tasks.start(stream.write(pb.GenerateRequest(stop_choice=index)))
+                result.choices[index].extend(kept := self._to_keep(output))
+                num_kept_bytes += _num_bytes(kept)
+                self._charge(num_kept_bytes)
+                if self.streamed:
+                    yield Delta(output, result)
+        timer.finish(result, peer)
+        yield Finished(result)
+
+    @asynccontextmanager
+    async def _open(self, peer: Peer) -> AsyncIterator[tuple[Stream, Tasks]]:
+        """Sends the prompt. Writes run as tasks, so that a refusal is read while one is blocked."""
+        method, start = peer.stub(DecoderServiceStub).Generate, self._start()
         if self.prefillers and self.prefillers.matching(peer):
             start.max_uncached_tokens = self.model.options.max_decoder_prefill_tokens
-        writes_later = bool(start.spans or start.max_uncached_tokens or len(indices) > 1)
-        num_kept_bytes, waited_s = 0, 0.0
+        writes_later = bool(start.spans or start.max_uncached_tokens or start.num_choices > 1)
         stream: Stream
         with open_stream(
             "decoder", method, caller_closes=writes_later, among=peer.streams
         ) as stream:
             async with Tasks(stream.fail) as tasks:
-                # Writes run as tasks, so that a refusal is read even while a write is blocked.
                 tasks.start(stream.write(pb.GenerateRequest(start=start)))
-                sender = EmbeddingSender(stream, self.media, tasks)
-                while readers:
-                    asked = time.perf_counter()
-                    reply = await stream.read()
-                    if reply.HasField("prefill_wanted"):
-                        tasks.start(self._send_transfer(stream, peer))
-                    if not reply.HasField("tokens"):
-                        self.ctx.unenforced = reply.unenforced.keywords or self.ctx.unenforced
-                        sender.answer(reply)
-                        continue
-                    tokens, now = reply.tokens, time.perf_counter()
-                    if heard_at:
-                        waited_s += now - asked
-                    else:
-                        result.num_cached_tokens, first_at = tokens.num_cached_tokens, now
-                        self.ctx.results[self._id] = result
-                    if not self._started:
-                        self._note_first_token(tokens)
-                        yield Started(result.prompt_token_ids, result.num_cached_tokens)
-                    # Tokens in flight when we stopped it.
-                    if (index := tokens.choice) not in readers:
-                        continue
-                    if index in heard_at:
-                        metrics.INTER_TOKEN_SECONDS.observe(now - heard_at[index])
-                    heard_at[index] = now
-                    output = readers[index].read(tokens)
-                    if output.finish_reason:
-                        del readers[index]
-                        if readers and not tokens.finish_reason:  # a stop string has ended it
-                            tasks.start(stream.write(pb.GenerateRequest(stop_choice=index)))
-                    kept = self._to_keep(output)
-                    result.choices[index].extend(kept)
-                    num_kept_bytes += _num_bytes(kept)
-                    self._charge(num_kept_bytes)
-                    if self.streamed:
-                        yield Delta(output, result)
-        num_steps = max(len(choice.token_ids) for choice in result.choices) - 1
-        # Record the decoder's speed only if we mostly waited for it, and not for a slow client.
-        if num_steps > 0 and waited_s > (now - first_at) / 2:
-            peer.speed.record(num_steps, waited_s)
-        metrics.TOKENS.labels("prompt").inc(len(result.prompt_token_ids))
-        metrics.TOKENS.labels("cached").inc(result.num_cached_tokens)
-        metrics.TOKENS.labels("completion").inc(result.num_completion_tokens)
-        yield Finished(result)
+                yield stream, tasks
 
     def _start(self) -> pb.GenerateStart:
         start = pb.GenerateStart(

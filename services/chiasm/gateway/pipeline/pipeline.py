@@ -8,24 +8,24 @@ from functools import partial
 from cachetools import TTLCache
 from grpc.aio import AioRpcError
 
+from chiasm.gateway.context import RequestContext
 from chiasm.gateway.media.request_media import RequestMedia
 from chiasm.gateway.pipeline.generation import Generation
 from chiasm.gateway.pipeline.prefill import Prefillers
 from chiasm.gateway.prompt.model import ServedModel
 from chiasm.gateway.prompt.text_files import with_text_files
 from chiasm.gateway.prompt.tokens import PromptTokens, check_fit, tokenize
-from chiasm.gateway.request import Job, Prompt, RequestContext, Result
-from chiasm.gateway.result import Event, Finished
+from chiasm.gateway.request import Job, Prompt
+from chiasm.gateway.result import Event, Finished, Result
 from chiasm.runtime.concurrency import in_thread_if
 from chiasm.runtime.errors import Unavailable
-from chiasm.wire.rpc.pool import Peer, Pool, by_affinity, slow_last
+from chiasm.wire.rpc.peer import Peer
+from chiasm.wire.rpc.pool import Pool
+from chiasm.wire.rpc.ranking import by_affinity, crowded_above, slow_last
 from chiasm.wire.types import Layout
 from chiasm.wire.v1.peer_pb2 import DescribeResponse
 
 LONG_PROMPT_CHARS = 2600  # a longer prompt is tokenised in a thread
-# A decoder keeps its conversations until it carries this much more than the average.
-AFFINITY_LOAD_FACTOR = 1.25
-AFFINITY_SLACK_CALLS = 4
 # An adapter whose decoders are gone gets a 503 for as long as they may need to restart, not a 404.
 ADAPTER_MEMORY_S, MAX_ADAPTERS = 1800, 4096
 
@@ -156,8 +156,7 @@ class Pipeline:
             peers = [peer for peer in peers if job.model in peer.description.adapters]
         if len(peers) < 2:
             return peers
-        average = sum(peer.num_calls for peer in peers) / len(peers)
-        limit = average * AFFINITY_LOAD_FACTOR + AFFINITY_SLACK_CALLS
+        limit = crowded_above([peer.num_calls for peer in peers])
         return slow_last(
             sorted(by_affinity(peers, affinity), key=lambda peer: peer.num_calls > limit)
         )

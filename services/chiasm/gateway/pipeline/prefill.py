@@ -7,7 +7,9 @@ from chiasm.gateway.media.request_media import RequestMedia
 from chiasm.gateway.media.sender import EmbeddingSender, Stream
 from chiasm.runtime.concurrency import Tasks
 from chiasm.runtime.errors import RequestError
-from chiasm.wire.rpc.pool import Peer, Pool, Ranking
+from chiasm.wire.rpc.peer import Peer
+from chiasm.wire.rpc.pool import Pool
+from chiasm.wire.rpc.ranking import Ranking
 from chiasm.wire.rpc.streams import open_stream
 from chiasm.wire.v1 import decoder_pb2 as pb
 from chiasm.wire.v1.decoder_pb2_grpc import DecoderServiceStub

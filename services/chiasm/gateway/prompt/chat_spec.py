@@ -8,8 +8,7 @@ from typing import Any, Literal
 from chiasm.gateway.prompt import grammar, tool_history
 from chiasm.gateway.prompt.conversation import Turn, render, with_system_text
 from chiasm.gateway.prompt.model import ServedModel
-from chiasm.gateway.request import Job, OutputRules, Prompt
-from chiasm.gateway.sampling import SamplingParams
+from chiasm.gateway.request import Job, OutputRules, Prompt, SamplingParams
 from chiasm.models.markup import PLAIN_TOOLS, ReasoningFormat, ToolFormat
 from chiasm.runtime.errors import InvalidRequest
 

@@ -10,7 +10,8 @@ from typing import Any, Literal
 from pydantic_core import from_json
 
 from chiasm.gateway.prompt.model import ServedModel
-from chiasm.gateway.request import Media, Prompt, ToolCall
+from chiasm.gateway.request import Media, Prompt
+from chiasm.gateway.result import ToolCall
 from chiasm.runtime.errors import InvalidRequest
 
 MAX_ROUTING_PREFIX_CHARS = 65536

@@ -75,7 +75,7 @@ def after_reasoning(
 
 
 def plain_text(tools: ToolFormat | None, reasoning: ReasoningFormat | None) -> Format:
-    """Any text without a call of these tools, whose first character does not open this reasoning."""
+    """Any text without a call of these tools, whose first character opens no reasoning."""
     if reasoning is None:
         return _text_without(tools)
     return _sequence(regex(f"[^{re.escape(reasoning.begin[0])}]"), _text_without(tools))

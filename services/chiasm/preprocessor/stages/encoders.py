@@ -1,7 +1,5 @@
 """Sends each unit to the encoder that its key picks."""
 
-import asyncio
-import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,18 +9,17 @@ from cachetools import TTLCache
 from chiasm.preprocessor import metrics
 from chiasm.runtime.errors import Overloaded, Unavailable, UpstreamUnavailable
 from chiasm.wire import messages
-from chiasm.wire.rpc.pool import MAX_LOST_PEERS, Peer, Pool, by_affinity, slow_last
+from chiasm.wire.rpc.peer import Peer
+from chiasm.wire.rpc.pool import MAX_LOST_PEERS, Pool
+from chiasm.wire.rpc.ranking import by_affinity, slow_last
+from chiasm.wire.rpc.retries import Retries
 from chiasm.wire.rpc.streams import ClientStream, chunks, open_stream
 from chiasm.wire.types import Embedding, TensorSpec, UnitShape
 from chiasm.wire.v1 import encoder_pb2 as pb
-from chiasm.wire.v1.common_pb2 import TensorChunk
 from chiasm.wire.v1.encoder_pb2_grpc import EncoderServiceStub
 from chiasm.wire.v1.peer_pb2 import DescribeResponse
 
-# How long a unit of an admitted request waits while every encoder is full, or is gone.
-FULL_TIMEOUT_S = 300
-GONE_TIMEOUT_S = 5
-RETRY_INTERVAL_S = 0.2
+FULL_TIMEOUT_S = 300  # how long a unit of an admitted request waits while every encoder is full
 MAX_SUSPECTS, SUSPICION_S = 10_000, 30
 # One request fills no more than this share of the pool's queues, so others still find room.
 REQUEST_SHARE = 1 / 4
@@ -46,8 +43,6 @@ class Encoders:
         self._pool = pool
         # The encoders that each unit may have killed, so that a client's retries spare the rest.
         self._lost: TTLCache[bytes, frozenset[str]] = TTLCache(MAX_SUSPECTS, SUSPICION_S)
-        self._num_stalled = 0
-        metrics.STALLED.set_function(lambda: self._num_stalled)
 
     def admit(self, fingerprint: str) -> int:
         """Refuses new work that no encoder can do. Returns the bytes it may have under way."""
@@ -55,18 +50,16 @@ class Encoders:
             raise self._unavailable()
         return int(sum(peer.description.max_queued_bytes for peer in peers) * REQUEST_SHARE)
 
-    async def admit_patiently(self, fingerprint: str) -> int:
+    async def admit_again(self, fingerprint: str) -> int:
         """As `admit`, for a request that is under way: an encoder may be about to return."""
-        deadline = time.monotonic() + GONE_TIMEOUT_S
+        retries = Retries(self._pool.role)
         while not self._matching(fingerprint):
-            if time.monotonic() > deadline:
-                raise _given_up(self._unavailable())
-            await asyncio.sleep(RETRY_INTERVAL_S)
+            await retries.wait_after(self._unavailable())
         return self.admit(fingerprint)
 
     async def encode(self, task: EncodeTask) -> Embedding | None:
         """Returns the embedding if it came inline, and None if it is in the cache."""
-        began, gone_since = time.monotonic(), None
+        retries = Retries(self._pool.role, FULL_TIMEOUT_S)
 
         def ranked() -> list[Peer]:
             if len(self._lost.get(task.key, ())) >= MAX_LOST_PEERS:
@@ -87,23 +80,9 @@ class Encoders:
         while True:
             try:
                 return await self._pool.call(ranked, attempt)
-            except UpstreamUnavailable:
-                raise
-            except Overloaded:
-                gone_since = None
-                if time.monotonic() - began > FULL_TIMEOUT_S:
-                    raise UpstreamUnavailable(
-                        f"Every encoder's queue stayed full for {FULL_TIMEOUT_S} seconds."
-                    ) from None
-            except Unavailable as error:
-                gone_since = gone_since or time.monotonic()
-                if time.monotonic() - gone_since > GONE_TIMEOUT_S:
-                    raise _given_up(error) from None
-            self._num_stalled += 1
-            try:
-                await asyncio.sleep(RETRY_INTERVAL_S * random.uniform(0.5, 1.5))
-            finally:
-                self._num_stalled -= 1
+            except (Overloaded, Unavailable) as error:
+                with metrics.STALLED.track_inprogress():
+                    await retries.wait_after(error)
 
     def describe(self) -> DescribeResponse:
         devices = (peer.description.encoder_device for peer in self._pool.ready())
@@ -119,10 +98,6 @@ class Encoders:
             "No encoder has the decoder's fingerprint. Give both the same weights and dtype.",
             code="fingerprint_mismatch",
         )
-
-
-def _given_up(error: Unavailable) -> UpstreamUnavailable:
-    return UpstreamUnavailable(error.message, code=error.code)
 
 
 async def _encode_on(peer: Peer, task: EncodeTask) -> Embedding | None:
@@ -145,8 +120,10 @@ async def _encode_on(peer: Peer, task: EncodeTask) -> Embedding | None:
         if reply.HasField("stored"):
             task.note_work(reply.work_seconds)
             return None
-
-        async def read_chunk() -> TensorChunk:
-            return (await stream.read()).tensor
-
-        return await messages.read_tensor(reply.tensor, task.spec, read_chunk)
+        counter, whole = messages.ChunkCounter(task.spec), bytearray(task.spec.num_bytes)
+        while True:
+            offset, data = counter.add(reply.tensor)
+            whole[offset : offset + len(data)] = data
+            if counter.is_whole:
+                return Embedding(task.spec, memoryview(whole))
+            reply = await stream.read()

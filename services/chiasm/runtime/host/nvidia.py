@@ -1,15 +1,16 @@
-"""What nvidia-smi says of this machine. It needs no torch, and takes no memory on a GPU."""
+"""What NVIDIA's driver says of this machine. It needs no torch, and takes no memory on a GPU."""
 
 import os
-import re
 import shutil
-import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import pynvml
+
 from chiasm.runtime.errors import StartupError
 from chiasm.runtime.host.machine import installed_version
-from chiasm.runtime.settings import MIB
 
 FIRST_DRIVERS = {12: 525, 13: 580}  # of each major release of CUDA
 
@@ -28,16 +29,20 @@ class Memory(NamedTuple):
     total: int
 
 
-def ask(*arguments: str) -> str:
-    """Empty without a working driver."""
+@contextmanager
+def _nvml() -> Iterator[None]:
+    """Raises NVMLError without a working driver."""
+    pynvml.nvmlInit()
     try:
-        return subprocess.check_output(["nvidia-smi", *arguments], text=True, timeout=30)
-    except (OSError, subprocess.SubprocessError):
-        return ""
+        yield
+    finally:
+        pynvml.nvmlShutdown()
 
 
 def num_gpus() -> int:
-    return ask("-L").count("(UUID: GPU-")
+    with suppress(pynvml.NVMLError), _nvml():
+        return int(pynvml.nvmlDeviceGetCount())
+    return 0
 
 
 def visible_gpus() -> list[str] | None:
@@ -69,8 +74,12 @@ def no_gpu(flag: str, value: str) -> StartupError:
 
 
 def driver() -> Driver | None:
-    versions = dict(re.findall(r"(Driver|CUDA) Version\s*:\s*([\d.]+)", ask("-q", "-d", "COMPUTE")))
-    return Driver(versions["Driver"], versions.get("CUDA", "")) if "Driver" in versions else None
+    version, cuda = "", ""
+    with suppress(pynvml.NVMLError), _nvml():
+        version = pynvml.nvmlSystemGetDriverVersion()
+        number = pynvml.nvmlSystemGetCudaDriverVersion_v2()  # 12040 is 12.4
+        cuda = f"{number // 1000}.{number % 1000 // 10}"
+    return Driver(version, cuda) if version else None
 
 
 def driver_problem(found: Driver) -> str:
@@ -93,9 +102,10 @@ def require_driver() -> None:
 
 def memories() -> dict[str, Memory]:
     """By each GPU's number and by its UUID. One that shares the host's memory reports none."""
-    table = ask("--query-gpu=index,uuid,memory.free,memory.total", "--format=csv,noheader,nounits")
-    return {
-        name: Memory(int(free) * MIB, int(total) * MIB)
-        for *names, free, total in re.findall(r"^(\d+), (\S+), (\d+), (\d+)$", table, re.MULTILINE)
-        for name in names
-    }
+    found = {}
+    for index in range(num_gpus()):
+        with suppress(pynvml.NVMLError), _nvml():
+            gpu = pynvml.nvmlDeviceGetHandleByIndex(index)
+            info, uuid = pynvml.nvmlDeviceGetMemoryInfo(gpu), pynvml.nvmlDeviceGetUUID(gpu)
+            found[str(index)] = found[uuid] = Memory(info.free, info.total)
+    return found

@@ -7,15 +7,15 @@ from importlib import import_module
 
 from opentelemetry import propagate, trace
 
-from chiasm import __version__
 from chiasm.runtime.errors import StartupError
+from chiasm.runtime.host.machine import installed_version
 from chiasm.runtime.settings import Settings
 from chiasm.runtime.telemetry.logs import request_id
 
 FLUSH_TIMEOUT_MS = 2000
 EXPORTERS = {"grpc": "grpc", "http/protobuf": "http"}  # each protocol's package
 
-_tracer = trace.get_tracer("chiasm", __version__)
+_tracer = trace.get_tracer("chiasm", installed_version("chiasm"))
 
 
 def configure_traces(role: str, settings: Settings) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from chiasm.cache.keys import digest
+from chiasm.runtime.digest import digest
 from chiasm.runtime.errors import StartupError
 from chiasm.tools.batch.lines import Line, is_answer, read_lines
 from chiasm.tools.local_files import Folders

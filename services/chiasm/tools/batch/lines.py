@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from chiasm.cache.keys import digest
+from chiasm.runtime.digest import digest
 from chiasm.runtime.errors import StartupError
 
 ROUTES = ("/v1/chat/completions", "/v1/responses", "/v1/completions", "/v1/messages")

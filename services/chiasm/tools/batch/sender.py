@@ -9,8 +9,8 @@ from typing import Any
 
 import aiohttp
 
-from chiasm.cache.keys import digest
 from chiasm.runtime.concurrency import gather
+from chiasm.runtime.digest import digest
 from chiasm.runtime.errors import StartupError
 from chiasm.tools.batch.ledger import Ledger, Served
 from chiasm.tools.batch.lines import Line

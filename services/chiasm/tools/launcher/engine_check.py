@@ -6,7 +6,8 @@ import subprocess
 import sys
 import time
 
-from chiasm.decoder.engine.vllm_flags import CPU_OPERATORS, REFUSED_STATUS
+from chiasm.decoder.engine.vllm_flags import REFUSED_STATUS
+from chiasm.decoder.settings import CPU_OPERATORS
 from chiasm.runtime.errors import StartupError
 from chiasm.tools.launcher.children import SERVE_FLAGS
 from chiasm.tools.launcher.processes import Child

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from chiasm.cache.keys import digest
 from chiasm.models.checkpoint.files import INDEX, SINGLE_SHARD, Checkpoint
 from chiasm.models.checkpoint.shapes import Shapes
 from chiasm.models.registry import load_family
+from chiasm.runtime.digest import digest
 from chiasm.runtime.errors import StartupError
 from chiasm.tools.tiny.common import TinyModel
 

@@ -21,7 +21,7 @@ def check_machine(report: Report, wanted: str) -> None:
     host = f"{platform.system()} {platform.machine()}, {num_cores()} cores"
     report.add("host", "info", f"{host}, {_free(memory.available, memory.total)}")
     if not (driver := nvidia.driver()):
-        report.add("driver", "info", "nvidia-smi finds no driver")
+        report.add("driver", "info", "no NVIDIA driver was found")
     elif wanted == "cpu":
         report.add("driver", "info", f"{driver}, but --encoder-device is cpu")
     elif problem := nvidia.driver_problem(driver):

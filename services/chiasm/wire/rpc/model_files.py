@@ -9,7 +9,8 @@ import grpc
 
 from chiasm.runtime.errors import StartupError
 from chiasm.runtime.settings import MIB
-from chiasm.wire.rpc.pool import Peer, Pool
+from chiasm.wire.rpc.peer import Peer
+from chiasm.wire.rpc.pool import Pool
 from chiasm.wire.v1.peer_pb2 import ModelFilesRequest
 from chiasm.wire.v1.peer_pb2_grpc import PeerServiceStub
 

@@ -1,4 +1,4 @@
-"""The replicas of one service, and the choice among them for each call."""
+"""The replicas of one service: their health, and a call's attempts on them."""
 
 import asyncio
 import logging
@@ -6,22 +6,21 @@ import re
 from collections import Counter as Tally
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Literal, TypeVar
 
 import grpc
-from blake3 import blake3
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client import Counter, Gauge
 
 from chiasm.runtime.concurrency import TaskGroup, first_of, in_background
 from chiasm.runtime.errors import Overloaded, RequestError, Unavailable
 from chiasm.wire.rpc.discovery import discover
-from chiasm.wire.rpc.options import CLIENT_OPTIONS, PROTOCOL
-from chiasm.wire.rpc.speed import SpeedAverage
+from chiasm.wire.rpc.options import PROTOCOL
+from chiasm.wire.rpc.peer import Peer
+from chiasm.wire.rpc.ranking import Ranking
 from chiasm.wire.rpc.status import peer_lost
-from chiasm.wire.rpc.streams import ClientStream
 from chiasm.wire.rpc.tls import PeerTls
-from chiasm.wire.v1 import peer_pb2, peer_pb2_grpc
+from chiasm.wire.v1 import peer_pb2
 
 log = logging.getLogger(__name__)
 
@@ -30,76 +29,12 @@ SPILLS = Counter("chiasm_peer_spills", "Calls that a peer refused or lost.", ["r
 
 T = TypeVar("T")
 RETRY_INTERVAL_S = 0.2
-DESCRIBE_TIMEOUT_S = 10
 HEARTBEAT_INTERVAL_S = 2
 MAX_MISSED_HEARTBEATS = 2  # a single miss may be due to a pause of this process
 TLS_FAULT = re.compile("handshake|certificate|peer name", re.IGNORECASE)
-# A peer is slow if it takes this many times as long as the quickest, and long enough to matter.
-SLOW_FACTOR, SLOW_CALL_S = 4, 0.5
 # A request gives up after losing this many peers, so that one which crashes its peers cannot take
 # down the whole pool.
 MAX_LOST_PEERS = 3
-
-
-class Peer:
-    def __init__(self, address: str, tls: PeerTls | None = None) -> None:
-        self.address = address
-        self._tls = tls
-        self._open_channel()
-        self.speed = SpeedAverage()
-        self.streams: set[ClientStream[Any, Any]] = set()  # the calls that are open now
-        self.state: Literal["ready", "down", "mismatched"] = "down"
-        self.description = peer_pb2.DescribeResponse()
-        self.num_calls = 0
-        self._idle = asyncio.Event()
-
-    def _open_channel(self) -> None:
-        self._stubs: dict[type, Any] = {}
-        if not self._tls:
-            self.channel = grpc.aio.insecure_channel(self.address, options=CLIENT_OPTIONS)
-            return
-        self._credentials = self._tls.client_credentials()
-        options = [*CLIENT_OPTIONS, ("grpc.ssl_target_name_override", self._tls.name)]
-        self.channel = grpc.aio.secure_channel(self.address, self._credentials, options)
-
-    async def renew_credentials(self) -> None:
-        """Reopens the channel if the certificate has changed, since a channel cannot swap it."""
-        if self._tls and self._credentials is not self._tls.client_credentials():
-            old = self.channel
-            self._open_channel()
-            await old.close()
-
-    def stub(self, kind: type) -> Any:
-        if kind not in self._stubs:
-            self._stubs[kind] = kind(self.channel)
-        return self._stubs[kind]
-
-    async def describe(self) -> peer_pb2.DescribeResponse:
-        call = self.stub(peer_pb2_grpc.PeerServiceStub).Describe
-        description: peer_pb2.DescribeResponse = await call(
-            peer_pb2.DescribeRequest(), timeout=DESCRIBE_TIMEOUT_S
-        )
-        return description
-
-    @contextmanager
-    def busy(self) -> Iterator[None]:
-        self.num_calls += 1
-        self._idle.clear()
-        try:
-            yield
-        finally:
-            self.num_calls -= 1
-            if not self.num_calls:
-                self._idle.set()
-
-    async def retire(self) -> None:
-        """Closes the channel of a peer that is no longer listed, once its calls have ended."""
-        if self.num_calls:
-            await self._idle.wait()
-        await self.channel.close()
-
-
-Ranking: TypeAlias = Callable[[], Sequence[Peer]]  # gives ready peers, the best first
 
 
 class Pool:
@@ -284,29 +219,3 @@ class Pool:
         states = Tally[str](peer.state for peer in self._peers.values())
         for state in ("ready", "down", "mismatched"):
             PEERS.labels(self.role, state).set(states[state])
-
-
-def by_affinity(peers: Sequence[Peer], key: bytes) -> list[Peer]:
-    """Ranks the peers for a key by rendezvous hashing.
-
-    All callers get the same order, and a change of peers moves as few keys as possible. Peers are
-    hashed by instance id, since callers may reach them at different addresses.
-    """
-    return sorted(
-        peers, key=lambda peer: blake3(key + peer.description.instance_id.encode()).digest()
-    )
-
-
-def slow_last(peers: Sequence[Peer]) -> list[Peer]:
-    """Moves slow peers to the end, unless the quickest is so busy that it would be no faster."""
-    speeds = {peer: speed for peer in peers if (speed := peer.speed.seconds_per_work)}
-    if len(speeds) < 2:
-        return list(peers)
-    quickest = min(speeds, key=speeds.__getitem__)
-
-    def is_worse(peer: Peer) -> bool:
-        ratio = speeds.get(peer, 0) / speeds[quickest]
-        is_slow = ratio > SLOW_FACTOR and peer.speed.seconds_per_call > SLOW_CALL_S
-        return is_slow and ratio * (peer.num_calls + 1) > quickest.num_calls + 1
-
-    return sorted(peers, key=is_worse)

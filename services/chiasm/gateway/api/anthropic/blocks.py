@@ -10,7 +10,8 @@ from chiasm.gateway.api import long_text
 from chiasm.gateway.api.fields import Fields
 from chiasm.gateway.api.openai.messages import Detail, Pages
 from chiasm.gateway.prompt.conversation import Turn
-from chiasm.gateway.request import Media, ToolCall
+from chiasm.gateway.request import Media
+from chiasm.gateway.result import ToolCall
 from chiasm.runtime.errors import InvalidRequest
 
 # Claude Code opens its system prompt with this line. It changes with each request and would defeat

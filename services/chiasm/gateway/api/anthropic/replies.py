@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-from chiasm.gateway.request import Output, Result
+from chiasm.gateway.result import Output, Result
 from chiasm.runtime.errors import RequestError
 
 Event: TypeAlias = dict[str, Any]

@@ -9,8 +9,7 @@ from chiasm.gateway.api.anthropic.request import MessagesRequest
 from chiasm.gateway.api.fields import model_name
 from chiasm.gateway.api.responder import Responder
 from chiasm.gateway.pipeline.pipeline import Pipeline
-from chiasm.gateway.request import Result
-from chiasm.gateway.result import Delta, Started
+from chiasm.gateway.result import Delta, Result, Started
 
 
 async def create(pipeline: Pipeline, responder: Responder, body: dict[str, Any]) -> None:

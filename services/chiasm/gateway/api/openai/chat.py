@@ -14,8 +14,8 @@ from chiasm.gateway.api.responder import Responder
 from chiasm.gateway.pipeline.pipeline import Pipeline
 from chiasm.gateway.prompt.chat_spec import ChatSpec
 from chiasm.gateway.prompt.model import ServedModel
-from chiasm.gateway.request import Job, Output, Result, ToolCall
-from chiasm.gateway.result import Delta, Finished, Started
+from chiasm.gateway.request import Job
+from chiasm.gateway.result import Delta, Finished, Output, Result, Started, ToolCall
 from chiasm.runtime.errors import InvalidRequest
 
 

@@ -15,8 +15,8 @@ from chiasm.gateway.api.responder import Responder
 from chiasm.gateway.pipeline.pipeline import Pipeline
 from chiasm.gateway.prompt.chat_spec import constrained
 from chiasm.gateway.prompt.model import ServedModel
-from chiasm.gateway.request import Job, Output, Prompt, Result
-from chiasm.gateway.result import Delta
+from chiasm.gateway.request import Job, Prompt
+from chiasm.gateway.result import Delta, Output, Result
 from chiasm.runtime.errors import InvalidRequest
 
 ROUTING_PREFIX_LENGTH = 1024  # prompts that share a prefix this long go to the same decoder

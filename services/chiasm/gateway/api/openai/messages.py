@@ -9,7 +9,8 @@ from pydantic import Field, field_validator
 from chiasm.gateway.api.fields import Fields
 from chiasm.gateway.api.long_text import joined
 from chiasm.gateway.prompt.conversation import Turn
-from chiasm.gateway.request import Media, ToolCall
+from chiasm.gateway.request import Media
+from chiasm.gateway.result import ToolCall
 from chiasm.runtime.errors import InvalidRequest
 
 Detail = Literal["auto", "low", "high", "original"]

@@ -7,7 +7,7 @@ from typing import Any
 
 from chiasm.gateway.api.fields import StreamOptions
 from chiasm.gateway.api.responder import Responder, to_json
-from chiasm.gateway.request import Result, ScoredToken
+from chiasm.gateway.result import Result, ScoredToken
 
 # The placeholder for a token's text in a chunk that is serialised in advance.
 TEXT = "\0"

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from chiasm.gateway.api.openai.replies import logprob_entries
 from chiasm.gateway.api.responder import error_body
-from chiasm.gateway.request import Output, Result
+from chiasm.gateway.result import Output, Result
 from chiasm.runtime.errors import RequestError
 
 Event: TypeAlias = dict[str, Any]

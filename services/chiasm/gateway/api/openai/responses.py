@@ -17,8 +17,8 @@ from chiasm.gateway.api.unsupported import NOTHING_STORED
 from chiasm.gateway.pipeline.pipeline import Pipeline
 from chiasm.gateway.prompt.conversation import Turn
 from chiasm.gateway.prompt.model import ServedModel
-from chiasm.gateway.request import Job, ToolCall
-from chiasm.gateway.result import Delta
+from chiasm.gateway.request import Job
+from chiasm.gateway.result import Delta, ToolCall
 from chiasm.runtime.errors import InvalidRequest
 
 

@@ -1,0 +1,33 @@
+"""What the gateway notes of a request as it runs."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from chiasm.gateway import metrics
+from chiasm.gateway.result import Result
+from chiasm.gateway.tenants import Tenant
+from chiasm.runtime.budget import Lease
+
+
+@dataclass
+class RequestContext:
+    """One HTTP request's tenant, the memory that it holds, its timings and its usage."""
+
+    held_bytes: Lease
+    arrived: float = field(default_factory=time.perf_counter)
+    stage_seconds: dict[str, float] = field(default_factory=dict)
+    # Each stage's time without queueing.
+    work_seconds: dict[str, float] = field(default_factory=dict)
+    num_cached_units: int = 0
+    num_encoded_units: int = 0
+    num_inline_units: int = 0  # units sent to the decoder through the gateway
+    wants_inline: bool = False  # the client asked for every unit to go inline, bypassing Redis
+    ignored: Sequence[str] = ()  # the request's hints that this model cannot use
+    unenforced: Sequence[str] = ()  # schema keywords that the grammar does not enforce
+    tenant: Tenant = field(default_factory=Tenant)
+    results: dict[object, Result] = field(default_factory=dict)  # each prompt's result so far
+
+    def spent(self, stage: str, seconds: float) -> None:
+        self.stage_seconds[stage] = self.stage_seconds.get(stage, 0) + seconds
+        metrics.STAGE_SECONDS.labels(stage).observe(seconds)

@@ -1,0 +1,33 @@
+"""The second stage: finds each file's layout, in the cache or else in the file's header."""
+
+from collections.abc import Sequence
+
+from chiasm.preprocessor.stages.call import Call, Source, distinct_media, errors_at
+from chiasm.preprocessor.workers.jobs import ProbeJob
+from chiasm.runtime.concurrency import gather
+from chiasm.wire.types import Layout
+
+
+async def plan(call: Call, items: Sequence[Source]) -> list[Layout]:
+    shared, sources = call.shared, {source.key: source for source in distinct_media(items)}
+    with call.timing("preprocess"):
+        entries = shared.recent_sources.get(sources)
+        stored = await shared.store.get_sources(list(sources))  # which also renews their expiry
+        for key, entry in stored.items():
+            shared.recent_sources.put(key, entry)
+        for key, entry in (entries | stored).items():
+            source = sources.pop(key)
+            source.layout, source.unit_keys = entry.layout, list(entry.unit_keys)
+            source.cached = not call.asked_for  # the gateway asks again for a unit that is gone
+        await gather(_probe(call, source) for source in sources.values())
+    return [source.layout for source in items]
+
+
+async def _probe(call: Call, source: Source) -> None:
+    def take(layout: Layout, _: memoryview) -> None:
+        source.layout = layout
+
+    async with call.worker_slots:
+        with errors_at(source.param):
+            work_s = await call.shared.workers.run(ProbeJob(source.options), source.file, take)
+    call.work_s += work_s
