@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple, get_args, get_origin
 
 import typer.main
 
-from chiasm.cli import commands
 from chiasm.cli.flags import default_text, flag
+from chiasm.cli.main import build_app
 from chiasm.cli.settings import DecoderCommandSettings
 from chiasm.decoder.settings import DecoderSettings
 from chiasm.encoder.settings import EncoderSettings
@@ -107,8 +107,8 @@ def service_sections():
 
 def command_sections():
     sections = {}
-    for name, command in sorted(typer.main.get_command(commands.app).commands.items()):
-        if name == "serve" or name in SERVICES or command.hidden:
+    for name, command in sorted(typer.main.get_command(build_app()).commands.items()):
+        if name == "serve" or name in SERVICES:
             continue
         sections[f"`chiasm {name}`"] = [parameter_row(p) for p in command.params]
         for subname, subcommand in getattr(command, "commands", {}).items():

@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere, and every flag's description can be read on its own."""
+"""The manual's links lead somewhere, and its reference covers every flag."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import get_args
 import pytest
 import typer.main
 
-from chiasm.cli import commands
+from chiasm.cli.main import build_app
 from chiasm.encoder.settings import EncoderOptions
 from chiasm.models.registry import REASONING_FORMATS
 from chiasm.tools.plan.cards import CARDS
@@ -16,6 +16,7 @@ from chiasm_loadtest.plan import Scenario
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+FOLDERS = ["services", "loadtest", "tests", "benchmarks", "examples", "scripts"]
 DTYPES = ["auto", "float32", "bfloat16", "float16"]
 KERNELS = get_args(EncoderOptions.model_fields["attention_kernel"].annotation)
 
@@ -36,15 +37,6 @@ def parameters(command):
         yield from parameters(subcommand)
 
 
-def is_sentence(description):
-    """A test cannot parse English, so it holds descriptions to one form: the first sentence says
-    what happens, and calls the flag's value "this" or "these". A label such as
-    "The HTTP port." does not."""
-    first = description.split(". ")[0]
-    names_value = re.search(r"\b(this|these)\b", first, re.IGNORECASE)
-    return first[:1].isupper() and description.endswith(".") and bool(names_value)
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_a_file_and_a_heading(page):
     for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
@@ -54,14 +46,22 @@ def test_links_lead_to_a_file_and_a_heading(page):
         assert not anchor or anchor in anchors(target), link
 
 
-def test_every_flag_is_described_by_a_sentence():
-    descriptions = {p.help or p.name for p in parameters(typer.main.get_command(commands.app))}
-    assert sorted(text for text in descriptions if not is_sentence(text)) == []
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_a_page_names_exist(page):
+    files = [f"/{path}" for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")]
+    for name in re.findall(r"`([\w/]+/\w+\.py)`", prose(page)):
+        assert any(file.endswith(f"/{name}") for file in files), name
 
 
-@pytest.mark.parametrize("label", ["What to send.", "Of a 429 or 503.", "The HTTP port. Set this."])
-def test_a_label_is_not_a_sentence(label):
-    assert not is_sentence(label)
+def test_the_map_has_every_folder_of_the_package():
+    tree = (ROOT / "docs/architecture.md").read_text().split("```")[1]
+    package = ROOT / "services/chiasm"
+    inits = [*package.glob("*/__init__.py"), *package.glob("*/*/__init__.py")]
+    assert [init.parent.name for init in inits if f"{init.parent.name}/" not in tree] == []
+
+
+def test_every_flag_has_help():
+    assert [p.name for p in parameters(typer.main.get_command(build_app())) if not p.help] == []
 
 
 @pytest.mark.parametrize(

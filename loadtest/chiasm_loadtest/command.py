@@ -40,148 +40,88 @@ def _count(variable: str, help: str, least: int = 1) -> Any:
     return _option(variable, help, min=least, show_default=default)
 
 
-Html = Annotated[
-    Path | None, _option("HTML", "A report with plots is written to this file.", dir_okay=False)
-]
+Html = Annotated[Path | None, _option("HTML", "File for a report with plots.", dir_okay=False)]
 
 
 @app.callback()
 def loadtest(
     context: typer.Context,
-    url: Annotated[
-        str, _option("URL", "Requests go to the server at this URL.")
-    ] = "http://127.0.0.1:8000",
+    url: Annotated[str, _option("URL", "URL of the server.")] = "http://127.0.0.1:8000",
     model: Annotated[
-        str | None,
-        _option(
-            "MODEL", "Requests name this model. The default is the first that the server lists."
-        ),
+        str | None, _option("MODEL", "Model to ask. Defaults to the first that the server lists.")
     ] = None,
     api_key: Annotated[
-        str,
-        _option(
-            "API_KEY",
-            "Requests carry this API key. If it is a list with commas, the first is used.",
-        ),
+        str, _option("API_KEY", "API key to send. Of a list with commas, the first is used.")
     ] = "",
     scenario: Annotated[
-        Scenario,
-        _option(
-            "SCENARIO",
-            "This scenario decides what is sent: text, new-images, repeats, chat, screenshots, "
-            "mixed, documents, video, soak or folder. docs/loadtest.md describes each.",
-        ),
+        Scenario, _option("SCENARIO", f"What to send: {', '.join(Scenario)}. See docs/loadtest.md.")
     ] = Scenario.NEW_IMAGES,
-    requests: Annotated[
-        int | None, _count("REQUESTS", "The test sends this many requests.")
-    ] = None,
-    concurrency: Annotated[
-        int | None, _count("CONCURRENCY", "The test keeps this many requests open at once.")
-    ] = None,
+    requests: Annotated[int | None, _count("REQUESTS", "Number of requests.")] = None,
+    concurrency: Annotated[int | None, _count("CONCURRENCY", "Requests open at once.")] = None,
     rate: Annotated[
         float | None,
         _option(
-            "RATE",
-            "Requests arrive at this average rate a second (Poisson), in place of --concurrency.",
-            min=0.001,
-            max=1e6,
+            "RATE", "Requests a second (Poisson), in place of --concurrency.", min=0.001, max=1e6
         ),
     ] = None,
     sweep: Annotated[
-        bool,
-        _option(
-            "SWEEP", "With this on, the test searches for the highest rate that meets --goodput."
-        ),
+        bool, _option("SWEEP", "Search for the highest rate that meets --goodput.")
     ] = False,
-    sweep_steps: Annotated[
-        int, _option("SWEEP_STEPS", "A sweep tries this many rates.", min=1)
-    ] = 8,
+    sweep_steps: Annotated[int, _option("SWEEP_STEPS", "Rates that a sweep tries.", min=1)] = 8,
     goodput: Annotated[
         list[str] | None,
         _option(
             "GOODPUT",
-            "Requests must meet these latency limits, in ms, such as ttft:500. The names are ttft "
-            "(time to first token), tpot (time per output token), itl (gap between tokens) and "
-            "e2el (end to end).",
+            "Latency limits in ms, such as ttft:500. The names are ttft (time to first token), "
+            "tpot (time per output token), itl (gap between tokens) and e2el (end to end).",
         ),
     ] = None,
     attainment: Annotated[
         float,
-        _option(
-            "ATTAINMENT",
-            "The run passes if this fraction of its requests meets --goodput.",
-            min=0,
-            max=1,
-        ),
+        _option("ATTAINMENT", "Fraction of the requests that must meet --goodput.", min=0, max=1),
     ] = LoadSpec.attainment,
-    turns: Annotated[int | None, _count("TURNS", "A conversation has this many requests.")] = None,
-    images: Annotated[
-        int | None, _count("IMAGES", "A request has this many images or videos.")
-    ] = None,
+    turns: Annotated[int | None, _count("TURNS", "Requests in a conversation.")] = None,
+    images: Annotated[int | None, _count("IMAGES", "Images or videos in a request.")] = None,
     image_size: Annotated[
         str | None,
         _option(
             "IMAGE_SIZE",
-            "Images have this size, as WIDTHxHEIGHT.",
+            "Size of the images, as WIDTHxHEIGHT.",
             show_default="1280x720, or the scenario's",
         ),
     ] = None,
     detail: Annotated[
-        str, _option("DETAIL", "Images are sent at this detail: low or auto.")
+        str, _option("DETAIL", "Detail at which images are sent: low or auto.")
     ] = LoadSpec.detail,
     repeat_share: Annotated[
         float,
         _option(
-            "REPEAT_SHARE",
-            "In the repeats scenario, this fraction of the images has been sent before.",
-            min=0,
-            max=1,
+            "REPEAT_SHARE", "Fraction of images that the repeats scenario resends.", min=0, max=1
         ),
     ] = LoadSpec.repeat_share,
     folder: Annotated[
-        Path | None,
-        _option(
-            "FOLDER", "The test sends the images in this folder.", exists=True, file_okay=False
-        ),
+        Path | None, _option("FOLDER", "Folder of images to send.", exists=True, file_okay=False)
     ] = None,
-    output_tokens: Annotated[
-        int | None, _count("OUTPUT_TOKENS", "Every answer has this many tokens.")
-    ] = None,
+    output_tokens: Annotated[int | None, _count("OUTPUT_TOKENS", "Tokens in every answer.")] = None,
     retries: Annotated[
-        int | None,
-        _count("RETRIES", "A request is retried this many times after a 429 or a 503.", least=0),
+        int | None, _count("RETRIES", "Retries of a request after a 429 or a 503.", least=0)
     ] = None,
     extra_body: Annotated[
-        str,
-        _option(
-            "EXTRA_BODY", "These JSON fields are added to every request. A null removes a field."
-        ),
+        str, _option("EXTRA_BODY", "JSON fields to add to every request. A null removes a field.")
     ] = "{}",
     seed: Annotated[
-        int,
-        _option(
-            "SEED",
-            "This seed decides the requests. Change it between runs, or the second finds its "
-            "images cached.",
-        ),
+        int, _option("SEED", "Seed of the requests. A run with the same one hits the cache.")
     ] = 0,
     timeout: Annotated[
-        float, _option("TIMEOUT", "A request fails after this many seconds.", min=0.001)
+        float, _option("TIMEOUT", "Seconds after which a request fails.", min=0.001)
     ] = 600,
-    wait: Annotated[
-        float, _option("WAIT", "The test waits this many seconds for the server to come up.", min=0)
-    ] = 0,
+    wait: Annotated[float, _option("WAIT", "Seconds to wait for the server to start.", min=0)] = 0,
     metrics_url: Annotated[
         list[str] | None,
-        _option(
-            "METRICS_URL",
-            "The services' memory is read from these metrics pages. The default is /metrics under "
-            "--url.",
-        ),
+        _option("METRICS_URL", "Metrics pages with the services' memory. Defaults to URL/metrics."),
     ] = None,
     output: Annotated[
-        Path | None,
-        _option("OUTPUT", "The results are written to this file, as JSON.", dir_okay=False),
+        Path | None, _option("OUTPUT", "File for the results, as JSON.", dir_okay=False)
     ] = None,
     html: Html = None,
 ) -> None:
@@ -240,9 +180,7 @@ def loadtest(
 
 @app.command()
 def compare(
-    files: Annotated[
-        list[Path], typer.Argument(help="These result files, which --output wrote, are compared.")
-    ],
+    files: Annotated[list[Path], typer.Argument(help="Result files that --output wrote.")],
     html: Html = None,
 ) -> None:
     """Show results side by side, with ratios to the first."""

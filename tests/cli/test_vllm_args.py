@@ -10,11 +10,12 @@ from unittest.mock import patch
 import pytest
 from typer.testing import CliRunner
 
-from chiasm.cli import commands
 from chiasm.cli.flags import flag
+from chiasm.cli.main import build_app
 from chiasm.decoder.engine.arguments import build_engine_args
 from chiasm.decoder.engine.parser import parse_engine_args
 from chiasm.decoder.engine.vllm_flags import note_unneeded
+from chiasm.decoder.settings import DecoderOptions, DecoderSettings
 from chiasm.runtime.errors import StartupError
 from chiasm.runtime.host.machine import free_port
 from chiasm.tools.launcher import main as launcher
@@ -76,7 +77,7 @@ def parse(monkeypatch):
         seen = []
         monkeypatch.setattr(launcher, "serve", seen.append)
         result = CliRunner().invoke(
-            commands.app, ["serve", *shlex.split(line)], catch_exceptions=False
+            build_app("serve"), ["serve", *shlex.split(line)], catch_exceptions=False
         )
         assert result.exit_code == 0, result.output
         return seen[0]
@@ -125,7 +126,8 @@ def test_an_unneeded_flag_gets_one_line(parse, caplog):
 
 def test_overrides_reach_the_text_model_and_engine_arguments_win(parse, tiny, tmp_path):
     line = """a/b --hf-overrides '{"text_config": {"max_position_embeddings": 9}}' -tp 2"""
-    settings = parse(f"{line} --engine-args '-tp 1'")
+    given = parse(f"{line} --engine-args '-tp 1'")
+    settings = DecoderSettings(**given.model_dump(include=set(DecoderOptions.model_fields)))
     with patch.dict(os.environ):
         args = build_engine_args(settings, family_of(tiny("qwen3.5")), tmp_path)
     assert (args.hf_overrides, args.tensor_parallel_size) == ({"max_position_embeddings": 9}, 1)

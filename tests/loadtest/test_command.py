@@ -14,6 +14,7 @@ def test_the_figures_include_the_servers_delays_and_usage(paced):
     assert figures["median_e2el_ms"] > 299
 
 
+@pytest.mark.slow
 def test_failures_are_counted_by_cause(paced):
     paced.faults = [429, 429, 500, "error", "cut"]
     run = paced.loadtest(requests=7, concurrency=1, output_tokens=2)

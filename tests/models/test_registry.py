@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 # The engine's modules would take long to import; they reach the families through the registry.
-ENTRY_POINTS = ["cli.commands", "gateway.main", "preprocessor.main", "models.registry"]
+ENTRY_POINTS = ["cli.main", "gateway.main", "preprocessor.main", "models.registry"]
 
 
 def test_a_service_imports_no_tiny_checkpoint():

@@ -54,7 +54,7 @@ def fill(budget, name, weight=1):
 
 
 async def test_a_large_wait_is_not_passed_for_ever(monkeypatch):
-    monkeypatch.setattr("chiasm.runtime.budget.PASSING_S", 0)
+    monkeypatch.setattr("chiasm.runtime.budget.MAX_OVERTAKE_S", 0)
     budget = Budget(10)
     first = budget.take(6)
     large, small = (asyncio.create_task(budget.wait_for(amount)) for amount in (8, 3))

@@ -9,7 +9,8 @@ from unittest import mock
 import typer.main
 import yaml
 
-from chiasm.cli import commands
+from chiasm.cli import services
+from chiasm.cli.main import build_app
 from tests.support.kubernetes import tool
 
 CHART = Path(__file__).parents[2] / "deploy/helm/chiasm"
@@ -99,8 +100,8 @@ def accepted(container):
             value = value.replace(reference, replacement)
         variables[variable["name"]] = value
     name, *arguments = container["args"]
-    command = typer.main.get_command(commands.app).commands[name]
-    with mock.patch.dict(os.environ, variables), mock.patch.object(commands, "run_service") as run:
+    command = typer.main.get_command(build_app(name)).commands[name]
+    with mock.patch.dict(os.environ, variables), mock.patch.object(services, "run_service") as run:
         context = command.make_context(name, arguments)
         if name in ("ask", "verify", "loadtest", "prepare-release"):
             known, result = {parameter.envvar for parameter in command.params}, context.params

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
-from chiasm.cli.commands import app
+from chiasm.cli.main import build_app
 from chiasm.models import identity
 from chiasm.models.checkpoint.files import Checkpoint
 from tests.support.checkpoints import FAMILY_NAMES, QWEN_NAMES, write_checkpoint
@@ -34,7 +34,7 @@ def fingerprint(folder, dtype="float32"):
 
 def invoke(*arguments):
     """Runs a command that must succeed in this process, and returns its output."""
-    result = CliRunner().invoke(app, list(map(str, arguments)))
+    result = CliRunner().invoke(build_app(), list(map(str, arguments)))
     assert result.exit_code == 0, (result.exception, result.output)
     return result.output
 

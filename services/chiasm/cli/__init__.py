@@ -1,1 +1,1 @@
-"""The `chiasm` command."""
+"""The command line: how its words become a service's settings, or a call of a tool."""

@@ -3,7 +3,7 @@
 import os
 import threading
 
-from chiasm.cli.commands import main
+from chiasm.cli.main import main
 
 
 def _end_with_input() -> None:

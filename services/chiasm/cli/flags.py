@@ -23,7 +23,7 @@ HEADINGS = {
     "PreprocessorOptions": "Fetching and preprocessing media",
     "EncoderOptions": "Encoders",
     "DecoderOptions": "Decoders",
-    "SplitSettings": "Prefill and decode apart",
+    "RoleSettings": "Prefill and decode apart",
     "CacheSettings": "Embedding cache",
 }
 # Security settings, for which an empty value is an error rather than "off".
@@ -51,24 +51,20 @@ def default_text(field: FieldInfo) -> str:
     return ",".join(default) if isinstance(default, list) else str(default)
 
 
-def settings_command(app: typer.Typer) -> Callable[[Callable[[Any], None]], None]:
+def add_settings_command(app: typer.Typer, function: Callable[..., None]) -> None:
     """Registers a function of one settings argument as a command."""
+    kind: type[Settings] = get_type_hints(function)["settings"]
 
-    def register(function: Callable[[Any], None]) -> None:
-        kind: type[Settings] = get_type_hints(function)["settings"]
+    def command(model_flag: str | None, **flags: Any) -> None:
+        flags["model"] = flags["model"] or model_flag
+        function(_build(kind, {k: v for k, v in flags.items() if v not in (None, [], ())}))
 
-        def command(model_flag: str | None, **flags: Any) -> None:
-            flags["model"] = flags["model"] or model_flag
-            function(_build(kind, {k: v for k, v in flags.items() if v not in (None, [], ())}))
-
-        parameters = [_parameter(name, field) for name, field in kind.model_fields.items()]
-        parameters.append(_keyword("model_flag", str, typer.Option(None, "--model", hidden=True)))
-        # Typer reads a command's flags from its signature, so one is built from the fields.
-        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        app.command(function.__name__, help=function.__doc__, cls=_command_class(kind))(command)
-
-    return register
+    parameters = [_parameter(name, field) for name, field in kind.model_fields.items()]
+    parameters.append(_keyword("model_flag", str, typer.Option(None, "--model", hidden=True)))
+    # Typer reads a command's flags from its signature, so one is built from the fields.
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    app.command(function.__name__, help=function.__doc__, cls=_command_class(kind))(command)
 
 
 def _command_class(kind: type[Settings]) -> type[TyperCommand]:

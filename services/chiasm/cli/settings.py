@@ -9,8 +9,6 @@ class DecoderCommandSettings(EncoderOptions, DecoderSettings):
     """The encoder's options count only with --with-encoder."""
 
     with_encoder: bool = Field(
-        False, description="With this on, the decoder also runs an encoder, on its first GPU."
+        False, description="Also run an encoder, on the decoder's first GPU."
     )
-    encoder_port: Port = Field(
-        8002, description="The encoder of --with-encoder listens for gRPC on this port."
-    )
+    encoder_port: Port = Field(8002, description="gRPC port of the encoder of --with-encoder.")

@@ -19,7 +19,7 @@ from chiasm.decoder.engine.engine import Engine
 from chiasm.decoder.engine.folder import engine_folder, write_engine_folder
 from chiasm.decoder.engine.worker_node import WorkerNode
 from chiasm.decoder.service import DecoderService
-from chiasm.decoder.settings import DecoderOptions, DecoderSettings, split_settings
+from chiasm.decoder.settings import DecoderSettings
 from chiasm.decoder.staging.area import StagingArea
 from chiasm.decoder.staging.engine_link import serve_schedulers
 from chiasm.decoder.staging.stager import Stager
@@ -51,14 +51,14 @@ async def run(settings: DecoderSettings) -> None:
         await RpcServer(settings.peer_role, CONTRACT, settings, settings.port).run(load(settings))
 
 
-def require_device(options: DecoderOptions) -> None:
+def require_device(options: DecoderSettings) -> None:
     """Counting devices does not initialise CUDA, which would take memory on one."""
     if not current_platform.is_cpu() and not torch.cuda.device_count():
         raise no_gpu("--decoder-device", options.decoder_device)
 
 
 @asynccontextmanager
-async def load(options: DecoderOptions) -> AsyncIterator[Service]:
+async def load(options: DecoderSettings) -> AsyncIterator[Service]:
     """The slow steps run in threads, so that health checks are answered meanwhile."""
     async with StagingArea.open(options) as area, _prepare(options) as prepared:
         checkpoint, family, args, adapters = prepared
@@ -67,7 +67,7 @@ async def load(options: DecoderOptions) -> AsyncIterator[Service]:
         with closing(await asyncio.to_thread(Engine, args, adapters)) as engine:
             await engine.warm_up()
             description.max_model_len = engine.max_model_len
-            description.takes_transfers = split_settings(options).role == "decode"
+            description.takes_transfers = options.role == "decode"
             description.adapters.extend(adapter.name for adapter in adapters)
             service = DecoderService(family, description, engine, stager, options)
             async with serve_schedulers(
@@ -84,7 +84,7 @@ async def load(options: DecoderOptions) -> AsyncIterator[Service]:
 
 
 @asynccontextmanager
-async def _load_worker(options: DecoderOptions) -> AsyncIterator[Service]:
+async def _load_worker(options: DecoderSettings) -> AsyncIterator[Service]:
     async def refuse(stream: Any) -> None:
         raise Unavailable("Only the first node of a decoder takes requests.")
 
@@ -95,7 +95,7 @@ async def _load_worker(options: DecoderOptions) -> AsyncIterator[Service]:
 
 @asynccontextmanager
 async def _prepare(
-    options: DecoderOptions,
+    options: DecoderSettings,
 ) -> AsyncIterator[tuple[Checkpoint, Family, AsyncEngineArgs, list[Adapter]]]:
     checkpoint = await asyncio.to_thread(Checkpoint, options.model, options.revision)
     family = load_family(checkpoint)
@@ -110,7 +110,7 @@ async def _prepare(
         yield checkpoint, family, args, adapters
 
 
-def _check_surroundings(options: DecoderOptions, args: AsyncEngineArgs) -> None:
+def _check_surroundings(options: DecoderSettings, args: AsyncEngineArgs) -> None:
     """Warns of faults in the machine's set-up that make the engine slow."""
     if (folder := options.compile_cache_dir) and not os.access(folder, os.W_OK):
         log.warning("cannot write to --compile-cache-dir %s, so vLLM uses its own", folder)

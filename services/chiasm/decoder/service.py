@@ -11,7 +11,7 @@ from chiasm.decoder.cluster.ranks import Ranks
 from chiasm.decoder.cluster.remote_prefill import Outputs, RemotePrefill
 from chiasm.decoder.engine.engine import Engine
 from chiasm.decoder.grammar.translator import Translator
-from chiasm.decoder.settings import DecoderOptions, split_settings
+from chiasm.decoder.settings import DecoderSettings
 from chiasm.decoder.staging.gateway_stream import GatewayStream, Stream
 from chiasm.decoder.staging.spans import PromptUnit, checked_units
 from chiasm.decoder.staging.stager import RequestUnits, Stager
@@ -37,13 +37,13 @@ class DecoderService:
         description: DescribeResponse,
         engine: Engine,
         stager: Stager,
-        options: DecoderOptions,
+        options: DecoderSettings,
     ) -> None:
         self._family = family
         self._description = description
         self._engine = engine
         self._stager = stager
-        self._options, self._split_settings = options, split_settings(options)
+        self._options = options
         self._translator = Translator()
         self._order = FairOrder()
         self.remote_prefill = RemotePrefill()
@@ -126,9 +126,7 @@ class DecoderService:
                         prefill.release()
                         self._order.note_begun(place)
                     if tokens.HasField("transfer"):
-                        tokens.transfer.deadline = (
-                            time.time() + self._split_settings.transfer_timeout
-                        )
+                        tokens.transfer.deadline = time.time() + self._options.transfer_timeout
                         tokens.transfer.num_cached_tokens = tokens.num_cached_tokens
                     if choice in gateway.stopped_choices:
                         return
@@ -138,7 +136,7 @@ class DecoderService:
             await gather(map(generate, range(num_choices)))
 
     def _check_role(self, start: pb.GenerateStart) -> None:
-        if start.prefill_only != (self._split_settings.role == "prefill"):
+        if start.prefill_only != (self._options.role == "prefill"):
             raise InvalidRequest("A prefiller takes calls with prefill_only, and a decoder others.")
         if start.prefill_only and (start.num_choices > 1 or start.sampling.max_tokens != 1):
             raise InvalidRequest("prefill_only needs one choice of one token.")

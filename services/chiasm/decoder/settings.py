@@ -29,105 +29,102 @@ REPORTS = "CHIASM_ENGINE_REPORTS"
 class DecoderOptions(CacheSettings, DeviceSettings, NamingSettings):
     decoder_device: Literal["auto", "cuda", "cpu"] = Field(
         "auto",
-        description="The language model runs on this device: cuda or cpu. With auto, it takes a "
-        "GPU if there is one, and refuses to start if one is meant but does not work.",
+        description="Device of the language model: cuda or cpu. auto takes a GPU if there is one, "
+        "and refuses to start if one is meant but does not work.",
     )
     allow_untested_vllm: bool = Field(
         False,
-        description="With this on, a decoder starts on a release of vLLM that Chiasm has not been "
-        "tested with. Schemas and tenants' priorities may then silently stop working.",
+        description="Start on a release of vLLM that Chiasm has not been tested with. Schemas and "
+        "tenants' priorities may then silently stop working.",
     )
     max_model_len: Annotated[int | None, WITH_SUFFIX] = Field(
         None,
         gt=1,
-        description="A prompt and its answer may have this many tokens together, such as 32768 or "
-        "32K. The default is the model's context length, but 32768 for some models on a CPU.",
+        description="Most tokens in a prompt and its answer together, such as 32768 or 32K. "
+        "Defaults to the model's context length, but to 32768 for some models on a CPU.",
     )
-    tensor_parallel_size: int = Field(
-        1, gt=0, description="Each layer is split over this many GPUs."
-    )
+    tensor_parallel_size: int = Field(1, gt=0, description="GPUs over which each layer is split.")
     pipeline_parallel_size: int = Field(
-        1, gt=0, description="The layers are divided into this many pipeline stages."
+        1, gt=0, description="Pipeline stages into which the layers are divided."
     )
     data_parallel_size: int = Field(
         1,
         gt=0,
-        description="A decoder runs this many engines, over all its nodes. Each has its own "
-        "requests and KV cache, and they share the experts.",
+        description="Engines in a decoder, over all its nodes. Each has its own requests and KV "
+        "cache, and they share the experts.",
     )
     enable_expert_parallel: bool = Field(
-        False,
-        description="With this on, each GPU holds some whole experts in place of a part of each.",
+        False, description="Give each GPU some whole experts, in place of a part of each."
     )
     gpu_memory_utilization: float | None = Field(
         None,
         gt=0,
         le=1,
-        description="The engine takes this fraction of each GPU's memory. The default is 0.92, "
-        "or what an encoder on the same GPU leaves.",
+        description="Fraction of each GPU's memory for the engine. Defaults to 0.92, or to what "
+        "an encoder on the same GPU leaves.",
     )
     engine_args: str = Field(
         "",
-        description="These arguments go to vLLM's engine, quoted as in a shell. On a command line "
-        "they may also stand among the other flags.",
+        description="Arguments for vLLM's engine, quoted as in a shell. On a command line they "
+        "may also stand among the other flags.",
     )
     compile_cache_dir: Path | None = Field(
         None,
-        description="This folder keeps what vLLM compiles, unless VLLM_CACHE_ROOT is set. The "
-        "default is ~/.cache/vllm.",
+        description="Folder for what vLLM compiles, unless VLLM_CACHE_ROOT is set. Defaults to "
+        "~/.cache/vllm.",
     )
     lora_modules: CommaList = Field(
         [],
-        description="Requests can pick these LoRA adapters by name. Each is given as NAME=FOLDER "
-        "or NAME=HUB_ID.",
+        description="LoRA adapters that requests can pick by name, each as NAME=FOLDER or "
+        "NAME=HUB_ID.",
     )
     decoder_threads: int | None = Field(
         None,
         gt=0,
-        description="Without a GPU, each of the engine's workers uses this many threads. By "
-        "default, they divide the cores.",
+        description="Threads of each of the engine's workers on a CPU. By default, they divide "
+        "the cores.",
     )
     max_sequences: int = Field(
         1024,
         gt=0,
-        description="A decoder takes this many sequences, running or waiting, and refuses more.",
+        description="Most sequences, running or waiting, that a decoder takes. It refuses more.",
     )
     max_prefill_tokens: int = Field(
         1_048_576,
         gt=0,
-        description="A decoder lets this many prompt tokens wait for prefill, and refuses more.",
+        description="Most prompt tokens that a decoder lets wait for prefill. It refuses more.",
     )
     max_embedding_bytes: Bytes = Field(
         ByteSize(8 * GIB),
-        description="A decoder holds this many bytes of embeddings in host memory for its engine. "
-        "Further ones wait their turn.",
+        description="Most bytes of embeddings that a decoder holds in host memory for its engine. "
+        "Further ones wait.",
     )
     embedding_timeout: float = Field(
         600,
         gt=0,
-        description="A request fails after waiting this many seconds in a decoder with no "
-        "embedding arriving.",
+        description="Seconds that a request may wait in a decoder with no embedding arriving, "
+        "before it fails.",
     )
 
 
-class SplitSettings(BaseModel):
+class RoleSettings(BaseModel):
     """`chiasm serve` sets these itself."""
 
     role: Literal["both", "prefill", "decode"] = Field(
         "both",
-        description="This role says what the decoder computes. With both, it does everything "
-        "itself. With prefill, it only reads prompts, and with decode it can take their KV blocks "
-        "from such a prefiller; those two need the nixl extra.",
+        description="What the decoder computes: both (everything), prefill (only prompts), or "
+        "decode (it can take prompts' KV blocks from a prefiller). The last two need the nixl "
+        "extra.",
     )
     transfer_port: Port = Field(
         5600,
-        description="NIXL listens on this port if --role is prefill or decode. Further ranks take "
-        "the next ports.",
+        description="NIXL's port, if --role is prefill or decode. Further ranks take the next "
+        "ports.",
     )
     transfer_timeout: float = Field(
         60,
         ge=3,
-        description="A decoder gets this many seconds to read a prefiller's KV blocks and give a "
+        description="Seconds that a decoder gets to read a prefiller's KV blocks and give a "
         "token. After that, it computes the prompt itself.",
     )
 
@@ -136,10 +133,6 @@ class SplitSettings(BaseModel):
         return "prefiller" if self.role == "prefill" else "decoder"
 
 
-def split_settings(options: DecoderOptions) -> SplitSettings:
-    return options if isinstance(options, SplitSettings) else SplitSettings()
-
-
-class DecoderSettings(DecoderOptions, SplitSettings):
-    port: Port = Field(8003, description="The service listens for gRPC on this port.")
-    metrics_port: Port = Field(9003, description="The service serves /metrics on this port.")
+class DecoderSettings(DecoderOptions, RoleSettings):
+    port: Port = Field(8003, description="gRPC port.")
+    metrics_port: Port = Field(9003, description="Port for /metrics.")

@@ -8,20 +8,17 @@ from chiasm.runtime.settings import MIB, Bytes, CacheSettings, DeviceSettings, P
 class EncoderOptions(CacheSettings, DeviceSettings):
     encoder_device: str = Field(
         "auto",
-        description="The vision tower runs on this torch device, such as cpu, cuda or cuda:1. "
-        "With auto, it takes a GPU if there is one.",
+        description="Torch device of the vision tower, such as cpu, cuda or cuda:1. auto takes a "
+        "GPU if there is one.",
     )
     encoder_threads: int | None = Field(
-        None,
-        gt=0,
-        description="The vision tower uses this many CPU threads. The default is one for each "
-        "core.",
+        None, gt=0, description="CPU threads of the vision tower. Defaults to one for each core."
     )
     encoder_gpu_memory_fraction: float | None = Field(
         None,
         gt=0,
         le=0.8,
-        description="An encoder may use at most this fraction of its GPU's memory.",
+        description="Largest fraction of its GPU's memory that an encoder may use.",
     )
     attention_kernel: Literal[
         "auto",
@@ -34,28 +31,28 @@ class EncoderOptions(CacheSettings, DeviceSettings):
         "sdpa",
     ] = Field(
         "auto",
-        description="The vision tower uses this attention kernel: flash-attn-4, flash-attn-3 or "
-        "flash-attn-2 (vLLM's builds), flash-attn, torch-varlen, cudnn or sdpa. With auto, a GPU "
-        "times them at start and takes the fastest, and a CPU takes sdpa. A kernel that fails its "
-        "start-up check is replaced by another.",
+        description="Attention kernel of the vision tower: flash-attn-4, flash-attn-3 or "
+        "flash-attn-2 (vLLM's builds), flash-attn, torch-varlen, cudnn or sdpa. auto takes the "
+        "fastest on a GPU, timed at start, and sdpa on a CPU. A kernel that fails its start-up "
+        "check is replaced by another.",
     )
     fused_steps: bool = Field(
         True,
-        description="With this on, the vision tower uses fused GPU kernels for its rotary "
-        "embedding, norms and activation.",
+        description="Use fused GPU kernels for the vision tower's rotary embedding, norms and "
+        "activation.",
     )
     max_batch_patches: int | None = Field(
         None,
         gt=0,
-        description="A batch holds at most this many image patches, and a larger unit runs alone. "
-        "The default is 32768 on a GPU and 2048 on a CPU.",
+        description="Most image patches in a batch. A larger unit runs alone. Defaults to 32768 "
+        "on a GPU and 2048 on a CPU.",
     )
     max_queued_bytes: Bytes = Field(
         ByteSize(512 * MIB),
-        description="An encoder holds this many bytes of pixels and embeddings, and refuses more.",
+        description="Most bytes of pixels and embeddings that an encoder holds. It refuses more.",
     )
 
 
 class EncoderSettings(EncoderOptions):
-    port: Port = Field(8002, description="The service listens for gRPC on this port.")
-    metrics_port: Port = Field(9002, description="The service serves /metrics on this port.")
+    port: Port = Field(8002, description="gRPC port.")
+    metrics_port: Port = Field(9002, description="Port for /metrics.")

@@ -1,1 +1,1 @@
-"""Everything that differs between model families. docs/models.md says how to add one."""
+"""Everything that differs between model families. docs/adding-a-family.md says how to add one."""

@@ -32,7 +32,7 @@ def tokenizer_from_ranks(ranks: Mapping[bytes, int], split_pattern: str) -> Toke
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=True))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            pre_tokenizers.RemotePrefill(Regex(split_pattern), "isolated"),
+            pre_tokenizers.Split(Regex(split_pattern), "isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )

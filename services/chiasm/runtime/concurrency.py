@@ -168,6 +168,24 @@ async def in_background(job: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
             task.cancel()
 
 
+class InFlight:
+    """Counts the blocks of work that are under way."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.idle = asyncio.Event()
+        self.idle.set()
+
+    def __enter__(self) -> None:
+        self.count += 1
+        self.idle.clear()
+
+    def __exit__(self, *failure: object) -> None:
+        self.count -= 1
+        if not self.count:
+            self.idle.set()
+
+
 class BatchQueue(Generic[T]):
     """Distinct items that are added one by one, and taken in batches."""
 

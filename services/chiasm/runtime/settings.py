@@ -64,90 +64,78 @@ class Settings(BaseSettings):
         env_prefix="CHIASM_", env_ignore_empty=True, frozen=True, hide_input_in_errors=True
     )
 
-    model: str = Field(
-        DEFAULT_MODEL, description="This is the model's Hugging Face id, or its folder."
-    )
-    revision: str | None = Field(
-        None, description="The model is read at this hub branch, tag or commit."
-    )
-    host: str = Field("127.0.0.1", description="The service listens on this address.")
+    model: str = Field(DEFAULT_MODEL, description="Hugging Face id or local folder of the model.")
+    revision: str | None = Field(None, description="Branch, tag or commit of the model on the hub.")
+    host: str = Field("127.0.0.1", description="Address to listen on.")
     shutdown_timeout: float = Field(
-        60, ge=0, description="Running requests get this many seconds to finish after SIGTERM."
+        60, ge=0, description="Seconds that running requests get to finish after SIGTERM."
     )
     log_level: Literal["debug", "info", "warning", "error"] = Field(
-        "info", description="Messages below this level are not logged."
+        "info", description="Lowest level to log."
     )
-    log_format: Literal["json", "text"] = Field(
-        "json", description="Log lines are written in this format."
-    )
+    log_format: Literal["json", "text"] = Field("json", description="Format of log lines.")
     otlp_traces_endpoint: str | None = Field(
         None,
-        description="Traces go to the OpenTelemetry collector at this gRPC URL, such as "
-        "http://collector:4317. The standard OTEL_* variables work too.",
+        description="gRPC URL of an OpenTelemetry collector, such as http://collector:4317. The "
+        "standard OTEL_* variables work too.",
     )
     peer_tls_dir: Path | None = Field(
         None,
-        description="This folder holds tls.crt, tls.key and ca.crt, for mutual TLS between "
-        "the services. They are read again when they change.",
+        description="Folder with tls.crt, tls.key and ca.crt, for mutual TLS between the "
+        "services. Reloaded when they change.",
     )
     peer_tls_name: str = Field(
-        "chiasm", description="Every service's certificate must hold this DNS name."
+        "chiasm", description="DNS name that every service's certificate must hold."
     )
     probe_port: Port | None = Field(
-        None,
-        description="This port answers health checks without TLS. A gateway's /metrics "
-        "moves there.",
+        None, description="Port for health checks without TLS. A gateway's /metrics moves there."
     )
 
 
 class NamingSettings(Settings):
     served_model_name: CommaList = Field(
-        [], description="The model has these names in the API and in metrics. The default is MODEL."
+        [], description="Names of the model in the API and in metrics. Defaults to MODEL."
     )
 
 
 class WeightlessSettings(Settings):
     model_from_peers: bool = Field(
         False,
-        description="With this on, the model's configuration, tokenizer and template come from a "
-        "decoder or an encoder that was given the same MODEL and --revision. The service then "
-        "needs no hub, token or folder.",
+        description="Get the model's configuration, tokenizer and template from a decoder or an "
+        "encoder that has the same MODEL and --revision. Needs no hub, token or folder.",
     )
 
 
 class CacheSettings(Settings):
     redis_url: SecretStr | None = Field(
         None,
-        description="Embeddings are cached in the Redis at this URL, standalone or Cluster. It "
-        "begins with redis://, rediss:// or unix://, or for Sentinel it is "
-        "redis+sentinel://HOST:PORT,HOST:PORT/NAME.",
+        description="URL of the Redis that caches embeddings: redis://, rediss:// or unix:// for "
+        "standalone or Cluster, or redis+sentinel://HOST:PORT,HOST:PORT/NAME.",
     )
     redis_password: SecretStr | None = Field(
-        None, description="This is Redis's password, if the URL does not hold it."
+        None, description="Redis's password, if the URL has none."
     )
     redis_timeout: float = Field(
-        2, gt=0, description="A Redis call counts as a miss after this many seconds."
+        2, gt=0, description="Seconds after which a Redis call counts as a miss."
     )
-    cache_ttl: int = Field(
-        3600, gt=0, description="An unused cache entry is kept for this many seconds."
-    )
+    cache_ttl: int = Field(3600, gt=0, description="Seconds to keep an unused cache entry.")
     cache_max_entry_bytes: Bytes = Field(
         ByteSize(256 * MIB),
-        description="An embedding larger than this, or than a quarter of Redis's maxmemory, is "
-        "not cached. It travels over gRPC instead.",
+        description="Largest embedding to cache, up to a quarter of Redis's maxmemory. A larger "
+        "one travels over gRPC.",
     )
 
 
 class DeviceSettings(Settings):
     dtype: Annotated[Dtype | Literal["auto"], BeforeValidator(_dtype_name)] = Field(
         "auto",
-        description="Weights and embeddings have this dtype: auto, float32, bfloat16 or float16. "
-        "Encoders and decoders must agree. With auto, a CPU takes float32, and a GPU takes "
-        "bfloat16 if it supports that, or else float16.",
+        description="Type of weights and embeddings: auto, float32, bfloat16 or float16. Encoders "
+        "and decoders must agree. auto is float32 on a CPU, and on a GPU bfloat16 if supported, "
+        "or else float16.",
     )
     stall_timeout: float = Field(
         30,
         gt=0,
-        description="A service exits, to be restarted, if its engine or tower sits idle for this "
-        "many seconds with work unfinished.",
+        description="Seconds that an engine or tower may sit idle with unfinished work before the "
+        "service exits, to be restarted.",
     )

@@ -7,14 +7,17 @@ import sys
 from collections.abc import Iterator, Sequence
 from io import BytesIO
 from pathlib import Path
+from typing import Annotated
 from urllib.error import HTTPError, URLError
 from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
 
 from PIL import Image, ImageDraw
+from typer import Argument, Option
 
 from chiasm.runtime.errors import StartupError
 from chiasm.tools.local_files import URL, as_url, data_url
+from chiasm.tools.options import DETAIL_HELP, LOCAL_URL, ApiKey
 
 TIMEOUT_S = 600
 IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".tif", ".tiff", ".bmp", ".avif", ".heic")
@@ -23,26 +26,40 @@ CLIPS = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi", ".ts", ".mts", ".mpg",
 
 
 def ask(
-    question: str,
-    image: str | Sequence[str] | None,
-    detail: str,
-    url: str,
-    api_key: str,
-    expect: str,
-    limit: int,
+    question: Annotated[str, Argument(help="Question to ask.")] = "What is in this picture?",
+    files: Annotated[
+        list[str] | None, Argument(help="Pictures, PDFs, videos, folders or URLs to ask about.")
+    ] = None,
+    image: Annotated[
+        list[str] | None,
+        Option(help="One more of FILES. With none, CHIASM_IMAGE or else a drawing is sent."),
+    ] = None,
+    detail: Annotated[str, Option(envvar="CHIASM_DETAIL", help=DETAIL_HELP)] = "auto",
+    url: Annotated[str, Option(envvar="CHIASM_URL", help="URL of the gateway.")] = LOCAL_URL,
+    api_key: ApiKey = "",
+    expect: Annotated[
+        str, Option(envvar="CHIASM_EXPECT", help="Fail unless the answer matches this regex.")
+    ] = "",
+    max_tokens: Annotated[
+        int, Option(envvar="CHIASM_MAX_TOKENS", help="Most tokens in the answer.")
+    ] = 64,
 ) -> None:
-    locations = _expand_folders(image or data_url(_red_circle(), "image/png"))
+    """Ask a running gateway about pictures, PDFs or clips."""
+    given = [*(image or ()), *(files or ())]
+    locations = _expand_folders(
+        given or [os.environ.get("CHIASM_IMAGE") or data_url(_red_circle(), "image/png")]
+    )
     parts = [_part(location, detail) for location in locations]
     message = {"role": "user", "content": [*parts, {"type": "text", "text": question}]}
     body = {
         "messages": [message],
         "temperature": 0,
-        "max_tokens": limit,
+        "max_tokens": max_tokens,
         "reasoning_effort": "none",
     }
     headers = {"Content-Type": "application/json"}
     if api_key:
-        headers["Authorization"] = f"Bearer {api_key.split(',')[0].strip()}"
+        headers["Authorization"] = f"Bearer {api_key}"
     route = f"{url.rstrip('/').removesuffix('/v1')}/v1/chat/completions"
     try:
         with urlopen(
@@ -58,14 +75,14 @@ def ask(
         raise StartupError(f"the answer does not hold {expect or 'any text'}")
 
 
-def _expand_folders(given: str | Sequence[str]) -> Iterator[str]:
+def _expand_folders(given: Sequence[str]) -> Iterator[str]:
     """The given paths and URLs, with each folder replaced by its media files in natural order:
     "page 2" before "page 10"."""
 
     def order(path: Path) -> str:
         return re.sub(r"\d+", lambda number: number[0].zfill(20), path.name.lower())
 
-    for location in [given] if isinstance(given, str) else given:
+    for location in given:
         if URL.match(location) or not os.path.isdir(location):
             yield location
             continue

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterable
+from typing import Annotated
 
 from rich.console import Console
 from rich.table import Table
+from typer import Option
 
 from chiasm.gateway.prompt.model import ServedModel
 from chiasm.gateway.settings import GatewayOptions
@@ -13,6 +15,7 @@ from chiasm.models.checkpoint.quantization import quantization_of
 from chiasm.models.family import Family
 from chiasm.models.tensor_check import tensor_problems
 from chiasm.runtime.errors import StartupError
+from chiasm.tools.options import REVISION_HELP, Model
 from chiasm.wire.types import TensorSpec
 
 COMMON_SIZES = [(224, 224), (640, 480), (1280, 720), (1920, 1080), (4032, 3024)]
@@ -21,7 +24,11 @@ MAX_PROBLEMS_SHOWN = 20
 console = Console(markup=False, highlight=False, soft_wrap=True)
 
 
-def check(model: str, revision: str | None) -> None:
+def check(
+    model: Model,
+    revision: Annotated[str | None, Option(envvar="CHIASM_REVISION", help=REVISION_HELP)] = None,
+) -> None:
+    """Describe a checkpoint and check every tensor's name and shape, without its weights."""
     # Load the model as a gateway does, which also checks the tokenizer and the chat template.
     family = ServedModel.load(GatewayOptions(model=model, revision=revision)).family
     checkpoint = Checkpoint(model, revision)

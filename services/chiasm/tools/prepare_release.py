@@ -6,19 +6,27 @@ already hold is kept.
 
 import secrets
 from base64 import b64encode
-from typing import Any
+from typing import Annotated, Any
 
 from kubernetes import client
+from typer import Argument, Option
 
 from chiasm.models.checkpoint.files import ModelFiles
 from chiasm.runtime.errors import StartupError
+from chiasm.tools.options import Model, Revision
 from chiasm.wire.rpc.certificate import self_signed
 from chiasm.wire.rpc.kubernetes_api import connect
 
 PEER_NAME = "chiasm"
 
 
-def prepare_release(secret: str, config_map: str | None, model: str, revision: str | None) -> None:
+def prepare_release(
+    model: Model,
+    secret: Annotated[str, Argument(help="Secret that gets the credentials.")],
+    config_map: Annotated[str | None, Option(help="ConfigMap that gets the commit.")] = None,
+    revision: Revision = None,
+) -> None:
+    """The Helm chart runs this once for each installation and upgrade."""
     api_client, namespace = connect("prepare the release")
     api = client.CoreV1Api(api_client)
     try:

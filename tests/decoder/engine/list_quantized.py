@@ -17,7 +17,7 @@ from vllm.model_executor.model_loader.utils import initialize_model
 from chiasm.decoder.engine.arguments import build_engine_args
 from chiasm.decoder.engine.folder import write_engine_folder
 from chiasm.decoder.plugin.cpu import refusals
-from chiasm.decoder.settings import DecoderOptions
+from chiasm.decoder.settings import DecoderSettings
 from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.models.registry import load_family
 
@@ -26,7 +26,7 @@ def quantized_layers(model, folder):
     checkpoint = Checkpoint(model)
     family = load_family(checkpoint)
     write_engine_folder(folder, checkpoint, family)
-    options = DecoderOptions(max_model_len=256, dtype="bfloat16")
+    options = DecoderSettings(max_model_len=256, dtype="bfloat16")
     config = build_engine_args(options, family, folder).create_engine_config()
     choose, chosen = config.quant_config.get_quant_method, []
 

@@ -22,7 +22,7 @@ from vllm.model_executor.model_loader.utils import initialize_model
 from chiasm.decoder.engine.arguments import build_engine_args
 from chiasm.decoder.engine.folder import write_engine_folder
 from chiasm.decoder.plugin.cpu import refusals
-from chiasm.decoder.settings import DecoderOptions
+from chiasm.decoder.settings import DecoderSettings
 from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.models.registry import load_family
 
@@ -31,7 +31,7 @@ family = load_family(checkpoint)
 with tempfile.TemporaryDirectory() as scratch, patch.object(refusals, "check_config"):
     folder = Path(scratch)
     write_engine_folder(folder, checkpoint, family)
-    options = DecoderOptions(max_model_len=256)
+    options = DecoderSettings(max_model_len=256)
     config = build_engine_args(options, family, folder).create_engine_config()
     kernel = patch.object(
         compressed_tensors_moe_wna16,

@@ -15,7 +15,7 @@ from chiasm.decoder.cluster.rendezvous import HERE, meet
 from chiasm.decoder.engine import arguments
 from chiasm.decoder.engine.arguments import build_engine_args
 from chiasm.decoder.engine.folder import engine_folder
-from chiasm.decoder.settings import LASTING_TMPDIR, DecoderOptions
+from chiasm.decoder.settings import LASTING_TMPDIR, DecoderSettings
 from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.runtime.errors import StartupError
 from chiasm.runtime.host.machine import free_port
@@ -76,7 +76,7 @@ def node(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ))
 
     def role(family, flags, **options):
-        options = DecoderOptions(engine_args=flags, **options)
+        options = DecoderSettings(engine_args=flags, **options)
         args = build_engine_args(options, family_of(tiny(family)), tmp_path)
         return takes_requests(args) and num_local_ranks(args), args
 

@@ -25,7 +25,7 @@ def samples(tiny_stack):
 def problems(query, samples):
     selectors, grouped_by = [], set()
 
-    def ctx(node):
+    def visit(node):
         if isinstance(node, promql.MatrixSelector):
             selectors.append(node.vector_selector)
         elif isinstance(node, promql.VectorSelector):
@@ -33,7 +33,7 @@ def problems(query, samples):
         elif isinstance(node, promql.AggregateExpr) and node.modifier:
             grouped_by.update(node.modifier.labels)
 
-    promql.walk(promql.parse(query), ctx)
+    promql.walk(promql.parse(query), visit)
     assert selectors
     for selector in selectors:
         matchers = selector.matchers.matchers

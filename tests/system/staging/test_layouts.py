@@ -131,6 +131,7 @@ def test_a_client_that_leaves_while_its_image_is_awaited(stack):
 
 
 @every_layout
+@pytest.mark.slow
 def test_an_encoder_that_dies_while_its_image_is_awaited(stack):
     known, late = stack.images(2)
     stack.ask([known])
@@ -146,6 +147,7 @@ def test_an_encoder_that_dies_while_its_image_is_awaited(stack):
 
 
 @every_layout
+@pytest.mark.slow
 def test_requests_that_each_exceed_the_whole_budget(stack):
     requests = [stack.images(BUDGET_UNITS + 1) for _ in range(2)]
     if not stack.layout.chunked:

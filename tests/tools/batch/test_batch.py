@@ -56,6 +56,7 @@ def results(folder):
     return [json.loads(text) for text in (folder / "out.jsonl").read_bytes().splitlines()]
 
 
+@pytest.mark.slow
 def test_refusals_are_waited_out_and_each_bad_line_has_its_own_error(stack, tmp_path):
     noise((56, 56)).save(tmp_path / "é 1.png")
     places = ["é 1.png", tmp_path / "é 1.png", (tmp_path / "é 1.png").as_uri()]

@@ -81,7 +81,7 @@ SCREENS = Workload(40, 4, (1920, 1080), output_tokens=20)
 
 
 @pytest.mark.parametrize(
-    ("work", "encoder_card", "layouts"),
+    ("work", "encoder_card", "topologies"),
     [
         (Workload(40, 0, output_tokens=1000), H100, [Topology.PLAIN]),
         (replace(SCREENS, repeat_share=0.9), H100, [Topology.SHARED, Topology.SEPARATE]),

@@ -19,7 +19,7 @@ from chiasm.decoder.engine.device import vllm_is_built_for_cpu
 from chiasm.decoder.engine.parser import parse_engine_args
 from chiasm.decoder.engine.vllm_flags import note_unneeded, read_flags
 from chiasm.decoder.plugin.connector import StagingConnector, StagingSettings
-from chiasm.decoder.settings import SUGGESTED_FLAGS, DecoderOptions, split_settings
+from chiasm.decoder.settings import SUGGESTED_FLAGS, DecoderSettings
 from chiasm.decoder.staging.engine_link import SOCKET_NAME
 from chiasm.decoder.staging.shared_memory import open_files_folder
 from chiasm.models.adapters import Adapter
@@ -41,7 +41,7 @@ CPU_STATES = 32
 CPU_PREFILL_STEP = 64  # tokens of one prompt in a step, while other requests are running
 
 
-def parallel_args(options: DecoderOptions) -> AsyncEngineArgs:
+def parallel_args(options: DecoderSettings) -> AsyncEngineArgs:
     """The operator's arguments, with our sizes where they name none: the chart always sets ours."""
     suggested = tuple(os.environ.get(SUGGESTED_FLAGS, "").split())
     args, given = parse_engine_args(options.engine_args, suggested), _given_flags(options)
@@ -51,12 +51,12 @@ def parallel_args(options: DecoderOptions) -> AsyncEngineArgs:
     return args
 
 
-def _given_flags(options: DecoderOptions) -> set[str]:
+def _given_flags(options: DecoderSettings) -> set[str]:
     return {flag.name for flag in read_flags(shlex.split(options.engine_args), {})[0]}
 
 
 def build_engine_args(
-    options: DecoderOptions, family: Family, folder: Path, adapters: Sequence[Adapter] = ()
+    options: DecoderSettings, family: Family, folder: Path, adapters: Sequence[Adapter] = ()
 ) -> AsyncEngineArgs:
     args = parallel_args(options)
     on_cpu = current_platform.is_cpu()
@@ -83,7 +83,7 @@ def build_engine_args(
         _make_room_for(adapters, args, _given_flags(options))
     args.enable_expert_parallel |= options.enable_expert_parallel
     _connect_to_staging(args, options, family, folder)
-    if split_settings(options).role != "both":
+    if options.role != "both":
         _connect_to_peers(args, options)
     if on_cpu:
         _adapt_to_cpu(args, options, family)
@@ -111,7 +111,7 @@ def _make_room_for(adapters: Sequence[Adapter], args: AsyncEngineArgs, given: se
 
 
 def _connect_to_staging(
-    args: AsyncEngineArgs, options: DecoderOptions, family: Family, folder: Path
+    args: AsyncEngineArgs, options: DecoderSettings, family: Family, folder: Path
 ) -> None:
     settings = StagingSettings(
         socket_path=str(folder / SOCKET_NAME),
@@ -130,26 +130,25 @@ def _connect_to_staging(
     )
 
 
-def _connect_to_peers(args: AsyncEngineArgs, options: DecoderOptions) -> None:
-    split = split_settings(options)
+def _connect_to_peers(args: AsyncEngineArgs, options: DecoderSettings) -> None:
     if not find_spec("nixl"):
-        raise StartupError(f"--role {split.role} needs NIXL; install Chiasm with the nixl extra")
+        raise StartupError(f"--role {options.role} needs NIXL; install Chiasm with the nixl extra")
     if args.kv_transfer_config:
-        raise StartupError(f"--role {split.role} cannot be combined with --kv-transfer-config")
+        raise StartupError(f"--role {options.role} cannot be combined with --kv-transfer-config")
     args.kv_transfer_config = KVTransferConfig(
         kv_connector="NixlConnector",
         kv_connector_module_path="chiasm.decoder.plugin.nixl",
-        kv_role="kv_producer" if split.role == "prefill" else "kv_consumer",
+        kv_role="kv_producer" if options.role == "prefill" else "kv_consumer",
         kv_load_failure_policy="recompute",
         kv_connector_extra_config={
             "host": get_ip() if options.host in ("0.0.0.0", "::") else options.host,
-            "port": split.transfer_port,
-            "kv_lease_duration": round(2 * split.transfer_timeout),
+            "port": options.transfer_port,
+            "kv_lease_duration": round(2 * options.transfer_timeout),
         },
     )
 
 
-def _adapt_to_cpu(args: AsyncEngineArgs, options: DecoderOptions, family: Family) -> None:
+def _adapt_to_cpu(args: AsyncEngineArgs, options: DecoderSettings, family: Family) -> None:
     config = family.language.config
     if vllm_is_built_for_cpu():
         _adapt_to_cpu_build(args, family)

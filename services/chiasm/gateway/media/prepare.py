@@ -47,7 +47,7 @@ async def prepare(
         )
 
     def least_busy_first() -> list[Peer]:
-        return sorted(pool.ready(), key=lambda peer: (peer.num_calls, random.random()))
+        return sorted(pool.ready(), key=lambda peer: (peer.calls.count, random.random()))
 
     stream: Stream
     for attempt in pool.attempts(least_busy_first):

@@ -156,9 +156,9 @@ class Pipeline:
             peers = [peer for peer in peers if job.model in peer.description.adapters]
         if len(peers) < 2:
             return peers
-        limit = crowded_above([peer.num_calls for peer in peers])
+        limit = crowded_above([peer.calls.count for peer in peers])
         return slow_last(
-            sorted(by_affinity(peers, affinity), key=lambda peer: peer.num_calls > limit)
+            sorted(by_affinity(peers, affinity), key=lambda peer: peer.calls.count > limit)
         )
 
 

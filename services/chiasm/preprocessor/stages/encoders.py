@@ -102,7 +102,7 @@ class Encoders:
 
 async def _encode_on(peer: Peer, task: EncodeTask) -> Embedding | None:
     stream: ClientStream[pb.EncodeRequest, pb.EncodeResponse]
-    began, num_ahead = time.monotonic(), peer.num_calls
+    began, num_ahead = time.monotonic(), peer.calls.count
     with open_stream("encoder", peer.stub(EncoderServiceStub).Encode, among=peer.streams) as stream:
         start = pb.EncodeStart(
             fingerprint=task.fingerprint,

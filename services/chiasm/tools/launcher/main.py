@@ -18,14 +18,13 @@ from chiasm.models.adapters import load_adapters
 from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.models.registry import load_family
 from chiasm.runtime.errors import StartupError
-from chiasm.runtime.host.machine import listen
+from chiasm.runtime.host.machine import join_address, listen
 from chiasm.runtime.telemetry.log_writer import log_writer
 from chiasm.tools.launcher import children
 from chiasm.tools.launcher.engine_check import check_in_new_process, wait_for_check_by
 from chiasm.tools.launcher.gpus import usable_gpus
 from chiasm.tools.launcher.processes import Child, Processes
 from chiasm.tools.launcher.settings import ServeSettings
-from chiasm.wire.rpc.options import join_address
 from chiasm.wire.rpc.tls import PeerTls
 
 POLL_INTERVAL_S = 0.25

@@ -12,22 +12,19 @@ from chiasm.runtime.settings import GIB, Bytes
 class ServeSettings(DecoderOptions, EncoderOptions, PreprocessorOptions, GatewayOptions):
     """Takes every service's options and hands each service its own."""
 
-    preprocessors: int = Field(1, gt=0, description="The server runs this many preprocessors.")
-    encoders: int = Field(1, gt=0, description="The server runs this many encoders.")
-    decoders: int = Field(1, gt=0, description="The server runs this many decoders.")
+    preprocessors: int = Field(1, gt=0, description="Number of preprocessors.")
+    encoders: int = Field(1, gt=0, description="Number of encoders.")
+    decoders: int = Field(1, gt=0, description="Number of decoders.")
     prefillers: int = Field(
         0,
         ge=0,
-        description="The server runs this many prefillers: engines that only read long prompts, "
-        "each as large as a decoder.",
+        description="Number of prefillers: engines that only read long prompts, each as large as "
+        "a decoder.",
     )
     redis_maxmemory: Bytes = Field(
-        ByteSize(GIB),
-        description="Without --redis-url, the server starts a private Redis of this size.",
+        ByteSize(GIB), description="Size of the private Redis that is started without --redis-url."
     )
-    log_format: Literal["json", "text"] = Field(
-        "text", description="Log lines are written in this format."
-    )
+    log_format: Literal["json", "text"] = Field("text", description="Format of log lines.")
 
     @property
     def num_engines(self) -> int:

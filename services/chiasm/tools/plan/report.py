@@ -1,8 +1,7 @@
-"""`chiasm plan`: reads its arguments, and prints the plan."""
+"""Prints a plan, and writes the chart's values for it."""
 
-import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from rich.table import Table
 from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.runtime.errors import StartupError
 from chiasm.runtime.settings import GIB, MIB
-from chiasm.tools.plan.cards import CARDS, Card
+from chiasm.tools.plan.cards import Card
 from chiasm.tools.plan.planner import CapacityPlan, Hardware, make_plan
 from chiasm.tools.plan.search import Sizing
 from chiasm.tools.plan.sizes import Workload
@@ -25,29 +24,7 @@ from chiasm_loadtest.plan import LoadTestError
 console = Console(markup=False, highlight=False, soft_wrap=True)
 
 
-def read_card(name: str) -> Card:
-    if name.lower() not in CARDS:
-        known = ", ".join(card.name for card in CARDS.values())
-        raise StartupError(f"there is no card {name}; choose the nearest of {known}")
-    return CARDS[name.lower()]
-
-
-def read_size(text: str) -> tuple[int, int]:
-    if not (size := re.fullmatch(r"([1-9]\d{0,4})[xX]([1-9]\d{0,4})", text)):
-        raise StartupError("--image-size must look like 1280x720")
-    return int(size[1]), int(size[2])
-
-
-def read_limits(texts: Sequence[str]) -> dict[str, float]:
-    limits = {}
-    for text in " ".join(texts).replace(",", " ").split():
-        if not (limit := re.fullmatch(r"(ttft|tpot)[:=](\d+(?:\.\d+)?)", text)):
-            raise StartupError(f"--goodput {text} must be ttft or tpot, a colon, and ms")
-        limits[limit[1]] = float(limit[2]) / 1000
-    return limits
-
-
-def plan(
+def report_plan(
     model: str,
     revision: str | None,
     work: Workload,

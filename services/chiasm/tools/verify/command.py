@@ -2,45 +2,82 @@
 
 import logging
 import os
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 from pydantic import ValidationError
+from typer import Argument, Option
 
 from chiasm import __version__
 from chiasm.encoder.settings import EncoderOptions
 from chiasm.runtime.errors import StartupError
 from chiasm.runtime.host.installation import require_torch
+from chiasm.tools.options import ApiKey, Revision
 from chiasm.tools.verify.against import check_against
 from chiasm.tools.verify.client import Server
 from chiasm.tools.verify.deployment import Deployment
 from chiasm.tools.verify.report import Report
 
 
-@dataclass(frozen=True)
-class Remote:
-    url: str | None
-    api_key: str
-    against: str | None
-    against_api_key: str
-    sight: bool
-    tolerance: float | None
-
-
 def verify(
-    model: str | None, tower_flags: dict[str, object], remote: Remote, json_file: Path | None
+    model: Annotated[
+        str | None, Argument(help="Model whose vision tower is checked on this machine.")
+    ] = None,
+    url: Annotated[str | None, Option(help="URL of a running gateway to check.")] = None,
+    against: Annotated[
+        str | None, Option(help="URL of an OpenAI-compatible server to compare the gateway with.")
+    ] = None,
+    sight: Annotated[
+        bool,
+        Option(
+            envvar="CHIASM_SIGHT",
+            help="Require the model to read two drawn signs. Turn it off for random weights.",
+        ),
+    ] = True,
+    json_file: Annotated[
+        Path | None, Option("--json", help="File for the results, as for a bug report.")
+    ] = None,
+    tolerance: Annotated[
+        float | None,
+        Option(min=1e-9, help="Largest mean difference of log-probabilities. Defaults by dtype."),
+    ] = None,
+    api_key: ApiKey = "",
+    against_api_key: Annotated[
+        str, Option(envvar="CHIASM_AGAINST_API_KEY", help="API key for --against.")
+    ] = "",
+    revision: Revision = None,
+    dtype: Annotated[
+        str | None, Option(help="Type of the vision tower: auto, float32, bfloat16 or float16.")
+    ] = None,
+    encoder_device: Annotated[
+        str | None, Option(help="Torch device of the vision tower, such as cpu, cuda or cuda:1.")
+    ] = None,
+    attention_kernel: Annotated[
+        str | None,
+        Option(
+            help="The only attention kernel to try: flash-attn-4, flash-attn-3, flash-attn-2, "
+            "flash-attn, torch-varlen, cudnn or sdpa. auto tries all."
+        ),
+    ] = None,
 ) -> None:
-    """With neither a model nor a URL, it takes those of a pod's variables."""
-    url = remote.url or (None if model and not remote.against else os.environ.get("CHIASM_URL"))
+    """Check that a machine, or a deployment, gives right answers."""
+    # With neither a model nor a URL, those of a pod's variables are taken.
+    url = url or (None if model and not against else os.environ.get("CHIASM_URL"))
     model = model or (None if url else os.environ.get("CHIASM_MODEL"))
-    tower_flags = {name: value for name, value in tower_flags.items() if value is not None}
-    if remote.against and not url:
+    flags = {
+        "revision": revision,
+        "dtype": dtype,
+        "encoder_device": encoder_device,
+        "attention_kernel": attention_kernel,
+    }
+    tower_flags = {name: value for name, value in flags.items() if value is not None}
+    if against and not url:
         raise StartupError("--against needs --url, the deployment to compare with it")
     if not (model or url):
         raise StartupError("give a MODEL to check this machine, or --url to check a deployment")
     if tower_flags and not model:
         raise StartupError(f"--{next(iter(tower_flags)).replace('_', '-')} needs a MODEL")
-    if not url and (remote.tolerance or not remote.sight):
+    if not url and (tolerance or not sight):
         raise StartupError("--tolerance and --no-sight need --url")
     if json_file and not os.access(json_file if json_file.exists() else json_file.parent, os.W_OK):
         raise StartupError(f"cannot write {json_file}")
@@ -50,10 +87,18 @@ def verify(
         _check_machine(report, model, tower_flags)
     if url:
         with report.attempt("server"):
-            _check_deployment(report, url, remote)
+            server = Server(url, api_key)
+            served = f"{server.card['id']} in {server.card.get('dtype') or 'an unknown dtype'}"
+            report.add("server", "info", served)
+            Deployment(report, server, tolerance).check(sight=sight)
+            if against:
+                with report.attempt("against"):
+                    other = Server(against, against_api_key, server.card["id"])
+                    report.add("against", "info", str(other.card["id"]))
+                    check_against(report, server, other, tolerance)
     if json_file:
         try:
-            report.save(json_file, chiasm=__version__, model=model, url=url, against=remote.against)
+            report.save(json_file, chiasm=__version__, model=model, url=url, against=against)
         except OSError as error:
             raise StartupError(f"cannot write {json_file}: {error.strerror}") from None
     if report.failed:
@@ -61,7 +106,7 @@ def verify(
     print("No check failed.")
 
 
-def _check_machine(report: Report, model: str, flags: dict[str, object]) -> None:
+def _check_machine(report: Report, model: str, flags: dict[str, str]) -> None:
     require_torch()
     try:
         options = EncoderOptions(model=model, **flags)  # type: ignore[arg-type]
@@ -73,15 +118,3 @@ def _check_machine(report: Report, model: str, flags: dict[str, object]) -> None
         from chiasm.tools.verify.checkpoint import check_checkpoint
 
         check_checkpoint(report, options)
-
-
-def _check_deployment(report: Report, url: str, remote: Remote) -> None:
-    server = Server(url, remote.api_key.split(",")[0].strip())
-    dtype = server.card.get("dtype") or "an unknown dtype"
-    report.add("server", "info", f"{server.card['id']} in {dtype}")
-    Deployment(report, server, remote.tolerance).check(sight=remote.sight)
-    if remote.against:
-        with report.attempt("against"):
-            other = Server(remote.against, remote.against_api_key, server.card["id"])
-            report.add("against", "info", str(other.card["id"]))
-            check_against(report, server, other, remote.tolerance)

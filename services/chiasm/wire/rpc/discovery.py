@@ -7,7 +7,7 @@ import socket
 from collections.abc import AsyncIterator
 
 from chiasm.runtime.errors import StartupError
-from chiasm.wire.rpc.options import join_address
+from chiasm.runtime.host.machine import join_address
 
 log = logging.getLogger(__name__)
 

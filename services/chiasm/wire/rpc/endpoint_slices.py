@@ -9,8 +9,8 @@ from typing import Any
 
 from kubernetes import client, watch
 
+from chiasm.runtime.host.machine import join_address
 from chiasm.wire.rpc.kubernetes_api import connect
-from chiasm.wire.rpc.options import join_address
 
 log = logging.getLogger(__name__)
 

@@ -41,7 +41,7 @@ async def download(pool: Pool, folder: Path) -> None:
 
 async def _read(peer: Peer) -> dict[str, bytearray]:
     files: dict[str, bytearray] = {}
-    with peer.busy():
+    with peer.calls:
         call = peer.stub(PeerServiceStub).ModelFiles(ModelFilesRequest(), timeout=TIMEOUT_S)
         async for part in call:
             if not FILE_NAME.fullmatch(part.name):

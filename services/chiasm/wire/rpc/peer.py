@@ -1,12 +1,10 @@
 """One replica of a service, as its callers know it."""
 
-import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Literal
 
 import grpc
 
+from chiasm.runtime.concurrency import InFlight
 from chiasm.wire.rpc.options import CLIENT_OPTIONS
 from chiasm.wire.rpc.speed import SpeedAverage
 from chiasm.wire.rpc.streams import ClientStream
@@ -25,8 +23,7 @@ class Peer:
         self.streams: set[ClientStream[Any, Any]] = set()  # the calls that are open now
         self.state: Literal["ready", "down", "mismatched"] = "down"
         self.description = peer_pb2.DescribeResponse()
-        self.num_calls = 0
-        self._idle = asyncio.Event()
+        self.calls = InFlight()
 
     def _open_channel(self) -> None:
         self._stubs: dict[type, Any] = {}
@@ -56,19 +53,7 @@ class Peer:
         )
         return description
 
-    @contextmanager
-    def busy(self) -> Iterator[None]:
-        self.num_calls += 1
-        self._idle.clear()
-        try:
-            yield
-        finally:
-            self.num_calls -= 1
-            if not self.num_calls:
-                self._idle.set()
-
     async def retire(self) -> None:
         """Closes the channel of a peer that is no longer listed, once its calls have ended."""
-        if self.num_calls:
-            await self._idle.wait()
+        await self.calls.idle.wait()
         await self.channel.close()

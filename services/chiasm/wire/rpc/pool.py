@@ -97,7 +97,7 @@ class Pool:
         def attempt(peer: Peer) -> Iterator[Peer]:
             nonlocal failure, num_lost
             try:
-                with peer.busy():
+                with peer.calls:
                     yield peer
             except (Overloaded, Unavailable) as error:
                 if error.peer_role != self.role:
@@ -158,7 +158,7 @@ class Pool:
                     last_logged = details
             self._set_state(peer, "down")
             await asyncio.sleep(RETRY_INTERVAL_S)
-            if not peer.num_calls:
+            if not peer.calls.count:
                 await peer.renew_credentials()
 
     async def _until_silent(self, peer: Peer) -> None:

@@ -28,15 +28,15 @@ def by_affinity(peers: Sequence[Peer], key: bytes) -> list[Peer]:
 
 def slow_last(peers: Sequence[Peer]) -> list[Peer]:
     """Moves slow peers to the end, unless the quickest is so busy that it would be no faster."""
-    speeds = {peer: speed for peer in peers if (speed := peer.speed.seconds_per_work)}
-    if len(speeds) < 2:
+    costs = {peer: cost for peer in peers if (cost := peer.speed.seconds_per_work)}
+    if len(costs) < 2:
         return list(peers)
-    quickest = min(speeds, key=speeds.__getitem__)
+    quickest = min(costs, key=costs.__getitem__)
 
     def is_worse(peer: Peer) -> bool:
-        ratio = speeds.get(peer, 0) / speeds[quickest]
+        ratio = costs.get(peer, 0) / costs[quickest]
         is_slow = ratio > SLOW_FACTOR and peer.speed.seconds_per_call > SLOW_CALL_S
-        return is_slow and ratio * (peer.num_calls + 1) > quickest.num_calls + 1
+        return is_slow and ratio * (peer.calls.count + 1) > quickest.calls.count + 1
 
     return sorted(peers, key=is_worse)
 

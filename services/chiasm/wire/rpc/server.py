@@ -19,13 +19,14 @@ from prometheus_client import Counter
 
 from chiasm.runtime.concurrency import first_of, stop_signal
 from chiasm.runtime.errors import RequestError, StartupError, Unavailable
+from chiasm.runtime.host.machine import join_address
 from chiasm.runtime.lifecycle import Lifecycle
 from chiasm.runtime.settings import Settings
 from chiasm.runtime.telemetry import traces
 from chiasm.runtime.telemetry.logs import request_id
 from chiasm.runtime.tenancy import TenantShare, current_tenant
 from chiasm.wire.rpc import status
-from chiasm.wire.rpc.options import PROTOCOL, SERVER_OPTIONS, join_address
+from chiasm.wire.rpc.options import PROTOCOL, SERVER_OPTIONS
 from chiasm.wire.rpc.streams import CALLER_CLOSES_KEY, REQUEST_ID_KEY, ServerStream, chunks
 from chiasm.wire.rpc.tls import PeerTls
 from chiasm.wire.v1 import peer_pb2, peer_pb2_grpc

@@ -14,7 +14,7 @@ from chiasm.decoder.plugin import entry_points
 from chiasm.decoder.plugin.cpu import experts, refusals
 from chiasm.decoder.plugin.cpu.attention_backend import Attention
 from chiasm.decoder.plugin.cpu.operators import REPLACEMENTS
-from chiasm.decoder.settings import DecoderOptions
+from chiasm.decoder.settings import DecoderSettings
 from chiasm.models.checkpoint.files import Checkpoint
 from tests.support.quantized import write_quantized
 from tests.support.towers import family_of
@@ -62,7 +62,7 @@ def test_settings_that_are_refused(tiny, tmp_path, method, flags, complaint):
         model = write_quantized("smolvlm", tmp_path / "model", method, lambda n: "gate_proj" in n)
     (folder := tmp_path / "engine").mkdir()
     write_engine_folder(folder, Checkpoint(str(model)), family_of(model))
-    options = DecoderOptions(engine_args=flags, dtype="bfloat16")
+    options = DecoderSettings(engine_args=flags, dtype="bfloat16")
     with pytest.raises(ValueError, match=f"not .*support.* .*{complaint}"):
         build_engine_args(options, family_of(model), folder).create_engine_config()
 
