@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from chiasm.decoder.engine.parser import parse_engine_args
-from chiasm.wire.rpc.discovery import SPEC
+from chiasm.wire.discovery.sources import SPEC
 from tests.support.chart import (
     CHART,
     EVERYTHING_ON,

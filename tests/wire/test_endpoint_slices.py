@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from chiasm.wire.rpc.discovery import discover
+from chiasm.wire.discovery.sources import discover
 
 pytestmark = pytest.mark.kubernetes
 

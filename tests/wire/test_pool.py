@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from chiasm.runtime.errors import StartupError
-from chiasm.wire.rpc import discovery
+from chiasm.wire.discovery import sources
 from chiasm.wire.rpc.pool import Pool
 from chiasm.wire.rpc.ranking import by_affinity
 from chiasm.wire.v1.peer_pb2 import DescribeResponse
@@ -42,7 +42,7 @@ async def test_peers_join_and_leave_by_dns(tiny, monkeypatch):
                 await asyncio.sleep(0.02)
 
     monkeypatch.setattr(socket, "getaddrinfo", resolve)
-    monkeypatch.setattr(discovery, "DNS_INTERVAL_S", 0.05)
+    monkeypatch.setattr(sources, "DNS_INTERVAL_S", 0.05)
     first, second = (ScriptedDecoder(tiny("smolvlm")) for _ in range(2))
     second.host, second.port = "127.0.0.2", first.port
     pool = Pool([f"dns:///decoders:{first.port}"], DescribeResponse(role="decoder"))
@@ -62,4 +62,4 @@ async def test_peers_join_and_leave_by_dns(tiny, monkeypatch):
 @pytest.mark.parametrize("spec", ["encoder", "http://encoder:8002", "dns://encoder:8002"])
 def test_a_mistyped_peer_is_explained(spec):
     with pytest.raises(StartupError, match="dns:///NAME:PORT"):
-        discovery.discover(spec)
+        sources.discover(spec)

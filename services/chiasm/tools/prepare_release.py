@@ -14,8 +14,8 @@ from typer import Argument, Option
 from chiasm.models.checkpoint.files import ModelFiles
 from chiasm.runtime.errors import StartupError
 from chiasm.tools.options import Model, Revision
+from chiasm.wire.discovery.kubernetes_api import connect
 from chiasm.wire.rpc.certificate import self_signed
-from chiasm.wire.rpc.kubernetes_api import connect
 
 PEER_NAME = "chiasm"
 

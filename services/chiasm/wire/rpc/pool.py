@@ -14,7 +14,7 @@ from prometheus_client import Counter, Gauge
 
 from chiasm.runtime.concurrency import TaskGroup, first_of, in_background
 from chiasm.runtime.errors import Overloaded, RequestError, Unavailable
-from chiasm.wire.rpc.discovery import discover
+from chiasm.wire.discovery.sources import discover
 from chiasm.wire.rpc.options import PROTOCOL
 from chiasm.wire.rpc.peer import Peer
 from chiasm.wire.rpc.ranking import Ranking

@@ -10,7 +10,7 @@ from typing import Any
 from kubernetes import client, watch
 
 from chiasm.runtime.host.machine import join_address
-from chiasm.wire.rpc.kubernetes_api import connect
+from chiasm.wire.discovery.kubernetes_api import connect
 
 log = logging.getLogger(__name__)
 

@@ -24,7 +24,9 @@ def discover(spec: str) -> AsyncIterator[set[str]]:
     if match["scheme"] == "dns":
         return _resolve(match["host"], int(match["port"]))
     if match["scheme"] == "kubernetes":
-        from chiasm.wire.rpc.endpoint_slices import EndpointSlices  # its client is slow to import
+        from chiasm.wire.discovery.endpoint_slices import (
+            EndpointSlices,  # its client is slow to import
+        )
 
         return EndpointSlices(match["host"], int(match["port"])).addresses()
     return _fixed(spec)

@@ -1,0 +1,1 @@
+"""Finds a pool's addresses: fixed, by DNS, or from Kubernetes."""
