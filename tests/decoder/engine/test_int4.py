@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -18,7 +19,9 @@ def test_packed_experts_map_onto_vllms_parameters(tmp_path):
     )
     result, published = torch.load(saved), load_file(model / "model-00001-of-00003.safetensors")
     parameters = result["parameters"]
-    assert set(parameters) <= set(result["loaded"])
+    # vLLM also makes room for the scales of a quantised KV cache, which this checkpoint lacks.
+    unloaded = set(parameters) - set(result["loaded"])
+    assert all(re.search(r"mla_attn\.[qkv]_(scale|zero_point)$", name) for name in unloaded)
 
     # The ignore list leaves only the routed experts quantised.
     packed = {name.rpartition(".")[2]: name for name in parameters if "packed" in name}

@@ -35,7 +35,6 @@ def assert_conversations_return(gateway, reference):
         assert later.usage.prompt_tokens_details.cached_tokens >= 64
 
 
-@pytest.mark.large
 def test_two_ranks_on_one_node(tiny, reference):
     with Serve(tiny(FAMILY), resizer="pillow", **OPTIONS) as stack:
         assert_conversations_return(stack.wait_ready(), reference(FAMILY))

@@ -1,4 +1,4 @@
-"""The vLLM platform that runs the official wheel without a GPU. `plugin.platform` selects it."""
+"""The vLLM platform that runs the official wheel without a GPU. `entry_points` selects it."""
 
 import os
 from typing import Any
@@ -56,6 +56,9 @@ class TorchCpuPlatform(CpuPlatform):
         # Nothing is compiled. Even in eager mode the experts' router would be, which needs a C++
         # compiler and 15 seconds.
         os.environ["TORCHDYNAMO_DISABLE"] = "1"
+        # Our workers bind no memory, so data-parallel ranks need no NUMA node each. vLLM drops
+        # that demand if this is set at all, and with 1 it would also insist on binding threads.
+        os.environ.setdefault("VLLM_CPU_SIM_MULTI_NUMA", "0")
         vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.compilation_config.custom_ops = ["none"]
         vllm_config.kernel_config.enable_jit_warmup = False
