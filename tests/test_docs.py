@@ -99,5 +99,6 @@ def test_each_hook_into_vllm_names_its_code_and_a_test():
         if re.search(r"from vllm\S+ ", path.read_text())
     }
     # The CPU operators have one row for all, and the others use only vLLM's settings.
-    others = {code for code in importing if not code.startswith("plugin/cpu/")}
+    operators = {code for code in importing if code.startswith("plugin/cpu/")}
+    others = importing - (operators - {"plugin/cpu/worker.py"})
     assert others - {code for code, _, _ in rows} == {"engine/arguments.py", "main.py"}
