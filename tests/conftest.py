@@ -8,9 +8,8 @@ import pytest
 from hypothesis import settings
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
-from chiasm.decoder.settings import CPU_OPERATORS
 from chiasm.models.checkpoint.files import Checkpoint
-from chiasm.runtime.settings import DEFAULT_MODEL
+from chiasm.runtime.settings import CPU_OPERATORS, DEFAULT_MODEL
 from tests.support.checkpoints import write_checkpoint
 from tests.support.kubernetes import control_plane
 from tests.support.processes import RedisServer

@@ -19,8 +19,8 @@ import redis
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
-from chiasm.decoder.settings import CPU_OPERATORS
 from chiasm.runtime.host.machine import free_port
+from chiasm.runtime.settings import CPU_OPERATORS
 from chiasm.tools.launcher.children import find_redis_server
 
 CHIASM = str(Path(sys.executable).with_name("chiasm"))

@@ -47,7 +47,7 @@ class ScriptedDecoder:
             dtype="float32",
             max_model_len=max_model_len,
         )
-        self._description.MergeFrom(identity.origin(checkpoint))
+        self._description.MergeFrom(identity.origin(checkpoint, family))
         self._description.MergeFrom(DescribeResponse(**description))
         self._model_files = checkpoint.shared_files()
         self.says("ok")

@@ -5,12 +5,12 @@ from chiasm.wire.types import UnitShape
 
 # Part of every Redis key. Raise it when an entry's format changes, or when the same file or
 # pixels would give another result.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 def unit_key(fingerprint: str, salt: str, shape: UnitShape, pixels: memoryview) -> bytes:
     size = f"{shape.frames}x{shape.height}x{shape.width}:{shape.num_rows}"
-    return digest("unit", fingerprint, salt, size, pixels)
+    return digest("unit", fingerprint, salt, size, shape.recipe, pixels)
 
 
 def source_key(fingerprint: str, salt: str, options: str, file: bytes) -> bytes:

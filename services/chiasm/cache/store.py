@@ -11,7 +11,8 @@ key can differ in the last bit and must never be mixed. Each checksum covers the
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from blake3 import blake3
 from prometheus_client import Counter
@@ -21,7 +22,7 @@ from chiasm.cache.keys import FORMAT_VERSION
 from chiasm.runtime.concurrency import in_thread_if_large
 from chiasm.runtime.digest import digest, start_digest
 from chiasm.runtime.settings import MIB, CacheSettings
-from chiasm.wire.types import Embedding, Layout, TensorSpec, UnitShape
+from chiasm.wire.types import Embedding, Layout, Run, Splice, TensorSpec, UnitShape
 
 BYTES = Counter("chiasm_cache_bytes", "Embedding bytes moved to or from Redis.", ["direction"])
 DAMAGED = Counter("chiasm_cache_damaged_entries", "Entries that failed their checksum.")
@@ -124,7 +125,12 @@ class CacheStore:
     async def put_source(self, key: bytes, entry: SourceEntry) -> None:
         layout, keys = entry.layout, [unit.hex() for unit in entry.unit_keys]
         body = json.dumps(
-            [layout.texts, [*map(astuple, layout.units)], layout.units_per_page, keys]
+            [
+                layout.texts,
+                [[*vars(unit).values()] for unit in layout.units],
+                layout.units_per_page,
+                keys,
+            ]
         )
         value = digest(key, body) + body.encode()
         with suppress(CacheDown):
@@ -144,7 +150,7 @@ class CacheStore:
                 DAMAGED.inc()
                 continue
             texts, shapes, units_per_page, unit_keys = json.loads(body)
-            units = tuple(UnitShape(*shape) for shape in shapes)
+            units = tuple(_unit_shape(*shape) for shape in shapes)
             layout = Layout(tuple(texts), units, tuple(units_per_page))
             found[key] = SourceEntry(layout, tuple(map(bytes.fromhex, unit_keys)))
         return found
@@ -156,6 +162,15 @@ class CacheStore:
             for key, header in zip(keys, headers, strict=True)
             if isinstance(header, bytes) and len(header) == CHECKSUM_BYTES
         }
+
+
+def _unit_shape(*fields: Any) -> UnitShape:
+    """From JSON, which has lists for tuples."""
+    shape = UnitShape(*fields[:-1])
+    if fields[-1] is None:
+        return shape
+    runs, *others = fields[-1]
+    return replace(shape, splice=Splice(tuple(Run(*run) for run in runs), *others))
 
 
 def _checksum(key: bytes, embedding: Embedding) -> bytes:

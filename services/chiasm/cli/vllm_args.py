@@ -13,7 +13,7 @@ from chiasm.decoder.engine.vllm_flags import SEVERAL, Flag, read_flags, without_
 from chiasm.runtime.errors import StartupError
 from chiasm.runtime.settings import Settings
 
-MEDIA_LIMITS = {"image": "--max-images", "video": "--max-videos"}
+MEDIA_LIMITS = {"image": "--max-images", "video": "--max-videos", "audio": "--max-audios"}
 
 
 def translate(words: Sequence[str], kind: type[Settings]) -> list[str]:

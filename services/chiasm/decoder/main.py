@@ -14,20 +14,18 @@ from vllm.platforms import current_platform
 
 from chiasm.decoder.cluster.nodes import takes_requests
 from chiasm.decoder.cluster.rendezvous import meet
-from chiasm.decoder.engine.arguments import build_engine_args, parallel_args
+from chiasm.decoder.engine.arguments import parallel_args
 from chiasm.decoder.engine.engine import Engine
-from chiasm.decoder.engine.folder import engine_folder, write_engine_folder
+from chiasm.decoder.engine.folder import engine_folder
 from chiasm.decoder.engine.worker_node import WorkerNode
+from chiasm.decoder.model import EngineModel, prepare_model
 from chiasm.decoder.service import DecoderService
 from chiasm.decoder.settings import DecoderSettings
 from chiasm.decoder.staging.area import StagingArea
 from chiasm.decoder.staging.engine_link import serve_schedulers
 from chiasm.decoder.staging.stager import Stager
-from chiasm.models import identity
-from chiasm.models.adapters import Adapter, load_adapters
 from chiasm.models.checkpoint.files import Checkpoint
-from chiasm.models.family import Family
-from chiasm.models.registry import load_family
+from chiasm.models.generic.profile import GenericFamily
 from chiasm.runtime.errors import Unavailable
 from chiasm.runtime.host.nvidia import no_gpu
 from chiasm.runtime.telemetry.metrics import serve_metrics
@@ -60,26 +58,28 @@ def require_device(options: DecoderSettings) -> None:
 @asynccontextmanager
 async def load(options: DecoderSettings) -> AsyncIterator[Service]:
     """The slow steps run in threads, so that health checks are answered meanwhile."""
-    async with StagingArea.open(options) as area, _prepare(options) as prepared:
-        checkpoint, family, args, adapters = prepared
-        description = await asyncio.to_thread(_describe, checkpoint, family, args.dtype)
-        stager, folder = Stager(area), Path(args.model)
-        with closing(await asyncio.to_thread(Engine, args, adapters)) as engine:
+    async with StagingArea.open(options) as area, _prepare(options) as model:
+        stager, folder = Stager(area), Path(model.args.model)
+        with closing(await asyncio.to_thread(Engine, model.args, model.adapters)) as engine:
             await engine.warm_up()
+            description = await asyncio.to_thread(model.description)
             description.max_model_len = engine.max_model_len
             description.takes_transfers = options.role == "decode"
-            description.adapters.extend(adapter.name for adapter in adapters)
-            service = DecoderService(family, description, engine, stager, options)
+            description.adapters.extend(adapter.name for adapter in model.adapters)
+            service = DecoderService(model, description, engine, stager, options)
             async with serve_schedulers(
                 folder, stager.serve_claim, service.remote_prefill.note_declined
             ):
+                # Ranks on other nodes may not be up yet, and a step needs them all.
+                if isinstance(model.family, GenericFamily) and model.args.data_parallel_size == 1:
+                    await engine.try_text()
                 watch = partial(engine.watch, options.stall_timeout)
                 yield Service(
                     description,
                     service.handle,
                     watch,
                     linger=engine.until_all_idle,
-                    model_files=checkpoint.shared_files(),
+                    model_files=model.shared.shared_files(),
                 )
 
 
@@ -88,26 +88,21 @@ async def _load_worker(options: DecoderSettings) -> AsyncIterator[Service]:
     async def refuse(stream: Any) -> None:
         raise Unavailable("Only the first node of a decoder takes requests.")
 
-    async with _prepare(options) as (_, _, args, _):
-        with closing(await asyncio.to_thread(WorkerNode, args)) as node:
+    async with _prepare(options) as model:
+        with closing(await asyncio.to_thread(WorkerNode, model.args)) as node:
             yield Service(DescribeResponse(), refuse, node.watch, drains_with_others=True)
 
 
 @asynccontextmanager
-async def _prepare(
-    options: DecoderSettings,
-) -> AsyncIterator[tuple[Checkpoint, Family, AsyncEngineArgs, list[Adapter]]]:
+async def _prepare(options: DecoderSettings) -> AsyncIterator[EngineModel]:
     checkpoint = await asyncio.to_thread(Checkpoint, options.model, options.revision)
-    family = load_family(checkpoint)
-    with engine_folder(checkpoint, family) as folder:
-        names = options.served_model_name or [options.model]
-        adapters = await asyncio.to_thread(load_adapters, options.lora_modules, family, names)
-        args = build_engine_args(options, family, folder, adapters)
-        await asyncio.to_thread(write_engine_folder, folder, checkpoint, family)
+    with engine_folder(checkpoint) as folder:
+        model = await asyncio.to_thread(prepare_model, folder, checkpoint, options)
+        args = model.args
         _check_surroundings(options, args)
         await meet(args.node_rank, args.nnodes, args.master_addr, args.master_port)
         log.info("starting vLLM in %s", args.dtype)
-        yield checkpoint, family, args, adapters
+        yield model
 
 
 def _check_surroundings(options: DecoderSettings, args: AsyncEngineArgs) -> None:
@@ -119,15 +114,3 @@ def _check_surroundings(options: DecoderSettings, args: AsyncEngineArgs) -> None
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (most, most))
         if most != resource.RLIM_INFINITY:
             log.warning("RDMA may fail with %d bytes of locked memory; lift `ulimit -l`", most)
-
-
-def _describe(checkpoint: Checkpoint, family: Family, dtype: str) -> DescribeResponse:
-    description = DescribeResponse(
-        config_id=identity.config_id(family),
-        tokenizer_id=identity.tokenizer_id(checkpoint, family),
-        weights_id=identity.weights_id(checkpoint),
-        fingerprint=identity.embedding_fingerprint(checkpoint, family, dtype),
-        dtype=dtype,
-    )
-    description.MergeFrom(identity.origin(checkpoint))
-    return description

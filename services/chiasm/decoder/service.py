@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import AsyncExitStack, aclosing
 from functools import partial
 from typing import Any
@@ -10,14 +10,15 @@ from typing import Any
 from chiasm.decoder.cluster.ranks import Ranks
 from chiasm.decoder.cluster.remote_prefill import Outputs, RemotePrefill
 from chiasm.decoder.engine.engine import Engine
+from chiasm.decoder.engine.prompts import engine_prompt
 from chiasm.decoder.grammar.translator import Translator
+from chiasm.decoder.model import EngineModel
 from chiasm.decoder.settings import DecoderSettings
 from chiasm.decoder.staging.gateway_stream import GatewayStream, Stream
 from chiasm.decoder.staging.spans import PromptUnit, checked_units
 from chiasm.decoder.staging.stager import RequestUnits, Stager
-from chiasm.models.family import Family
 from chiasm.runtime.budget import CAPACITY, USED, Budget, Lease
-from chiasm.runtime.concurrency import gather, in_background
+from chiasm.runtime.concurrency import gather, in_background, in_thread_if_large
 from chiasm.runtime.errors import InvalidRequest, TooLarge
 from chiasm.runtime.tenancy import FairOrder, current_tenant
 from chiasm.wire.v1 import decoder_pb2 as pb
@@ -33,13 +34,13 @@ MAX_NAMED, MAX_NAME_CHARS = 256, 256  # limits on the unenforced keywords in a r
 class DecoderService:
     def __init__(
         self,
-        family: Family,
+        model: EngineModel,
         description: DescribeResponse,
         engine: Engine,
         stager: Stager,
         options: DecoderSettings,
     ) -> None:
-        self._family = family
+        self._family, self._parsers = model.family, model.parsers
         self._description = description
         self._engine = engine
         self._stager = stager
@@ -57,7 +58,7 @@ class DecoderService:
     async def handle(self, stream: Stream) -> None:
         start = (await stream.read("start")).start
         units = checked_units(start, self._family, self._description)
-        self._check_fit(units)
+        self._check_fit(start, units.values())
         if start.adapter and start.adapter not in self._description.adapters:
             raise InvalidRequest(f"This decoder has no adapter {start.adapter[:100]!r}.", "model")
         self._check_role(start)
@@ -69,12 +70,14 @@ class DecoderService:
             lark = await self._grammar(stream, start.sampling.structural_tag)
             area = self._stager.area
             gateway = GatewayStream(stream, area, num_choices, self._options.embedding_timeout)
-            call = RequestUnits(units, gateway, area)
+            call = RequestUnits(list(units.values()), gateway, area)
             if units:
                 await held.enter_async_context(self._stager.offering(call))
             if units or num_choices > 1 or start.max_uncached_tokens:
                 await held.enter_async_context(in_background(gateway.run()))
-            await self._generate(stream, start, call.id, gateway, prefill, lark)
+            size = len(start.token_ids) * 16
+            prompt = await in_thread_if_large(size, engine_prompt, start, units, self._family)
+            await self._generate(stream, start, prompt, call.id, gateway, prefill, lark)
 
     async def _grammar(self, stream: Stream, tag: str) -> str:
         """The structural tag as a Lark grammar. Empty if there is no tag."""
@@ -90,12 +93,12 @@ class DecoderService:
         self,
         stream: Stream,
         start: pb.GenerateStart,
+        prompt: Any,
         call_id: str,
         gateway: GatewayStream,
         prefill: Lease,
         lark: str,
     ) -> None:
-        prompt = await self._engine.prompt(start)
         num_choices = max(1, start.num_choices)
         cost = len(start.token_ids) + CHOICE_COST * num_choices
         place = self._order.place(current_tenant.get(), cost)
@@ -106,6 +109,11 @@ class DecoderService:
             return self._engine.generate(prompt, start.sampling, call_id, choice, *how)
 
         async def generate(choice: int) -> None:
+            parser = None
+            if start.parser_json and self._parsers:
+                parser = await asyncio.to_thread(
+                    self._parsers.for_answer, start.parser_json, start.token_ids
+                )
             # Later choices reuse the first one's prefill.
             if choice and self._engine.has_prefix_cache:
                 await prefilled.wait()
@@ -130,6 +138,8 @@ class DecoderService:
                         tokens.transfer.num_cached_tokens = tokens.num_cached_tokens
                     if choice in gateway.stopped_choices:
                         return
+                    if parser:
+                        parser.annotate(tokens)
                     await stream.write(pb.GenerateResponse(tokens=tokens))
 
         with self._ranks.taking(start.affinity, num_choices) as rank:
@@ -143,7 +153,13 @@ class DecoderService:
         if start.max_uncached_tokens and not self._description.takes_transfers:
             raise InvalidRequest("max_uncached_tokens needs a decoder with --role decode.")
 
-    def _check_fit(self, units: Sequence[PromptUnit]) -> None:
+    def _check_fit(self, start: pb.GenerateStart, units: Iterable[PromptUnit]) -> None:
+        longest = max((span.splice.length for span in start.spans), default=0)
+        if longest > self._engine.max_span_tokens:
+            raise TooLarge(
+                f"This model reads an item in one step, and one has {longest:,} tokens, where "
+                f"--max-num-batched-tokens allows {self._engine.max_span_tokens:,}."
+            )
         sizes = [unit.spec.num_bytes for unit in units]
         if self._engine.has_chunked_prefill:
             needed, what = max(sizes, default=0), "One of this request's embeddings needs"

@@ -12,21 +12,20 @@ from chiasm.runtime.settings import (
     DeviceSettings,
     NamingSettings,
     Port,
+    ReasoningSettings,
 )
 
 # `chiasm serve` gives its children a new TMPDIR each time, and the usual one in this variable.
 LASTING_TMPDIR = "CHIASM_LASTING_TMPDIR"
 # It names its own flags in this one, so that a decoder can suggest one for a misspelt flag.
 SUGGESTED_FLAGS = "CHIASM_SUGGESTED_FLAGS"
-# A decoder sets this variable for its engine on a CPU. A user may set it for a stock `vllm serve`.
-CPU_OPERATORS = "CHIASM_CPU_OPERATORS"
 # Any vLLM in this environment loads the plugin. This variable marks a decoder's own.
 OUR_ENGINE = "CHIASM_OWNS_ENGINE"
 # A decoder sets this one if it wants the start-up lines of plugin/reports.py.
 REPORTS = "CHIASM_ENGINE_REPORTS"
 
 
-class DecoderOptions(CacheSettings, DeviceSettings, NamingSettings):
+class DecoderOptions(CacheSettings, DeviceSettings, NamingSettings, ReasoningSettings):
     decoder_device: Literal["auto", "cuda", "cpu"] = Field(
         "auto",
         description="Device of the language model: cuda or cpu. auto takes a GPU if there is one, "
@@ -77,6 +76,11 @@ class DecoderOptions(CacheSettings, DeviceSettings, NamingSettings):
         [],
         description="LoRA adapters that requests can pick by name, each as NAME=FOLDER or "
         "NAME=HUB_ID.",
+    )
+    tool_call_parser: str | None = Field(
+        None,
+        description="vLLM's parser for the tool calls of a model without a tuned family. By "
+        "default the checkpoint's response template is used, or else a prompt and a grammar.",
     )
     decoder_threads: int | None = Field(
         None,

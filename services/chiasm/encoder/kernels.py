@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from chiasm.encoder.settings import EncoderOptions
-from chiasm.models.family import Family
+from chiasm.models.family import NativeFamily
 from chiasm.models.native.layers.attention import KERNELS
 from chiasm.models.native.layers.steps import PLAIN, Steps
 from chiasm.models.native.layers.trials import Trial
@@ -28,7 +28,7 @@ class Kernels:
 
 
 def pick_kernels(
-    family: Family, options: EncoderOptions, device: torch.device, dtype: torch.dtype
+    family: NativeFamily, options: EncoderOptions, device: torch.device, dtype: torch.dtype
 ) -> Kernels:
     on_gpu, asked_for = device.type == "cuda", options.attention_kernel
     bench = Bench(device, dtype, family.vision.head_size, _batches(family) if on_gpu else ())
@@ -47,7 +47,7 @@ def pick_kernels(
     return Kernels(attention, steps, trials, step_trials)
 
 
-def _batches(family: Family) -> list[list[int]]:
+def _batches(family: NativeFamily) -> list[list[int]]:
     return [
         [
             unit.num_patches(family.vision.patch_size)

@@ -12,9 +12,9 @@ from chiasm.encoder.kernels import Kernels, pick_kernels
 from chiasm.encoder.settings import EncoderOptions
 from chiasm.encoder.weights import read_vision_tensors
 from chiasm.models.checkpoint.files import Checkpoint
-from chiasm.models.family import Family
+from chiasm.models.family import NativeFamily
 from chiasm.models.native.layers.attention import KERNELS
-from chiasm.models.native.layers.batches import Fault, start_batch
+from chiasm.models.native.layers.batches import Fault, Runner, start_batch
 from chiasm.models.native.layers.runner import TowerRunner, auto_dtype
 from chiasm.runtime.errors import RequestError, StartupError
 from chiasm.runtime.host import nvidia
@@ -33,7 +33,7 @@ class Unit:
 
 
 class EncoderModel:
-    def __init__(self, runner: TowerRunner, kernels: Kernels | None = None) -> None:
+    def __init__(self, runner: Runner, kernels: Kernels | None = None) -> None:
         self.runner, self.kernels = runner, kernels
         self.dtype = str(runner.dtype).removeprefix("torch.")
         self.device = runner.device.type
@@ -41,15 +41,9 @@ class EncoderModel:
 
     @classmethod
     def load(
-        cls, checkpoint: Checkpoint, family: Family, options: EncoderOptions
+        cls, checkpoint: Checkpoint, family: NativeFamily, options: EncoderOptions
     ) -> "EncoderModel":
-        device, dtype = device_and_dtype(options)
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-            if options.encoder_gpu_memory_fraction:
-                torch.cuda.set_per_process_memory_fraction(options.encoder_gpu_memory_fraction)
-        if options.encoder_threads:
-            torch.set_num_threads(options.encoder_threads)
+        device, dtype = take_device(options)
         kernels = pick_kernels(family, options, device, dtype)
         metrics.KERNEL.labels(kernels.attention).set(1)
         log.info(
@@ -75,16 +69,28 @@ class EncoderModel:
 
     def _result(self, output: torch.Tensor | Fault) -> Embedding | RequestError:
         if output is Fault.OUT_OF_MEMORY:
-            return RequestError("The encoder has too little device memory for this image.")
+            return RequestError("The encoder has too little device memory for this item.")
         if output is Fault.RAISED:
-            return RequestError("The tower failed on this image; see the encoder's log.")
+            return RequestError("The tower failed on this item; see the encoder's log.")
         if output is Fault.NOT_FINITE:
             return RequestError(
-                f"The tower's output for this image is not finite in {self.dtype}.",
+                f"The tower's output for this item is not finite in {self.dtype}.",
                 code="non_finite_embedding",
             )
         data = output.view(torch.uint8).flatten().numpy().data
         return Embedding(TensorSpec(output.shape[0], output.shape[1], self.dtype), data)
+
+
+def take_device(options: EncoderOptions) -> tuple[torch.device, torch.dtype]:
+    """Makes the encoder's device this thread's, within the limits that the options set."""
+    device, dtype = device_and_dtype(options)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        if options.encoder_gpu_memory_fraction:
+            torch.cuda.set_per_process_memory_fraction(options.encoder_gpu_memory_fraction)
+    if options.encoder_threads:
+        torch.set_num_threads(options.encoder_threads)
+    return device, dtype
 
 
 def device_and_dtype(options: EncoderOptions) -> tuple[torch.device, torch.dtype]:

@@ -11,6 +11,7 @@ from typing import TypeAlias
 from chiasm.cache.store import CacheStore
 from chiasm.encoder import metrics
 from chiasm.encoder.batcher import Batcher
+from chiasm.encoder.layouts import Layouts
 from chiasm.encoder.model import Unit
 from chiasm.models.family import Family
 from chiasm.runtime.budget import Budget
@@ -48,19 +49,30 @@ class SharedEncoding:
 
 class EncoderService:
     def __init__(
-        self, family: Family, description: DescribeResponse, batcher: Batcher, store: CacheStore
+        self,
+        family: Family,
+        description: DescribeResponse,
+        batcher: Batcher,
+        store: CacheStore,
+        layouts: Layouts | None = None,
     ) -> None:
         self._family = family
         self._description = description
         self._batcher = batcher
         self._store = store
+        self._layouts = layouts
         self._budget = Budget(description.max_queued_bytes, "max-queued-bytes")
         self._encodings: dict[bytes, SharedEncoding] = {}
 
     async def handle(self, stream: Stream) -> None:
         start = (await stream.read("start")).start
         shape = self._checked_shape(start)
-        spec = TensorSpec(shape.num_rows, self._family.embedding_width, self._description.dtype)
+        if start.layout_only and self._layouts:
+            with self._budget.take(shape.num_bytes):
+                layout = messages.layout_message(await self._layouts.get(shape))
+            await stream.write(pb.EncodeResponse(layout=layout))
+            return
+        spec = self._family.embedding_spec(shape, self._description.dtype)
         while True:
             try:
                 encoded = await self._encode_once(stream, start.unit_key, shape, spec)
@@ -83,7 +95,7 @@ class EncoderService:
         shape = messages.read_shape(start.shape)
         # A shape that the tower cannot take would fail every unit in its batch.
         if not self._family.media.makes(shape):
-            raise InvalidRequest(f"This model has no unit of {shape}.")
+            raise InvalidRequest(f"This model has no unit of {replace(shape, splice=None)}.")
         return shape
 
     async def _encode_once(

@@ -5,12 +5,12 @@ from safetensors import safe_open
 from torch import Tensor
 
 from chiasm.models.checkpoint.files import Checkpoint
-from chiasm.models.family import Family
+from chiasm.models.family import NativeFamily
 from chiasm.models.identity import vision_headers
 
 
 def read_vision_tensors(
-    checkpoint: Checkpoint, family: Family, device: torch.device, dtype: torch.dtype
+    checkpoint: Checkpoint, family: NativeFamily, device: torch.device, dtype: torch.dtype
 ) -> dict[str, Tensor]:
     headers = vision_headers(checkpoint, family)
     tensors = {}

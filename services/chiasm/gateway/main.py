@@ -16,8 +16,10 @@ from chiasm.gateway.http.front import Front
 from chiasm.gateway.pipeline.pipeline import Pipeline
 from chiasm.gateway.prompt.model import ServedModel
 from chiasm.gateway.settings import GatewaySettings
-from chiasm.models.checkpoint.from_peers import open_checkpoint
+from chiasm.models.checkpoint.files import Checkpoint
+from chiasm.models.from_peers import open_checkpoint, own_checkpoint
 from chiasm.models.identity import expected_weights
+from chiasm.models.registry import is_tuned
 from chiasm.runtime.concurrency import TaskGroup, in_background, stop_signal
 from chiasm.runtime.host.machine import listen
 from chiasm.wire.rpc.pool import Pool
@@ -44,8 +46,9 @@ async def run(settings: GatewaySettings) -> None:
     server = _Server(_server_config(app, connections))
     stop = stop_signal()
     # A mistake in local files ends the start before it listens. Peers may take minutes to come.
-    loading = asyncio.ensure_future(_load(settings))
-    if not settings.model_from_peers:
+    own = await own_checkpoint(settings)
+    loading = asyncio.ensure_future(_load(settings, own))
+    if own and is_tuned(own, settings.encoder_impl):
         await loading
 
     async def serve_model() -> None:
@@ -65,13 +68,14 @@ async def run(settings: GatewaySettings) -> None:
         server.should_exit = True
 
 
-async def _load(settings: GatewaySettings) -> tuple[ServedModel, DescribeResponse]:
+async def _load(
+    settings: GatewaySettings, own: Checkpoint | None
+) -> tuple[ServedModel, DescribeResponse]:
     """The model, and the part of a decoder's description that shows it to hold the weights."""
-    async with open_checkpoint(settings, "decoder", settings.decoder_peers) as checkpoint:
+    weights = DescribeResponse(model=settings.model, revision=settings.revision or "")
+    async with open_checkpoint(settings, own, "decoder", settings.decoder_peers) as checkpoint:
         model = await asyncio.to_thread(ServedModel.load, settings, checkpoint)
-        if settings.model_from_peers:
-            return model, DescribeResponse(model=settings.model, revision=settings.revision or "")
-        return model, expected_weights(checkpoint)
+    return model, await asyncio.to_thread(expected_weights, own) if own else weights
 
 
 @asynccontextmanager
@@ -88,7 +92,9 @@ async def _pipeline(
         return Pool(peers, expected, alike=("fingerprint", "weights_id"), tls=tls)
 
     expected = DescribeResponse(role="preprocessor", config_id=model.config_id)
-    preprocessors = Pool(settings.preprocessor_peers, expected, tls=tls)
+    preprocessors = Pool(
+        settings.preprocessor_peers if model.family.takes_media else [], expected, tls=tls
+    )
     decoders = engines("decoder", settings.decoder_peers)
     prefillers = (
         engines("prefiller", settings.prefiller_peers) if settings.prefiller_peers else None

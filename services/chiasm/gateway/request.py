@@ -10,7 +10,7 @@ from chiasm.wire.v1.decoder_pb2 import Sampling
 
 @dataclass(frozen=True)
 class Media:
-    kind: Literal["image", "video", "document"]
+    kind: Literal["image", "video", "document", "audio"]
     url: str
     low_detail: bool
     param: str  # its field in the client's request, for error messages
@@ -74,6 +74,7 @@ class OutputRules:
     tools: ToolFormat | None = None
     parallel_calls: bool = True
     tool_schemas: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by tool
+    parser_json: str = ""  # if set, the decoder splits the text, as decoder.proto explains
 
 
 @dataclass(frozen=True)

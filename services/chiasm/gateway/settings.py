@@ -10,13 +10,15 @@ from chiasm.runtime.settings import (
     Bytes,
     CommaList,
     JsonObject,
+    MediaSettings,
     NamingSettings,
     Port,
+    ReasoningSettings,
     WeightlessSettings,
 )
 
 
-class GatewayOptions(NamingSettings):
+class GatewayOptions(MediaSettings, NamingSettings, ReasoningSettings):
     port: Port = Field(8000, description="HTTP port.")
     api_key: CommaList = Field(
         [],
@@ -45,20 +47,12 @@ class GatewayOptions(NamingSettings):
     allowed_origins: CommaList = Field(
         [], description="Origins of the web pages that may call the API (CORS). * allows all."
     )
-    reasoning_parser: str = Field(
-        "auto",
-        description="Parser that separates reasoning from the answer: auto (the model family's), "
-        "none, kimi (for Kimi-VL), kimi_k2 or qwen3.",
-    )
     chat_template: str | None = Field(
         None,
         description="Jinja template to use in place of the checkpoint's, as a file or as text.",
     )
     default_chat_template_kwargs: JsonObject = Field(
         {}, description="Defaults for a request's chat_template_kwargs."
-    )
-    mm_processor_kwargs: JsonObject = Field(
-        {}, description="Defaults for a request's mm_processor_kwargs."
     )
     resizer: Literal["fast", "pillow"] = Field(
         "fast",
@@ -81,6 +75,7 @@ class GatewayOptions(NamingSettings):
     )
     max_images: int = Field(256, ge=0, description="Most images and documents in a request.")
     max_videos: int = Field(8, ge=0, description="Most videos in a request.")
+    max_audios: int = Field(32, ge=0, description="Most sound recordings in a request.")
     max_decoder_prefill_tokens: int = Field(
         512,
         gt=0,

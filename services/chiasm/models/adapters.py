@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from chiasm.models.checkpoint.files import ADAPTER_CONFIG, ModelFiles
-from chiasm.models.family import Family
+from chiasm.models.family import NativeFamily
 from chiasm.runtime.errors import StartupError
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -19,12 +19,14 @@ class Adapter:
     name: str
     folder: Path
     rank: int
+    layers: tuple[str, ...]  # that it changes, as it names them
 
 
 def load_adapters(
-    specs: Sequence[str], family: Family, model_names: Sequence[str]
+    specs: Sequence[str], family: NativeFamily | None, model_names: Sequence[str]
 ) -> list[Adapter]:
-    """Each spec is NAME=FOLDER or NAME=HUB_ID."""
+    """Each spec is NAME=FOLDER or NAME=HUB_ID. Without a tuned family, only the engine can tell
+    whether an adapter fits."""
     adapters: dict[str, Adapter] = {}
     for spec in specs:
         name, _, source = spec.partition("=")
@@ -36,31 +38,39 @@ def load_adapters(
     return list(adapters.values())
 
 
-def _load(name: str, files: ModelFiles, family: Family) -> Adapter:
+def _load(name: str, files: ModelFiles, family: NativeFamily | None) -> Adapter:
     config = files.json(ADAPTER_CONFIG)
     if config.get("peft_type", "LORA") != "LORA":
         raise StartupError(f"the adapter {name} is {config['peft_type']}, not LoRA; {MERGE}")
-    tensors = files.headers([ADAPTER_WEIGHTS], fetch=True)
-    adaptable = _adaptable_layers(family)
-    for tensor in tensors:
+    layers = set()
+    for tensor in files.headers([ADAPTER_WEIGHTS], fetch=True):
+        if found := LAYER_OF.match(tensor):
+            layers.add(found[1])
         # PEFT also saves the embeddings that an adapter wraps, and vLLM keeps the model's own.
-        if not (found := LAYER_OF.match(tensor)) and ".base_layer." in tensor:
-            continue
-        layer = found[1] if found else tensor
-        # vLLM would skip a layer that it does not know by this name, and say nothing.
-        if not (found and family.language.engine_name(f"{layer}.") in adaptable):
-            known = family.language.engine_name(layer.removeprefix("base_model.model."))
-            what = "which the engine cannot adapt" if known else "in the vision tower or projector"
-            raise StartupError(f"the adapter {name} changes {layer}, {what}; {MERGE}")
+        elif ".base_layer." not in tensor:
+            whole = tensor.removeprefix("base_model.model.")
+            in_tower = family is not None and not family.language.short_name(whole)
+            raise refusal(name, tensor, in_tower=in_tower)
+    if family:
+        adaptable = _adaptable_layers(family)
+        for layer in sorted(layers):
+            if (short := family.language.short_name(f"{layer}.")) not in adaptable:
+                raise refusal(name, layer, in_tower=not short)
     ranks = [config.get("r", 8), *(config.get("rank_pattern") or {}).values()]
-    return Adapter(name, files.folder, max(ranks))
+    return Adapter(name, files.folder, max(ranks), tuple(sorted(layers)))
 
 
-def _adaptable_layers(family: Family) -> set[str | None]:
-    """The layers that an adapter may change, by the engine's names, each ending in a dot."""
+def refusal(adapter: str, layer: str, *, in_tower: bool) -> StartupError:
+    """vLLM would skip such a layer, and say nothing."""
+    what = "in the vision tower or projector" if in_tower else "which the engine cannot adapt"
+    return StartupError(f"the adapter {adapter} changes {layer}, {what}; {MERGE}")
+
+
+def _adaptable_layers(family: NativeFamily) -> set[str | None]:
+    """The layers that an adapter may change, by their short names, each ending in a dot."""
     language = family.language
     return {"lm_head."} | {  # a tied head is not among the tensors
-        language.engine_name(name.rpartition(".")[0] + ".")
+        language.short_name(name.rpartition(".")[0] + ".")
         for name, shape in language.tensors().items()
         if len(shape) > 1 and not any(part in name for part in language.unadaptable)
     }

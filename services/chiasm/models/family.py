@@ -1,5 +1,6 @@
 """What the services know of a model. Nothing here needs torch."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,8 +8,15 @@ from typing import Any
 from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.models.checkpoint.shapes import Shapes
 from chiasm.models.markup import ReasoningFormat, ToolFormat
-from chiasm.models.media import MediaRules
+from chiasm.models.media import MediaRules, TunedRules
 from chiasm.models.vision import Vision
+from chiasm.wire.types import TensorSpec, UnitShape
+
+# The placeholder of a model whose template has markers. No vocabulary holds it.
+UNIT = "<|chiasm_unit|>"
+# Parts of the names of layers on which vLLM would not apply a LoRA adapter. It folds the second
+# into the attention as it loads.
+UNADAPTABLE = ("conv1d", "kv_b_proj")
 
 # For a language model that is published under "language_model.", and that transformers has moved.
 LLAVA_PREFIXES = {"language_model.": "", "model.language_model.": "model.", "lm_head.": "lm_head."}
@@ -20,8 +28,8 @@ def published_tokenizer(checkpoint: Checkpoint) -> str:
 
 @dataclass(frozen=True)
 class ChatFormat:
-    placeholder: str  # the token that the template writes for an image
-    placeholder_id: int  # according to config.json
+    placeholder: str  # the token that stands for an item in a rendered prompt
+    placeholder_id: int | None  # according to config.json; None for UNIT
     # The tokens that end a turn, besides the configuration's. A grammar ends with the first.
     end_tokens: tuple[str, ...] = ()
     end_texts: tuple[str, ...] = ()  # end markers that are plain text in the vocabulary
@@ -36,34 +44,35 @@ class ChatFormat:
     # For a template that takes `reasoning_effort`: its level for each of the API's.
     efforts: Mapping[str, str] = field(default_factory=dict)
     one_system_turn: bool = False  # the template drops or refuses any but a first one
+    # With vLLM's towers: the text that its processor replaces, for each kind of media.
+    markers: Mapping[str, str] | None = None
+    # The names of vLLM's parsers, if the decoders read answers with them.
+    tool_parser: str = ""
+    reasoning_parser: str = ""
 
 
 @dataclass(frozen=True)
 class Language:
-    """The language model, as a text-only model that vLLM knows."""
+    """A tuned family's language model."""
 
-    package: str  # its `language` module needs torch, and is imported on demand
-    architecture: str  # a name that vLLM has registered, or MODULE:CLASS among its models
-    config: Mapping[str, Any]  # its config.json
+    architecture: str  # the class that vLLM runs
+    config: Mapping[str, Any]  # the text_config in config.json
     tensors: Callable[[], Shapes] = field(repr=False)  # by their published names
     other_layouts: Sequence[Callable[[], Shapes]] = field(default=(), repr=False)  # also loadable
-    # How its layers' names begin in checkpoints and adapters, and how those begin in the engine.
+    # How its layers' names begin in checkpoints and adapters, and one spelling for them all.
     prefixes: Mapping[str, str] = field(default_factory=dict)
-    # Parts of the names of layers on which vLLM would not apply a LoRA adapter.
-    unadaptable: tuple[str, ...] = ("conv1d",)
+    unadaptable: tuple[str, ...] = UNADAPTABLE
+    # What vLLM gets in place of config.json, if it cannot take that as it is.
+    engine_config: Mapping[str, Any] | None = None
+    converter: str = ""  # a module, whose `convert` changes tensors that vLLM would not load
+    grid_scale: int = 0  # if a picture's tokens have rows and columns: patches on a token's side
 
-    def engine_name(self, name: str) -> str | None:
-        """A tensor's name in the engine, or None if it is outside the language model."""
+    def short_name(self, name: str) -> str | None:
+        """A tensor's name by `prefixes`, or None if it is outside the language model."""
         for published, own in self.prefixes.items():
             if name.startswith(published):
                 return own + name.removeprefix(published)
         return None
-
-    @property
-    def has_grid_positions(self) -> bool:
-        """Whether a picture's tokens are numbered by row and column (M-RoPE)."""
-        rope = self.config.get("rope_parameters") or self.config.get("rope_scaling") or {}
-        return "mrope_section" in rope
 
     @property
     def num_linear_layers(self) -> int:
@@ -80,16 +89,30 @@ class Language:
     def width(self) -> int:
         return int(self.config["hidden_size"])
 
-    @property
-    def vocab_size(self) -> int:
-        return int(self.config["vocab_size"])
-
 
 @dataclass(frozen=True)
-class Family:
+class Family(ABC):
     name: str
     media: MediaRules
     chat: ChatFormat
+
+    @property
+    def takes_media(self) -> bool:
+        return bool(self.media.kinds)
+
+    @property
+    @abstractmethod
+    def vocab_size(self) -> int: ...
+
+    @abstractmethod
+    def embedding_spec(self, shape: UnitShape, dtype: str) -> TensorSpec: ...
+
+
+@dataclass(frozen=True)
+class NativeFamily(Family):
+    """A family with a tuned path: our own preprocessing and our own tower."""
+
+    media: TunedRules
     vision: Vision[Any]
     language: Language
     unused_tensors: tuple[str, ...] = ()  # endings of names that a checkpoint may also hold
@@ -99,3 +122,10 @@ class Family:
     def embedding_width(self) -> int:
         """Values in one row of an embedding, as it is cached and handed to the engine."""
         return self.vision.embedding_width or self.language.width
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self.language.config["vocab_size"])
+
+    def embedding_spec(self, shape: UnitShape, dtype: str) -> TensorSpec:
+        return TensorSpec(shape.num_rows, self.embedding_width, dtype)

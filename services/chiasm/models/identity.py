@@ -1,11 +1,13 @@
 """Hashes that tell services whether they hold the same model, wherever each got it."""
 
 import json
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 
 from chiasm.models.checkpoint.files import FLOAT_DTYPES, Checkpoint, TensorHeader
-from chiasm.models.family import Family
+from chiasm.models.family import Family, NativeFamily
+from chiasm.models.generic.profile import GenericFamily
 from chiasm.models.tensor_check import PACKED_WEIGHTS
 from chiasm.runtime.digest import digest
 from chiasm.runtime.errors import StartupError
@@ -17,6 +19,9 @@ READERS, BATCH = 16, 256  # a large MoE has 200,000 tensors, often on a network 
 
 def config_id(family: Family) -> str:
     """A hash of the model's settings."""
+    if isinstance(family, GenericFamily):
+        return family.profile.config_id
+    assert isinstance(family, NativeFamily)
     vision = family.vision
     settings = [asdict(family.media), asdict(vision.config), vision.mean, vision.std]
     return digest(
@@ -24,19 +29,28 @@ def config_id(family: Family) -> str:
     ).hex()
 
 
+def checkpoint_id(checkpoint: Checkpoint, *, tuned: bool) -> str:
+    """What a service without vLLM can tell of a model, before a peer has described it."""
+    return digest(json.dumps([checkpoint.config, tuned], sort_keys=True)).hex()
+
+
 def tokenizer_id(checkpoint: Checkpoint, family: Family) -> str:
-    added = checkpoint.json("tokenizer_config.json").get("added_tokens_decoder")
-    vocabulary = checkpoint.read(family.chat.tokenizer_file)
-    return digest(vocabulary, json.dumps(added, sort_keys=True)).hex()
+    """A hash of what turns text into tokens, and tokens into an answer."""
+    chat = family.chat
+    added = checkpoint.json("tokenizer_config.json", optional=True).get("added_tokens_decoder")
+    settings = json.dumps([added, chat.tool_parser, chat.reasoning_parser], sort_keys=True)
+    return digest(checkpoint.read(chat.tokenizer_file), settings).hex()
 
 
-def vision_headers(checkpoint: Checkpoint, family: Family) -> dict[str, tuple[str, TensorHeader]]:
+def vision_headers(
+    checkpoint: Checkpoint, family: NativeFamily
+) -> dict[str, tuple[str, TensorHeader]]:
     """Each vision tensor's published name and header. Fetches only the shards that hold them."""
     vision = family.vision
     published = {vision.current_name(name): name for name in checkpoint.shard_of}
     for name in vision.tensors.keys() - published.keys():
         if any(f"{name.removesuffix('.weight')}.{form}" in published for form in PACKED_WEIGHTS):
-            raise _quantized_tower(checkpoint, name)
+            raise quantized_tower(checkpoint, name)
         raise StartupError(f"{checkpoint.name} lacks the tensor {name}")
     shards = {checkpoint.shard_of[published[name]] for name in vision.tensors}
     headers = checkpoint.headers(shards, fetch=True)
@@ -44,7 +58,7 @@ def vision_headers(checkpoint: Checkpoint, family: Family) -> dict[str, tuple[st
     for name, shape in vision.tensors.items():
         header = headers.get(published[name])
         if header and header.dtype not in FLOAT_DTYPES:  # a cast would leave its scales out
-            raise _quantized_tower(checkpoint, name)
+            raise quantized_tower(checkpoint, name)
         if header is None or header.shape != shape:
             raise StartupError(
                 f"the tensor {name} of {checkpoint.name} is {header and list(header.shape)}, "
@@ -54,18 +68,27 @@ def vision_headers(checkpoint: Checkpoint, family: Family) -> dict[str, tuple[st
     return found
 
 
-def _quantized_tower(checkpoint: Checkpoint, tensor: str) -> StartupError:
+def quantized_tower(checkpoint: Checkpoint, tensor: str) -> StartupError:
     return StartupError(
         f"the vision tower of {checkpoint.name} is quantised ({tensor}), which is not supported; "
         "use a checkpoint that quantises only the language model"
     )
 
 
-def embedding_fingerprint(checkpoint: Checkpoint, family: Family, dtype: str) -> str:
-    """A hash of all that decides an embedding, with every byte of the tower and projector."""
+def embedding_fingerprint(
+    checkpoint: Checkpoint, family: Family, dtype: str, tower_tensors: Collection[str] = ()
+) -> str:
+    """A hash of all that decides an embedding, with every byte of the tower and projector. Only
+    vLLM's class knows which those are, so a generic family needs their names."""
+    if isinstance(family, NativeFamily):
+        headers = {name: found[1] for name, found in vision_headers(checkpoint, family).items()}
+    else:
+        shards = {checkpoint.shard_of[name] for name in tower_tensors}
+        in_shards = checkpoint.headers(shards, fetch=True)
+        headers = {name: in_shards[name] for name in tower_tensors}
     tensors = [
         digest(name, header.dtype, checkpoint.tensor_bytes(header))
-        for name, (_, header) in sorted(vision_headers(checkpoint, family).items())
+        for name, header in sorted(headers.items())
     ]
     return digest("fingerprint", digest(*tensors), dtype, config_id(family)).hex()
 
@@ -85,10 +108,13 @@ def weights_id(checkpoint: Checkpoint) -> str:
         return digest(*readers.map(sample, batches)).hex()
 
 
-def origin(checkpoint: Checkpoint) -> DescribeResponse:
+def origin(checkpoint: Checkpoint, family: Family) -> DescribeResponse:
     """The part of an encoder's or a decoder's description that says where its model came from."""
     return DescribeResponse(
-        model=checkpoint.name, revision=checkpoint.revision or "", commit=checkpoint.commit or ""
+        model=checkpoint.name,
+        revision=checkpoint.revision or "",
+        commit=checkpoint.commit or "",
+        checkpoint_id=checkpoint_id(checkpoint, tuned=isinstance(family, NativeFamily)),
     )
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self, TypeAlias, TypeVar
+from typing import Literal, Self, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from chiasm.runtime.errors import InvalidRequest
 from chiasm.wire.types import Grid, Layout, UnitShape
 
 Pixels: TypeAlias = NDArray[np.uint8]  # [frames, height, width, 3]
+Kind: TypeAlias = Literal["image", "video", "audio"]
 Size: TypeAlias = tuple[int, int]  # width, height
 
 
@@ -69,6 +70,15 @@ class MediaRules(ABC):
     def takes_video(self) -> bool:
         return False
 
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        return ("image", "video") if self.takes_video else ("image",)
+
+    def check_count(self, kind: Kind, count: int) -> None:
+        """Raises InvalidRequest unless a prompt may hold so many items of this kind."""
+        if count and kind not in self.kinds:
+            raise unsupported_media(kind)
+
     @abstractmethod
     def with_options(self, options: Mapping[str, object]) -> Self:
         """These rules under a request's mm_processor_kwargs. Raises InvalidRequest."""
@@ -85,7 +95,16 @@ class MediaRules(ABC):
         return size
 
     def plan_video(self, clip: Clip) -> MediaPlan:
-        raise InvalidRequest("This model does not take video.", code="unsupported_media")
+        raise unsupported_media("video")
+
+    @property
+    def sample_rate(self) -> int:
+        """The rate at which the model hears."""
+        raise unsupported_media("audio")
+
+    def plan_audio(self, num_samples: int) -> Layout:
+        """A sound is one unit."""
+        raise unsupported_media("audio")
 
     @abstractmethod
     def makes(self, shape: UnitShape) -> bool:
@@ -94,6 +113,10 @@ class MediaRules(ABC):
     def grid(self, shape: UnitShape) -> Grid:
         """How a unit's embedding rows lie in the picture. By default they have no places."""
         return Grid(1, shape.num_rows)
+
+
+class TunedRules(MediaRules):
+    """Rules that know a unit's rows without asking an encoder."""
 
     @property
     @abstractmethod
@@ -110,6 +133,13 @@ def parse_options(kind: type[SomeOptions], options: Mapping[str, object]) -> Som
         raise option_error(
             name, f"{first['msg']}. This model takes: {', '.join(kind.model_fields)}"
         ) from None
+
+
+def unsupported_media(kind: str, why: str = "") -> InvalidRequest:
+    what = "images or documents" if kind == "image" else kind
+    return InvalidRequest(
+        f"This model does not take {what}{why and f': {why}'}.", code="unsupported_media"
+    )
 
 
 def option_error(name: str, problem: str) -> InvalidRequest:

@@ -1,9 +1,10 @@
-"""The families. A new one is a folder in native/, and a line here."""
+"""Which path a checkpoint takes: a tuned family's in native/, or the generic one."""
 
 from collections.abc import Callable
 
-from chiasm.models.checkpoint.files import Checkpoint
-from chiasm.models.family import Family
+from chiasm.models.checkpoint.files import PROFILE, Checkpoint
+from chiasm.models.family import Family, NativeFamily
+from chiasm.models.generic.profile import load_generic
 from chiasm.models.native.aria.family import load_aria
 from chiasm.models.native.kimi.family import load_k25, load_vl
 from chiasm.models.native.kimi.markup import K25_REASONING, VL_REASONING
@@ -13,7 +14,7 @@ from chiasm.models.native.smolvlm.family import load_smolvlm
 from chiasm.runtime.errors import StartupError
 
 # By the model_type in config.json.
-LOADERS: dict[str, Callable[[Checkpoint], Family]] = {
+LOADERS: dict[str, Callable[[Checkpoint], NativeFamily]] = {
     "kimi_vl": load_vl,
     "kimi_k25": load_k25,
     "aria": load_aria,
@@ -28,11 +29,36 @@ LOADERS: dict[str, Callable[[Checkpoint], Family]] = {
 REASONING_FORMATS = {"kimi": VL_REASONING, "kimi_k2": K25_REASONING, "qwen3": QWEN_REASONING}
 
 
+def is_tuned(checkpoint: Checkpoint, encoder_impl: str) -> bool:
+    """Whether our own tower encodes for it, under this --encoder-impl."""
+    return encoder_impl == "native" or (encoder_impl == "auto" and _has_family(checkpoint))
+
+
 def load_family(checkpoint: Checkpoint) -> Family:
-    model_type = checkpoint.config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in LOADERS:
+    """From a tuned family's checkpoint, or from the files that an encoder or a decoder shares."""
+    if checkpoint.has(PROFILE):
+        return load_generic(checkpoint, known_family(checkpoint))
+    return load_native(checkpoint)
+
+
+def known_family(checkpoint: Checkpoint) -> NativeFamily | None:
+    """Even with vLLM's tower, a tuned family keeps its tokenizer, its tools and its reasoning."""
+    try:
+        return load_native(checkpoint)
+    except StartupError:
+        return None
+
+
+def _has_family(checkpoint: Checkpoint) -> bool:
+    return str(checkpoint.config.get("model_type")) in LOADERS
+
+
+def load_native(checkpoint: Checkpoint) -> NativeFamily:
+    model_type = str(checkpoint.config.get("model_type"))
+    if not _has_family(checkpoint):
         raise StartupError(
-            f"{checkpoint.name} has the model_type {model_type}; Chiasm serves {', '.join(LOADERS)}"
+            f"{checkpoint.name} has the model_type {model_type}, and Chiasm's own towers are for "
+            f"{', '.join(LOADERS)}"
         )
     try:
         return LOADERS[model_type](checkpoint)

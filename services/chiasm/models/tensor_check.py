@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from chiasm.models.checkpoint.files import FLOAT_DTYPES, TensorHeader
 from chiasm.models.checkpoint.shapes import Shapes
-from chiasm.models.family import Family
+from chiasm.models.family import NativeFamily
 
 # What quantisation stores beside a layer's weight. Kimi's int4 and FP8's fused experts join these
 # to the weight's name with an underscore.
@@ -20,7 +20,7 @@ PACKING_FACTORS = (1, 2, 4, 8, 16)  # values in a stored number
 
 
 def tensor_problems(
-    family: Family, headers: Mapping[str, TensorHeader], *, quantized: bool
+    family: NativeFamily, headers: Mapping[str, TensorHeader], *, quantized: bool
 ) -> list[str]:
     """Each mismatch, as a line of text. `headers` are keyed by current tensor names. If a family
     has several layouts, the one with the fewest problems is reported."""
@@ -31,7 +31,7 @@ def tensor_problems(
 
 
 def _problems(
-    family: Family, language: Shapes, headers: Mapping[str, TensorHeader], quantized: bool
+    family: NativeFamily, language: Shapes, headers: Mapping[str, TensorHeader], quantized: bool
 ) -> Iterator[str]:
     unexplained = dict(headers)
     for name, shape in (family.vision.tensors | language).items():

@@ -36,7 +36,8 @@ def load_vocabulary(checkpoint: Checkpoint, family: Family) -> Vocabulary:
     }
     end_tokens = [*chat.end_tokens, special_tokens.get("eos_token", "")]
     end_ids = [tokenizer.token_to_id(token) for token in end_tokens]
-    for config in (checkpoint.json("generation_config.json", optional=True), checkpoint.config):
+    generation = checkpoint.json("generation_config.json", optional=True)
+    for config in (generation, checkpoint.config):
         configured = config.get("eos_token_id")
         end_ids += configured if isinstance(configured, list) else [configured]
     known = tuple(dict.fromkeys(token_id for token_id in end_ids if token_id is not None))

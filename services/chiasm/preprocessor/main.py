@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager, closing
 from chiasm.cache.connection import RedisConnection
 from chiasm.cache.store import CacheStore
 from chiasm.models import identity
-from chiasm.models.checkpoint.from_peers import open_checkpoint
+from chiasm.models.from_peers import open_checkpoint, own_checkpoint
 from chiasm.models.registry import load_family
 from chiasm.preprocessor.fetch.fetcher import Fetcher
 from chiasm.preprocessor.service import PreprocessorService
@@ -32,7 +32,8 @@ async def run(settings: PreprocessorSettings) -> None:
 
 @asynccontextmanager
 async def load(settings: PreprocessorSettings) -> AsyncIterator[Service]:
-    async with open_checkpoint(settings, "encoder", settings.encoder_peers) as checkpoint:
+    own = await own_checkpoint(settings)
+    async with open_checkpoint(settings, own, "encoder", settings.encoder_peers) as checkpoint:
         family = load_family(checkpoint)
     config_id = identity.config_id(family)
     expected = DescribeResponse(role="encoder", config_id=config_id)

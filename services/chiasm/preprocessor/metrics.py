@@ -7,7 +7,7 @@ LOOKUPS = Counter(
 WORKER_DEATHS = Counter("chiasm_decode_worker_deaths", "Decode workers that died or were ended.")
 STALLED = Gauge("chiasm_preprocessor_stalled_units", "Units that every encoder has refused so far.")
 
-for _kind in ("image", "video", "document"):
+for _kind in ("image", "video", "document", "audio"):
     DECODED.labels(_kind)
 for _level in ("source", "unit"):
     for _result in ("hit", "miss"):

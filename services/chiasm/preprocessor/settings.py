@@ -35,6 +35,8 @@ class PreprocessorOptions(CacheSettings):
     max_video_frames: int = Field(
         256, gt=0, description="Most frames that a request may take from one video."
     )
+    max_audio_bytes: Bytes = Field(ByteSize(50 * MIB), description="Largest sound file.")
+    max_audio_seconds: int = Field(600, gt=0, description="Longest sound recording.")
     fetch_timeout: float = Field(
         15, gt=0, description="Seconds to fetch one URL, redirects included."
     )

@@ -12,6 +12,8 @@ from chiasm.runtime.errors import StartupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 PEER_FORMS = "HOST:PORT, dns:///NAME:PORT or kubernetes:///SERVICE[.NAMESPACE]:PORT."
+# A service sets this variable for its vLLM on a CPU. A user may set it for a stock `vllm serve`.
+CPU_OPERATORS = "CHIASM_CPU_OPERATORS"
 MIB = 1024**2
 GIB = 1024**3
 SHARED_ENCODER_FRACTION = 0.1  # of a GPU that an engine is also on
@@ -66,6 +68,11 @@ class Settings(BaseSettings):
 
     model: str = Field(DEFAULT_MODEL, description="Hugging Face id or local folder of the model.")
     revision: str | None = Field(None, description="Branch, tag or commit of the model on the hub.")
+    encoder_impl: Literal["auto", "native", "vllm"] = Field(
+        "auto",
+        description="Whose towers encode media: native (Chiasm's tuned ones), vllm, or auto "
+        "(native where there is one). Give every service the same.",
+    )
     host: str = Field("127.0.0.1", description="Address to listen on.")
     shutdown_timeout: float = Field(
         60, ge=0, description="Seconds that running requests get to finish after SIGTERM."
@@ -126,7 +133,29 @@ class CacheSettings(Settings):
     )
 
 
-class DeviceSettings(Settings):
+class MediaSettings(Settings):
+    mm_processor_kwargs: JsonObject = Field(
+        {},
+        description="Defaults for a request's mm_processor_kwargs. With vLLM's towers they are "
+        "also its limits, so give encoders and decoders the same.",
+    )
+
+
+class ReasoningSettings(Settings):
+    reasoning_parser: str = Field(
+        "auto",
+        description="Parser that separates reasoning from the answer: auto (the model's own), "
+        "none, kimi (for Kimi-VL), kimi_k2 or qwen3. A model without a tuned family takes any of "
+        "vLLM's; give it to the decoders too.",
+    )
+
+
+class DeviceSettings(MediaSettings):
+    trust_remote_code: bool = Field(
+        False,
+        description="Let encoders and decoders run the checkpoint's own code. A hub id then needs "
+        "a commit as its --revision. The tuned families need no such code.",
+    )
     dtype: Annotated[Dtype | Literal["auto"], BeforeValidator(_dtype_name)] = Field(
         "auto",
         description="Type of weights and embeddings: auto, float32, bfloat16 or float16. Encoders "

@@ -1,8 +1,12 @@
 """Arguments and flags that several tools take."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
+from pydantic import ValidationError
 from typer import Argument, Option
+
+from chiasm.encoder.settings import EncoderOptions
+from chiasm.runtime.errors import StartupError
 
 LOCAL_URL = "http://127.0.0.1:8000"
 REVISION_HELP = "Branch, tag or commit of the model on the hub."
@@ -15,6 +19,13 @@ def _first_key(keys: str) -> str:
 
 Model = Annotated[str, Argument(help="Hugging Face id or local folder of the model.")]
 Revision = Annotated[str | None, Option(help=REVISION_HELP)]
+EncoderImpl = Annotated[
+    str | None, Option(help="Whose towers encode media: auto, native (Chiasm's) or vllm.")
+]
+TrustRemoteCode = Annotated[
+    bool | None,
+    Option(help="Run the checkpoint's own code. A hub id needs a commit as --revision."),
+]
 ApiKey = Annotated[
     str,
     Option(
@@ -23,3 +34,12 @@ ApiKey = Annotated[
         help="API key to send. Of a list with commas, the first is used.",
     ),
 ]
+
+
+def encoder_options(model: str, **flags: Any) -> EncoderOptions:
+    """A flag that is None is left to its CHIASM_* variable."""
+    try:
+        return EncoderOptions(model=model, **{k: v for k, v in flags.items() if v is not None})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise StartupError(f"--{str(first['loc'][0]).replace('_', '-')}: {first['msg']}") from None

@@ -1,21 +1,41 @@
 """Shapes, layouts and embeddings, to and from their messages."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 from chiasm.runtime.errors import RequestError
 from chiasm.wire.rpc.streams import chunks
-from chiasm.wire.types import DTYPE_BYTES, Embedding, Layout, TensorSpec, UnitShape
+from chiasm.wire.types import DTYPE_BYTES, Embedding, Layout, Run, Splice, TensorSpec, UnitShape
 from chiasm.wire.v1 import common_pb2 as pb
 
 
-def shape_message(shape: UnitShape) -> pb.UnitShape:
-    return pb.UnitShape(
-        frames=shape.frames, height=shape.height, width=shape.width, num_rows=shape.num_rows
+def splice_message(splice: Splice | None) -> pb.Splice | None:
+    if splice is None:
+        return None
+    fields = splice._asdict()
+    fields["runs"] = map(int, chain.from_iterable(splice.runs))
+    return pb.Splice(**fields)
+
+
+def read_splice(message: pb.Splice) -> Splice | None:
+    if not (numbers := message.runs[:]):
+        return None
+    runs = tuple(map(Run, numbers[::3], numbers[1::3], map(bool, numbers[2::3])))
+    return Splice(
+        runs, message.start, message.length, message.modality, message.width, message.fields
     )
 
 
+def shape_message(shape: UnitShape) -> pb.UnitShape:
+    fields = dict(vars(shape))
+    fields["splice"] = splice_message(shape.splice)
+    return pb.UnitShape(**fields)
+
+
 def read_shape(message: pb.UnitShape) -> UnitShape:
-    return UnitShape(message.frames, message.height, message.width, message.num_rows)
+    sizes = (message.frames, message.height, message.width, message.num_rows, message.samples)
+    splice = read_splice(message.splice) if message.recipe else None
+    return UnitShape(*sizes, message.recipe, splice)
 
 
 def layout_message(layout: Layout) -> pb.Layout:

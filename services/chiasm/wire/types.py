@@ -6,6 +6,36 @@ from typing import NamedTuple
 DTYPE_BYTES: dict[str, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 
+PATCHES_PER_ROW = 4  # in most towers; it weighs the work on a unit whose patches are not known
+
+
+class Run(NamedTuple):
+    """Equal tokens in a row."""
+
+    token_id: int
+    num_tokens: int
+    takes_rows: bool  # the embedding's next rows replace them
+
+
+class Splice(NamedTuple):
+    """How vLLM's processor writes a unit into a prompt. common.proto explains the fields."""
+
+    runs: tuple[Run, ...]
+    start: int
+    length: int
+    modality: str
+    width: int
+    fields: str
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(run.num_tokens for run in self.runs)
+
+    @property
+    def num_rows(self) -> int:
+        return sum(run.num_tokens for run in self.runs if run.takes_rows)
+
+
 @dataclass(frozen=True)
 class UnitShape:
     """The smallest piece of media that a tower encodes on its own.
@@ -18,12 +48,17 @@ class UnitShape:
     height: int
     width: int
     num_rows: int  # of its embedding; also its placeholders in the prompt
+    samples: int = 0  # a sound's, in float32; it has no pixels
+    recipe: str = ""  # if vLLM's processor takes the unit whole: its kind and options, as JSON
+    splice: Splice | None = None  # what that processor makes of it, which only an encoder knows
 
     @property
     def num_bytes(self) -> int:
-        return self.frames * self.height * self.width * 3
+        return self.frames * self.height * self.width * 3 + self.samples * 4
 
     def num_patches(self, patch_size: int) -> int:
+        if self.recipe:
+            return self.num_rows * PATCHES_PER_ROW
         return self.frames * (self.height // patch_size) * (self.width // patch_size)
 
 

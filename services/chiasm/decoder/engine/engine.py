@@ -6,23 +6,15 @@ import logging
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import astuple
-from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import psutil
-import torch
-from vllm import AsyncEngineArgs, ModelRegistry, SamplingParams
+from vllm import AsyncEngineArgs, SamplingParams
 from vllm.compilation.caching import compute_env_and_config_hashes
 from vllm.exceptions import VLLMClientError
-from vllm.inputs.engine import mm_input, tokens_input
+from vllm.inputs.engine import tokens_input
 from vllm.lora.request import LoRARequest
-from vllm.multimodal.inputs import (
-    MultiModalBatchedField,
-    MultiModalFieldElem,
-    MultiModalKwargsItem,
-    MultiModalKwargsItems,
-    PlaceholderRange,
-)
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
@@ -30,12 +22,11 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from chiasm.decoder.cluster.nodes import num_local_ranks
 from chiasm.decoder.engine.arguments import AS_A_SERVER
 from chiasm.decoder.grammar.lark import refusal
+from chiasm.decoder.plugin import notes
 from chiasm.decoder.plugin.connector import StagingSettings
-from chiasm.decoder.plugin.entry_points import MODULES
 from chiasm.decoder.staging.engine_link import GRAMMAR_BACKEND, TENANT
-from chiasm.decoder.staging.spans import span_grid, span_name
 from chiasm.models.adapters import Adapter
-from chiasm.runtime.concurrency import first_of, in_thread_if_large
+from chiasm.runtime.concurrency import first_of
 from chiasm.runtime.digest import digest
 from chiasm.runtime.errors import InvalidRequest, RequestError, StartupError, Unavailable
 from chiasm.runtime.tenancy import current_tenant
@@ -44,9 +35,6 @@ from chiasm.wire.v1 import decoder_pb2 as pb
 
 log = logging.getLogger(__name__)
 
-# The modality of our spans. With "prompt_embeds", vLLM would leave them out when it asks the model
-# for M-RoPE positions.
-MODALITY = "image"
 ASK_INTERVAL_S = 1  # between liveness probes of the engine
 SEED_RANGE = 2**63
 # vLLM merges the outputs that a slow reader has not taken; this keeps each message small.
@@ -61,9 +49,6 @@ FINISH_REASONS = {
 class Engine:
     def __init__(self, args: AsyncEngineArgs, adapters: Sequence[Adapter] = ()) -> None:
         """Blocks until the model is loaded."""
-        # Given only its name, vLLM would start a whole process just to inspect the class.
-        for name, module in MODULES.items():
-            ModelRegistry.register_model(name, getattr(import_module(module), name))
         # The prefix cache keeps adapters' blocks apart by these names.
         self._adapters = {
             adapter.name: LoRARequest(adapter.name, number, str(adapter.folder))
@@ -72,7 +57,9 @@ class Engine:
         try:
             self._llm = AsyncLLM.from_engine_args(args, usage_context=AS_A_SERVER)
         except (ValueError, RuntimeError, VLLMClientError) as error:
-            reason = " ".join(str(error).split())[:500]
+            reason = (
+                notes.read(Path(args.model), notes.PROBLEM) or " ".join(str(error).split())[:500]
+            )
             raise StartupError(f"vLLM did not start: {reason}") from None
         self._processes = psutil.Process().children(recursive=True)
         # Turn off vLLM's grammar validation, which would repeat the service's on the event loop.
@@ -81,6 +68,11 @@ class Engine:
         self.max_model_len: int = config.model_config.max_model_len
         self.has_chunked_prefill: bool = config.scheduler_config.enable_chunked_prefill
         self.has_prefix_cache: bool = config.cache_config.enable_prefix_caching
+        # Where an image's tokens attend both ways, a step holds all of them or none.
+        whole = config.scheduler_config.disable_chunked_mm_input
+        self.max_span_tokens: int = (
+            config.scheduler_config.max_num_batched_tokens if whole else self.max_model_len
+        )
         self.num_ranks = num_local_ranks(args)
         self._has_remote_ranks = self.num_ranks < args.data_parallel_size
         # Logged to explain a compile cache miss. It covers all of vLLM's cache key except the
@@ -97,9 +89,16 @@ class Engine:
             except Exception as error:  # whatever a worker raised
                 raise StartupError(f"vLLM did not load the adapter {name}: {error}") from None
 
-    async def prompt(self, start: pb.GenerateStart) -> Any:
-        """The prompt as vLLM takes it. The spans must have been checked."""
-        return await in_thread_if_large(len(start.token_ids) * 16, _prompt, start)
+    async def try_text(self) -> None:
+        """Has the model write a token. One that needs its tower for that dies here."""
+        sampling = pb.Sampling(max_tokens=1, temperature=0)
+        try:
+            async for _ in self.generate(tokens_input([0]), sampling, "start", 0):
+                pass
+        except RequestError:
+            raise StartupError(
+                "the language model does not run without its tower; see the log"
+            ) from None
 
     async def generate(
         self,
@@ -172,26 +171,6 @@ class Engine:
 
     def close(self) -> None:
         self._llm.shutdown()
-
-
-def _prompt(start: pb.GenerateStart) -> Any:
-    token_ids, salt = start.token_ids[:], start.cache_salt or None
-    if not start.spans:
-        return tokens_input(token_ids, cache_salt=salt)
-    # Fields that stay on the CPU reach the workers even for spans that the prefix cache covers.
-    field = MultiModalBatchedField(keep_on_cpu=True)
-    grids = [span_grid(span) for span in start.spans]
-    items = {
-        grid: MultiModalKwargsItem({"grid": MultiModalFieldElem(torch.tensor(grid), field)})
-        for grid in set(grids)
-    }
-    return mm_input(
-        token_ids,
-        MultiModalKwargsItems({MODALITY: [items[grid] for grid in grids]}),
-        {MODALITY: [span_name(span) for span in start.spans]},
-        {MODALITY: [PlaceholderRange(span.offset, span.num_rows) for span in start.spans]},
-        cache_salt=salt,
-    )
 
 
 def _sampling_params(sampling: pb.Sampling, choice: int, lark: str) -> SamplingParams:

@@ -6,8 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from chiasm.decoder.engine.device import engine_device, vllm_is_built_for_cpu
-from chiasm.decoder.settings import CPU_OPERATORS, OUR_ENGINE, REPORTS, DecoderOptions
+from chiasm.decoder.settings import OUR_ENGINE, REPORTS, DecoderOptions
 from chiasm.runtime.host.cores import LONG_SPIN, SHORT_SPIN, cores_are_shared, tune_cpu_libraries
+from chiasm.runtime.settings import CPU_OPERATORS
 
 
 def prepare_environment(options: DecoderOptions) -> None:

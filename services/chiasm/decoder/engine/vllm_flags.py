@@ -30,11 +30,11 @@ def _table(reasons: dict[str, str]) -> dict[str, str]:
 
 
 _OWN_ENCODERS = "images are encoded outside the engine"
-_TOOLS = "each family's tool calls are always read"
+_OUTSIDE = "the tuned families need none, and other models take it outside --engine-args"
 UNNEEDED_SWITCHES = _table(
     {
-        "trust-remote-code": "no code from a checkpoint is run",
-        "enable-auto-tool-choice": _TOOLS,
+        "trust-remote-code": _OUTSIDE,
+        "enable-auto-tool-choice": "tool calls are always read",
         "skip-mm-profiling mm-device-do-normalize": _OWN_ENCODERS,
         "enable-prompt-tokens-details enable-request-id-headers interleave-mm-strings "
         "trust-request-mm-kwargs enable-ssl-refresh": "it is always so",
@@ -44,14 +44,14 @@ UNNEEDED_SWITCHES = _table(
 )
 UNNEEDED_OPTIONS = _table(
     {
-        "tool-call-parser": _TOOLS,
+        "tool-call-parser": _OUTSIDE,
         "mm-encoder-tp-mode mm-encoder-attn-backend mm-tensor-ipc mm-processor-device "
         "mm-ipc-gpu-memory-gb renderer-num-workers": _OWN_ENCODERS,
         "mm-processor-cache-gb mm-processor-cache-type mm-shm-cache-max-object-size-mb "
         "mm-hasher-algorithm mm-shm-cache-buffer-name": "embeddings are cached in Redis",
         "api-server-count": "gateways are scaled on their own",
         "uvicorn-log-level max-log-len disable-access-log-for-endpoints": "a request logs a line",
-        "code-revision": "no code from a checkpoint is run",
+        "code-revision": "a checkpoint's code is that of its --revision",
     }
 )
 # Values that match what Chiasm does anyway, so that a flag with one is dropped, not refused.
@@ -70,8 +70,8 @@ REFUSED = _table(
         "mm-processor-kwargs generation-config override-generation-config language-model-only "
         "default-chat-template-kwargs allowed-media-domains": "Chiasm has this flag itself; give "
         "it to `chiasm serve` or to the service that takes it, and not in --engine-args",
-        "limit-mm-per-prompt": "`chiasm serve` takes it with counts for image and video, outside "
-        "--engine-args; a gateway takes --max-images and --max-videos",
+        "limit-mm-per-prompt": "`chiasm serve` takes it with counts for image, video and audio, "
+        "outside --engine-args; a gateway takes --max-images, --max-videos and --max-audios",
         "tokenizer tokenizer-revision tokenizer-mode skip-tokenizer-init hf-config-path "
         "config-format": "the checkpoint's own files are used; serve a folder that has yours",
         "runner convert pooler-config io-processor-plugin": "only generation is served",
@@ -90,7 +90,8 @@ REFUSED = _table(
         "uds root-path middleware": "put a proxy in front of the gateway for that",
         "headless": "run `chiasm decoder` with --node-rank on the other nodes",
         "chat-template-content-format": "templates are always given lists of parts",
-        "reasoning-parser-plugin tool-parser-plugin reasoning-config": "the gateway reads answers",
+        "reasoning-parser-plugin tool-parser-plugin reasoning-config": "only vLLM's own parsers "
+        "are used",
         "enable-sleep-mode enable-return-routed-experts return-sampling-mask": "no route has it",
     }
 )

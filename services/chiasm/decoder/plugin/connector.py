@@ -16,6 +16,7 @@ from vllm.utils.torch_utils import async_tensor_h2d
 
 from chiasm.decoder.plugin.window import Claim
 from chiasm.decoder.staging.shared_memory import map_shared
+from chiasm.decoder.staging.spans import span_shape
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,6 @@ class StagingSettings:
     socket_path: str
     files_folder: str  # the service's open files, under /proc
     capacity: int  # bytes that one scheduler may have staged
-    width: int
-    row_bytes: int
     scheduler_cls: str | None  # the operator's --scheduler-cls, if any
 
     @classmethod
@@ -51,7 +50,6 @@ class StagingConnector(ECConnectorBase):
 
     def __init__(self, vllm_config: VllmConfig, role: Any) -> None:
         super().__init__(vllm_config, role)
-        self._settings = StagingSettings.of(vllm_config)
         self._loads: list[Load] = []
 
     # In the scheduler
@@ -86,12 +84,12 @@ class StagingConnector(ECConnectorBase):
         # The stage spans nodes, and only the first node has the staging area.
         if group.is_first_rank:
             return group.broadcast(self._copy_to_device(load))  # type: ignore[no-any-return]
-        shape = (load.claim.num_bytes // self._settings.row_bytes, self._settings.width)
+        shape = span_shape(load.claim.name)
         return group.broadcast(torch.empty(shape, dtype=self._dtype, device=self._device))  # type: ignore[no-any-return]
 
     def _copy_to_device(self, load: Load) -> torch.Tensor:
         staged = torch.frombuffer(map_shared(load.path, load.claim.name), dtype=self._dtype)
-        staged = staged.view(-1, self._settings.width)
+        staged = staged.view(span_shape(load.claim.name))
         if self._device.type == "cpu":
             return staged.clone()  # a view would keep the staged memory alive in the engine's cache
         return async_tensor_h2d(staged, self._device)  # type: ignore[no-any-return]

@@ -2,16 +2,17 @@
 
 import os
 
-from chiasm.decoder.settings import CPU_OPERATORS, OUR_ENGINE
+from chiasm.decoder.settings import OUR_ENGINE
 from chiasm.runtime.host.allocator import trim_when_idle
+from chiasm.runtime.settings import CPU_OPERATORS
 
-ARCHITECTURE = "ChiasmLanguageModel"
-GRID_ARCHITECTURE = "ChiasmGridModel"
-HYBRID_ARCHITECTURE = "ChiasmHybridModel"
-MODULES = {
-    ARCHITECTURE: "chiasm.decoder.plugin.model",
-    GRID_ARCHITECTURE: "chiasm.decoder.plugin.grid_model",
-    HYBRID_ARCHITECTURE: "chiasm.decoder.plugin.grid_model",
+# The architectures for which a decoder's engine takes a class in `classes`.
+CLASSES = {
+    "ChiasmAria": "aria:Aria",
+    "Idefics3ForConditionalGeneration": "smolvlm:Idefics3",
+    "SmolVLMForConditionalGeneration": "smolvlm:SmolVlm",
+    "KimiVLForConditionalGeneration": "kimi:KimiVl",
+    "KimiK25ForConditionalGeneration": "kimi:KimiK25",
 }
 
 
@@ -30,18 +31,29 @@ def platform() -> str | None:
 
 
 def register() -> None:
+    if OUR_ENGINE not in os.environ:
+        return
+    from vllm.platforms import current_platform
+
+    from chiasm.decoder.plugin.reports import let_reports_through
+
+    let_reports_through()
+    # A CPU's engine holds its activations in malloc's heap. A GPU's has nothing to give back,
+    # and one arena and a collecting thread could only disturb NCCL and graph capture.
+    if current_platform.is_cpu():
+        trim_when_idle()
+    install_model_hooks()
+
+
+def install_model_hooks() -> None:
     from vllm import ModelRegistry
 
-    if OUR_ENGINE in os.environ:
-        from vllm.platforms import current_platform
+    from chiasm.decoder.plugin import loader, spans
+    from chiasm.models.split.config import inspect_classes_here
 
-        from chiasm.decoder.plugin.reports import let_reports_through
-
-        let_reports_through()
-        # A CPU's engine holds its activations in malloc's heap. A GPU's has nothing to give back,
-        # and one arena and a collecting thread could only disturb NCCL and graph capture.
-        if current_platform.is_cpu():
-            trim_when_idle()
-    for name in MODULES.keys() - ModelRegistry.get_supported_archs():
-        # By name: importing the class here would initialise CUDA before vLLM forks.
-        ModelRegistry.register_model(name, f"{MODULES[name]}:{name}")
+    inspect_classes_here()
+    loader.install()
+    spans.install()
+    for architecture, name in CLASSES.items():
+        ModelRegistry.models.pop(architecture, None)  # or vLLM would warn of the change
+        ModelRegistry.register_model(architecture, f"chiasm.decoder.plugin.classes.{name}")

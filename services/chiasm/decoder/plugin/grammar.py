@@ -1,6 +1,5 @@
 """The engine's grammars, which llguidance enforces."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +8,16 @@ from vllm.v1.structured_output.backend_guidance import GuidanceGrammar
 from vllm.v1.structured_output.backend_types import StructuredOutputBackend
 
 from chiasm.decoder.grammar.vocabulary import grammar_tokenizer
+from chiasm.decoder.plugin.notes import Notes
 
 
 class Grammars(StructuredOutputBackend):
     def __init__(self, config: Any, tokenizer: Any) -> None:
         super().__init__(config, tokenizer, config.model_config.get_vocab_size())
-        folder = Path(config.model_config.model)
-        self._tokenizer = grammar_tokenizer(
-            (folder / "tokenizer.json").read_text(encoding="utf-8"),
-            self.vocab_size,
-            json.loads((folder / "generation_config.json").read_text())["eos_token_id"],
-        )
+        notes = Notes.of(config.model_config)
+        assert notes
+        tokenizer_json = Path(notes.tokenizer_file).read_text(encoding="utf-8")
+        self._tokenizer = grammar_tokenizer(tokenizer_json, self.vocab_size, notes.end_token_ids)
 
     def compile_grammar(self, request_type: Any, grammar_spec: str, **options: Any) -> Any:
         matcher = LLMatcher(self._tokenizer, grammar_spec, log_level=0)

@@ -1,5 +1,6 @@
 """vLLM's scheduler, made to read each prompt only as far as its embeddings have been staged."""
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from chiasm.decoder.plugin.fairness import FairScheduler
 from chiasm.decoder.plugin.grammar import Grammars
 from chiasm.decoder.plugin.window import Claim, Demand
 from chiasm.decoder.staging.engine_link import GRAMMAR_BACKEND, MAX_UNCACHED
+from chiasm.decoder.staging.spans import span_shape
 
 log = init_logger("vllm.chiasm")  # in the engine's process, only vLLM's loggers are set up
 
@@ -67,7 +69,7 @@ class OnDemandScheduler(FairScheduler):
         super().__init__(*args, **kwargs)
         settings = StagingSettings.of(self.vllm_config)
         os.listdir(settings.files_folder)  # if /proc hides it, fail now and not at the first image
-        self._row_bytes = settings.row_bytes
+        self._value_bytes = self.vllm_config.model_config.dtype.itemsize
         self._claims = Claims(settings.socket_path, settings.capacity)
         self._prompts: dict[str, _Prompt] = {}
         self._chunked: bool = self.scheduler_config.enable_chunked_prefill
@@ -190,7 +192,11 @@ class OnDemandScheduler(FairScheduler):
             return None
         if request.request_id not in self._prompts:
             claims = [
-                Claim(request.request_id, f.identifier, f.mm_position.length * self._row_bytes)
+                Claim(
+                    request.request_id,
+                    f.identifier,
+                    math.prod(span_shape(f.identifier)) * self._value_bytes,
+                )
                 for f in request.mm_features
             ]
             self._prompts[request.request_id] = _Prompt(request, claims)

@@ -239,4 +239,5 @@ class ChatFields(FormatFields):
 
 
 def _thinks(model: ServedModel) -> bool:
-    return model.family.chat.reasoning is not None or model.reasoning is not None
+    chat = model.family.chat
+    return bool(chat.reasoning or chat.reasoning_parser or model.reasoning)

@@ -131,7 +131,7 @@ class GenerationFields(Fields):
 
 
 def check_token_ids(model: ServedModel, token_ids: list[int], param: str) -> None:
-    size = model.family.language.vocab_size
+    size = model.family.vocab_size
     if token_ids and not 0 <= min(token_ids) <= max(token_ids) < size:
         raise InvalidRequest(f"{param}: Token ids must be from 0 to {size - 1}.", param)
 

@@ -30,7 +30,8 @@ def model_routes(pipeline: Pipeline) -> list[Route]:
         fixed = {"object": "model", "created": started, "owned_by": "chiasm"}
         parent = {"parent": pipeline.model.names[0]} if name in pipeline.model.adapters else {}
         ours = {"max_model_len": context, "dtype": dtype, "weights_id": weights}
-        return {"id": name, **fixed, **ours, **parent}
+        kinds = {"input_modalities": ["text", *pipeline.model.family.media.kinds]}
+        return {"id": name, **fixed, **ours, **kinds, **parent}
 
     async def list_models(request: Request) -> Response:
         names = [*pipeline.model.names, *pipeline.model.adapters]

@@ -19,6 +19,7 @@ Replies: TypeAlias = AsyncGenerator[pb.PrepareResponse, None]
 KINDS = {
     "image": pb.MEDIA_KIND_IMAGE,
     "video": pb.MEDIA_KIND_VIDEO,
+    "audio": pb.MEDIA_KIND_AUDIO,
     "document": pb.MEDIA_KIND_DOCUMENT,
 }
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 from chiasm.gateway.output.markers import MarkerScanner
 from chiasm.gateway.output.reasoning import ReasoningSplitter
-from chiasm.gateway.output.tools import ToolCallSplitter
-from chiasm.gateway.prompt.tokenizer import MarkingTokenizer
+from chiasm.gateway.output.tools import ToolCallSplitter, new_call_id
 from chiasm.gateway.request import Job
 from chiasm.gateway.result import Output, ScoredToken, ToolCall
+from chiasm.models.prompt.tokenizer import MarkingTokenizer
 from chiasm.wire.v1 import decoder_pb2 as pb
 
 UNLIKELY = -9999.0  # OpenAI's stand-in for a log-probability that JSON cannot hold
@@ -24,7 +24,7 @@ class ChoiceReader:
         self._index = index
         self._min_tokens = job.sampling.min_tokens
         self._num_tokens = self._num_reasoning_tokens = 0
-        self._stopped = False
+        self._stopped = self._has_parsed_calls = False
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._end_of_turn = MarkerScanner(rules.end_texts)
         self._stop = MarkerScanner(rules.stop)
@@ -48,7 +48,10 @@ class ChoiceReader:
             output.token_ids.append(token_id)
             if tokens.logprobs:
                 output.logprobs.append(self._scored(token_id, tokens.logprobs[position]))
-            text = self._text(token_id, is_stop=ended and position == len(token_ids) - 1)
+            if tokens.parsed:
+                text = self._take_parsed(tokens.parsed[position], output)
+            else:
+                text = self._text(token_id, is_stop=ended and position == len(token_ids) - 1)
             if self._calls and self._calls.in_string:  # an end marker in a string argument is data
                 text, end_marker = self._end_of_turn.flush() + text, ""
             else:
@@ -65,13 +68,30 @@ class ChoiceReader:
             return ""
         return self._characters.decode(self._tokenizer.token_bytes(token_id))
 
+    def _take_parsed(self, parsed: pb.Parsed, output: Output) -> str:
+        """Adds the reasoning and the calls that the decoder has found, and returns the rest."""
+        if parsed.reasoning:
+            output.reasoning += parsed.reasoning
+            self._count_as_reasoning(output)
+        if not parsed.calls:
+            return parsed.content
+        self._take_text(parsed.content, output)
+        self._has_parsed_calls = True
+        for piece in parsed.calls:
+            call_id = new_call_id() if piece.name else ""
+            self._take_answer([ToolCall(piece.index, piece.arguments, call_id, piece.name)], output)
+        return ""
+
+    def _count_as_reasoning(self, output: Output) -> None:
+        output.num_reasoning_tokens += self._num_tokens - self._num_reasoning_tokens
+        self._num_reasoning_tokens = self._num_tokens
+
     def _take_text(self, text: str, output: Output) -> None:
         if (splitter := self._reasoning) and not splitter.answering:
             reasoning, text = splitter.split(text)
             output.reasoning += reasoning
             if splitter.has_reasoning:
-                output.num_reasoning_tokens += self._num_tokens - self._num_reasoning_tokens
-                self._num_reasoning_tokens = self._num_tokens
+                self._count_as_reasoning(output)
         self._take_answer(self._calls.split(text) if self._calls else [text], output)
 
     def _take_answer(self, pieces: Iterable[str | ToolCall], output: Output) -> None:
@@ -109,7 +129,8 @@ class ChoiceReader:
         if cut_off and not self._stopped:
             output.finish_reason = "length"
         else:
-            output.finish_reason = "tool_calls" if self._calls and self._calls.num_calls else "stop"
+            has_calls = self._has_parsed_calls or (self._calls and self._calls.num_calls)
+            output.finish_reason = "tool_calls" if has_calls else "stop"
         return output
 
     def _scored(self, token_id: int, scores: pb.TokenLogprobs) -> ScoredToken:

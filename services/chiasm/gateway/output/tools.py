@@ -12,6 +12,11 @@ from chiasm.models.markup import ToolFormat
 State = Literal["content", "between", "label", "arguments"]
 
 
+def new_call_id() -> str:
+    """It is random, since the model's own numbers repeat when a client trims its history."""
+    return f"call_{uuid.uuid4().hex[:24]}"
+
+
 class ToolCallSplitter:
     def __init__(
         self, markup: ToolFormat, *, sound_json: bool, schemas: Mapping[str, Any] | None = None
@@ -77,10 +82,8 @@ class ToolCallSplitter:
 
     def _leave(self, following: State) -> Iterator[ToolCall]:
         if self._state == "label":
-            # The id is random, since the model's own numbers repeat when a client trims history.
-            call_id = f"call_{uuid.uuid4().hex[:24]}"
             name = self._markup.name_in(self._label)
-            yield ToolCall(self.num_calls, id=call_id, name=name)
+            yield ToolCall(self.num_calls, id=new_call_id(), name=name)
             if self._markup.xml_arguments:
                 self._xml = XmlArguments(self._schemas.get(name, {}))
             self.num_calls += 1

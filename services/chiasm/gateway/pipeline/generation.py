@@ -13,15 +13,17 @@ from chiasm.gateway.output.choice import ChoiceReader
 from chiasm.gateway.pipeline.prefill import Prefillers
 from chiasm.gateway.pipeline.timer import TokenTimer
 from chiasm.gateway.prompt.model import ServedModel
-from chiasm.gateway.prompt.tokens import PromptTokens
 from chiasm.gateway.request import Job
 from chiasm.gateway.result import Delta, Event, Finished, Output, Result, Started
+from chiasm.models.prompt.splice import PromptTokens
 from chiasm.runtime.concurrency import Tasks
 from chiasm.runtime.errors import Overloaded, RequestError, Unavailable
+from chiasm.wire.messages import splice_message
 from chiasm.wire.rpc.peer import Peer
 from chiasm.wire.rpc.pool import Pool
 from chiasm.wire.rpc.ranking import Ranking
 from chiasm.wire.rpc.streams import open_stream
+from chiasm.wire.types import Grid
 from chiasm.wire.v1 import decoder_pb2 as pb
 from chiasm.wire.v1.decoder_pb2_grpc import DecoderServiceStub
 
@@ -135,6 +137,7 @@ class Generation:
             sampling=self.job.sampling.message(),
             num_choices=self.job.num_choices,
             affinity=self.media.affinity,
+            parser_json=self.job.output.parser_json,
             adapter="" if self.job.model in self.model.names else self.job.model,
         )
         if limit := self.model.max_new_tokens:
@@ -142,13 +145,14 @@ class Generation:
         keys = (key for item in self.media.items for key in item.unit_keys)
         places = zip(keys, self.tokens.spans, self.tokens.units, strict=True)
         for key, (offset, num_rows), shape in places:
-            grid = self.model.family.media.grid(shape)
+            grid = Grid(0, 0) if shape.splice else self.model.family.media.grid(shape)
             start.spans.add(
                 unit_key=key,
                 offset=offset,
                 num_rows=num_rows,
                 grid_rows=grid.rows,
                 grid_columns=grid.columns,
+                splice=splice_message(shape.splice),
                 inline=self.ctx.wants_inline or key in self.media.inline,
                 encoding=self.media.is_encoding(key),
             )

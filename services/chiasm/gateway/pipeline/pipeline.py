@@ -14,9 +14,10 @@ from chiasm.gateway.pipeline.generation import Generation
 from chiasm.gateway.pipeline.prefill import Prefillers
 from chiasm.gateway.prompt.model import ServedModel
 from chiasm.gateway.prompt.text_files import with_text_files
-from chiasm.gateway.prompt.tokens import PromptTokens, check_fit, tokenize
+from chiasm.gateway.prompt.tokens import check_fit, tokenize
 from chiasm.gateway.request import Job, Prompt
 from chiasm.gateway.result import Event, Finished, Result
+from chiasm.models.prompt.splice import PromptTokens
 from chiasm.runtime.concurrency import in_thread_if
 from chiasm.runtime.errors import Unavailable
 from chiasm.wire.rpc.peer import Peer
@@ -104,7 +105,7 @@ class Pipeline:
         """Raises Unavailable unless a decoder is ready and a preprocessor has been. Losing the
         preprocessors later does not count, since text can be served without them."""
         self.decoder_description()
-        if not self._preprocessors.has_been_ready:
+        if self._model.family.takes_media and not self._preprocessors.has_been_ready:
             raise self._preprocessors.unavailable()
 
     def decoder_description(self) -> DescribeResponse:
@@ -138,6 +139,9 @@ class Pipeline:
         self, prompt: Prompt, layouts: Sequence[Layout], context: int
     ) -> PromptTokens:
         prompt, layouts = with_text_files(prompt, layouts, self._model.template)
+        shown = zip(prompt.media, layouts, strict=True)  # a document's pages count one by one
+        num_images = sum(len(it.units) for item, it in shown if item.kind in ("image", "document"))
+        self._model.family.media.check_count("image", num_images)
         size = len(prompt.content) + sum(len(text) for item in layouts for text in item.texts)
         arguments = (prompt, layouts, self.model.tokenizer, self.model.family.chat, context)
         return await in_thread_if(size > LONG_PROMPT_CHARS, tokenize, *arguments)

@@ -38,7 +38,7 @@ class Prefillers:
         self, start: pb.GenerateStart, media: RequestMedia, decoder: Peer
     ) -> pb.Tokens:
         """Returns a prefiller's reply, with no transfer if all failed. Modifies `start`."""
-        start.prefill_only, start.num_choices = True, 1
+        start.prefill_only, start.num_choices, start.parser_json = True, 1, ""
         start.sampling.CopyFrom(pb.Sampling(max_tokens=1, temperature=0))
         try:
             return await self.pool.call(

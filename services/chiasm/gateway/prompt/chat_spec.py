@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from chiasm.gateway.prompt import grammar, tool_history
 from chiasm.gateway.prompt.conversation import Turn, render, with_system_text
-from chiasm.gateway.prompt.model import ServedModel
+from chiasm.gateway.prompt.model import THINKING_SWITCHES, ServedModel
 from chiasm.gateway.request import Job, OutputRules, Prompt, SamplingParams
 from chiasm.models.markup import PLAIN_TOOLS, ReasoningFormat, ToolFormat
 from chiasm.runtime.errors import InvalidRequest
@@ -63,6 +63,10 @@ class ChatSpec:
                 turns = tool_history.with_native_ids(self.turns, native)
             else:
                 turns = tool_history.in_call_order(self.turns)
+        elif self._has_vllms_tools(model):
+            if self._callable():  # no token is known by which to ban calls, so none is offered
+                variables["tools"] = declarations
+            turns = tool_history.in_call_order(self.turns)
         else:
             offered = [tool.declaration for tool in self._callable()]
             optional = self.tool_choice.mode == "auto"
@@ -84,7 +88,10 @@ class ChatSpec:
         """The prompt, with the grammar and the output rules that its tools and thinking need."""
         prompt, chat = self.prompt(model), model.family.chat
         callable_tools = self._callable()
-        markup = (chat.tools or PLAIN_TOOLS) if callable_tools else None
+        # vLLM's parser reads the calls that a model makes freely. Forced ones have our plain form.
+        is_free = self._has_vllms_tools(model) and self.tool_choice.mode == "auto"
+        markup = (chat.tools or PLAIN_TOOLS) if callable_tools and not is_free else None
+        free_tools = callable_tools if is_free else []
         reasoning, opened = self._reasoning(model, prompt)
         answer = self._answer(callable_tools, markup, sampling, native=chat.tools is not None)
         if answer and reasoning:
@@ -95,6 +102,9 @@ class ChatSpec:
             end_texts = rules.end_texts if may_be_text else ()
             sampling, rules = constrained(sampling, rules, answer)
             rules = replace(rules, end_texts=end_texts)
+        elif free_tools or model.decoders_split_reasoning:
+            if markup is None:
+                rules = replace(rules, parser_json=self._parser_json(model, free_tools))
         else:
             sampling = self._with_bans(model, prompt, sampling, may_call=bool(callable_tools))
         if reasoning and self.thinking_budget is not None:
@@ -105,13 +115,33 @@ class ChatSpec:
             sampling = replace(sampling, thinking_token_budget=self.thinking_budget)
         rules = replace(
             rules,
-            reasoning=reasoning,
+            reasoning=None if rules.parser_json and model.decoders_split_reasoning else reasoning,
             starts_thinking=opened,
             tools=markup,
             tool_schemas={tool.name: tool.parameters or {} for tool in callable_tools},
             parallel_calls=self.tool_choice.several,
         )
         return Job(prompt, sampling, rules, ignored=self.ignored)
+
+    def _has_vllms_tools(self, model: ServedModel) -> bool:
+        """Whether the template shows the tools. Not if optional calls need a grammar, since only
+        our plain form has one."""
+        choice = self.tool_choice
+        is_bound = (
+            choice.only is not None or self.answer_format or any(t.strict for t in self.tools)
+        )
+        needs_grammar = self.tools and choice.mode == "auto" and is_bound
+        return bool(model.family.chat.tool_parser) and not needs_grammar
+
+    def _parser_json(self, model: ServedModel, tools: Sequence[Tool]) -> str:
+        switches = {} if self.thinking is None else dict.fromkeys(THINKING_SWITCHES, self.thinking)
+        return json.dumps(
+            {
+                "tools": [tool.declaration for tool in tools],
+                "chat_template_kwargs": {**self.variables, **switches},
+                "reasoning": model.decoders_split_reasoning,
+            }
+        )
 
     def _with_bans(
         self, model: ServedModel, prompt: Prompt, sampling: SamplingParams, *, may_call: bool

@@ -12,6 +12,7 @@ from pydantic_core import from_json
 from chiasm.gateway.prompt.model import ServedModel
 from chiasm.gateway.request import Media, Prompt
 from chiasm.gateway.result import ToolCall
+from chiasm.models.media import Kind
 from chiasm.runtime.errors import InvalidRequest
 
 MAX_ROUTING_PREFIX_CHARS = 65536
@@ -35,8 +36,12 @@ def render(
     continuing: bool = False,
 ) -> Prompt:
     """Renders the chat template. `continuing` leaves the last turn open for the model to extend."""
-    if model.family.chat.one_system_turn:
+    if model.template.one_system_turn:
         turns = _with_one_system_turn(turns)
+    if not model.template.takes_system_turns:
+        turns = [replace(turn, role="user") if turn.role == "system" else turn for turn in turns]
+    if model.template.needs_alternation or not model.template.takes_system_turns:
+        turns = _with_users_joined(turns)
     if model.template.needs_a_user and not any(turn.role == "user" for turn in turns):
         first = int(turns[0].role == "system")  # an agent has trimmed its history
         turns = [*turns[:first], Turn("user", []), *turns[first:]]
@@ -46,7 +51,9 @@ def render(
     if continuing:
         # Cut the text at a random sentinel, which drops whatever closes the last turn.
         end = secrets.token_hex(16)
-        messages[-1]["content"].append(_part(model, end))
+        parts = messages[-1]["content"]
+        last_text = parts.pop()["text"] if parts and parts[-1]["type"] == "text" else ""
+        parts.append(_part(model, last_text + end))
         text = model.template.render(messages, variables).partition(end)[0]
     else:
         text = model.template.render(messages, variables)
@@ -83,6 +90,16 @@ def _with_one_system_turn(turns: Sequence[Turn]) -> Sequence[Turn]:
     return [Turn("system", parts[1:]), *rest]
 
 
+def _with_users_joined(turns: Sequence[Turn]) -> Sequence[Turn]:
+    joined: list[Turn] = []
+    for turn in turns:
+        if joined and joined[-1].role == turn.role == "user":
+            joined[-1] = replace(joined[-1], parts=[*joined[-1].parts, "\n\n", *turn.parts])
+        else:
+            joined.append(turn)
+    return joined
+
+
 def _media(turns: Sequence[Turn]) -> tuple[Media, ...]:
     # A final assistant turn is to be continued, so it does not count as an answer.
     answers = [index for index, turn in enumerate(turns[:-1]) if turn.role == "assistant"]
@@ -96,13 +113,18 @@ def _media(turns: Sequence[Turn]) -> tuple[Media, ...]:
 
 
 def _check_media(model: ServedModel, media: Sequence[Media]) -> None:
-    limits = {"image": model.options.max_images, "video": model.options.max_videos}
+    options = model.options
+    limits: dict[Kind, int] = {
+        "image": options.max_images,
+        "video": options.max_videos,
+        "audio": options.max_audios,
+    }
     for kind, limit in limits.items():
         params = [item.param for item in media if _shown_as(item) == kind]
-        if kind == "video" and params and not model.family.media.takes_video:
-            raise InvalidRequest(
-                f"{params[0]}: This model does not take video.", params[0], "unsupported_media"
-            )
+        try:
+            model.family.media.check_count(kind, len(params))
+        except InvalidRequest as error:
+            raise error.at(params[0]) from None
         if len(params) > limit:
             raise InvalidRequest(
                 f"The request has {len(params)} {kind}s; the limit is {limit}.",
@@ -131,7 +153,7 @@ def _message(model: ServedModel, turn: Turn) -> dict[str, Any]:
 
 def _wants_objects(model: ServedModel) -> bool:
     tools = model.family.chat.tools
-    return tools is not None and tools.history_as_objects
+    return tools.history_as_objects if tools else bool(model.family.chat.tool_parser)
 
 
 def _call(model: ServedModel, call: ToolCall) -> dict[str, Any]:
@@ -152,13 +174,14 @@ def _as_object(arguments: str) -> dict[str, Any]:
 def _part(model: ServedModel, part: str | Media) -> dict[str, str]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
-    if part.kind == "video" and not model.family.chat.video_markers:
+    chat = model.family.chat
+    if part.kind == "video" and not (chat.video_markers or chat.markers):
         return {"type": "text", "text": model.template.placeholder}
     return {"type": _shown_as(part)}
 
 
-def _shown_as(item: Media) -> str:
-    return "video" if item.kind == "video" else "image"
+def _shown_as(item: Media) -> Kind:
+    return "image" if item.kind == "document" else item.kind
 
 
 def _routing_prefix(turns: Sequence[Turn]) -> tuple[str, bool]:

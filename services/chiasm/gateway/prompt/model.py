@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from chiasm.gateway.prompt.generation_defaults import load_generation_defaults
-from chiasm.gateway.prompt.template import ChatTemplate, read_template
-from chiasm.gateway.prompt.tokenizer import MarkingTokenizer
 from chiasm.gateway.settings import GatewayOptions
 from chiasm.models import identity
 from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.models.family import Family
 from chiasm.models.markup import ReasoningFormat
+from chiasm.models.prompt.template import ChatTemplate, read_template
+from chiasm.models.prompt.tokenizer import MarkingTokenizer
 from chiasm.models.registry import REASONING_FORMATS, load_family
 from chiasm.models.vocabulary import load_vocabulary
 from chiasm.runtime.errors import InvalidRequest, StartupError
@@ -53,8 +53,12 @@ class ServedModel:
         template = read_template(checkpoint, options.chat_template)
         defaults = load_generation_defaults(checkpoint, options)
         formats = {"auto": chat.reasoning, "none": None, **REASONING_FORMATS}
+        if chat.reasoning_parser:
+            formats[chat.reasoning_parser] = chat.reasoning
         if options.reasoning_parser not in formats:
-            raise StartupError(f"--reasoning-parser must be one of {', '.join(formats)}")
+            raise StartupError(
+                f"--reasoning-parser must be one of {', '.join(formats)}, or the decoders' own"
+            )
         model = cls(
             names=options.served_model_name or [options.model],
             family=family,
@@ -71,6 +75,12 @@ class ServedModel:
         )
         model._check_request_defaults()
         return model
+
+    @property
+    def decoders_split_reasoning(self) -> bool:
+        """Whether they run a reasoning parser of vLLM's, and no other was chosen here."""
+        parser = self.family.chat.reasoning_parser
+        return bool(parser) and self.options.reasoning_parser in ("auto", parser)
 
     def _check_request_defaults(self) -> None:
         """Checks the flags' defaults at start-up. A bad one would give every request a 400."""

@@ -4,8 +4,8 @@ for an image."""
 from collections.abc import Sequence
 from dataclasses import replace
 
-from chiasm.gateway.prompt.template import ChatTemplate
 from chiasm.gateway.request import Prompt
+from chiasm.models.prompt.template import ChatTemplate
 from chiasm.wire.types import Layout
 
 

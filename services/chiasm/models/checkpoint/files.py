@@ -15,7 +15,13 @@ from huggingface_hub.utils import disable_progress_bars
 
 from chiasm.runtime.errors import StartupError
 
-SMALL_FILES = ["*.json", "*.jinja", "tiktoken.model"]
+SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+PROFILE = "chiasm_profile.json"  # no checkpoint has it; see generic/profile.py
+PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)
 # Those of them that gateways and preprocessors read. A user's folder may hold private ones too.
 SHARED_FILES = (
     "config.json",
@@ -26,9 +32,8 @@ SHARED_FILES = (
     "tiktoken.model",
     "chat_template.jinja",
     "chat_template.json",
-    "processor_config.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
+    *PROCESSOR_FILES,
+    PROFILE,
 )
 INDEX = "model.safetensors.index.json"
 SINGLE_SHARD = "model.safetensors"
@@ -40,6 +45,7 @@ COUNTS = re.compile(
     r"|_frame|_side|pixels|frames|depth|_height|_width|section|resample|^scale_factor|^top_k|^r"
     r"|resolutions|^\d+)$"
 )
+MEDIA_SETTINGS = re.compile("vision|visual|image|audio|speech|thinker")  # among config.json's keys
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -168,11 +174,30 @@ class Checkpoint(ModelFiles):
         """Each tensor's file."""
         if self.has(INDEX):
             return dict(self.json(INDEX)["weight_map"])
-        return dict.fromkeys(self.headers([SINGLE_SHARD], fetch=True), SINGLE_SHARD)
+        return dict.fromkeys(self.headers([SINGLE_SHARD]), SINGLE_SHARD)
 
     @property
     def shards(self) -> set[str]:
         return set(self.shard_of.values()) if self.has(INDEX) else {SINGLE_SHARD}
+
+    @property
+    def weight_bytes(self) -> int:
+        """The size of all weights, which need not have been fetched."""
+        stated = self.json(INDEX, optional=True).get("metadata", {}).get("total_size")
+        return int(
+            stated or sum(h.offsets[1] - h.offsets[0] for h in self.headers(self.shards).values())
+        )
+
+    @property
+    def has_media_settings(self) -> bool:
+        """Whether it may take more than text. This needs no vLLM, so the launcher can ask too."""
+        return any(map(self.has, PROCESSOR_FILES)) or any(map(MEDIA_SETTINGS.search, self.config))
+
+    def fetch_code(self) -> list[Path]:
+        """Its Python files, for --trust-remote-code."""
+        if self.commit:
+            self._download(["*.py"], self.commit)
+        return sorted(self.folder.glob("*.py"))
 
     def shared_files(self) -> list[Path]:
         return [self.folder / name for name in SHARED_FILES if self.has(name)]
@@ -190,7 +215,10 @@ class Checkpoint(ModelFiles):
         if self.has("chat_template.jinja"):
             return self.read("chat_template.jinja").decode("utf-8-sig")
         for name in ("chat_template.json", "tokenizer_config.json"):
-            if isinstance(source := self.json(name, optional=True).get("chat_template"), str):
+            source = self.json(name, optional=True).get("chat_template")
+            if isinstance(source, list):  # several, by name
+                source = {entry["name"]: entry["template"] for entry in source}.get("default")
+            if isinstance(source, str):
                 return source
         return None
 

@@ -58,6 +58,7 @@ class Call:
         self.asked_for = {*start.wanted_unit_keys, *start.repair_unit_keys}
         # A request queues only as many jobs as there are workers, so another's job comes soon.
         self.worker_slots = asyncio.Semaphore(shared.workers.size)
+        self.layout_slots = asyncio.Semaphore(2)  # likewise for an encoder's one measuring thread
         self.stage_seconds: dict[str, float] = {}
         self.work_s = 0.0  # the workers' time, without queueing
 

@@ -170,7 +170,7 @@ class Encoding:
             await self._stream.write(reply)
 
     def _spec(self, shape: UnitShape) -> TensorSpec:
-        return TensorSpec(shape.num_rows, self._shared.family.embedding_width, self._start.dtype)
+        return self._shared.family.embedding_spec(shape, self._start.dtype)
 
     def _note_decoding(self, began: float) -> None:
         """Adds to the time in which at least one file was being decoded."""

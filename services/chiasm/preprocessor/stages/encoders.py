@@ -1,12 +1,16 @@
 """Sends each unit to the encoder that its key picks."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 from cachetools import TTLCache
 
+from chiasm.cache.layouts import recent_layouts
 from chiasm.preprocessor import metrics
+from chiasm.runtime.digest import digest
 from chiasm.runtime.errors import Overloaded, Unavailable, UpstreamUnavailable
 from chiasm.wire import messages
 from chiasm.wire.rpc.peer import Peer
@@ -14,10 +18,12 @@ from chiasm.wire.rpc.pool import MAX_LOST_PEERS, Pool
 from chiasm.wire.rpc.ranking import by_affinity, slow_last
 from chiasm.wire.rpc.retries import Retries
 from chiasm.wire.rpc.streams import ClientStream, chunks, open_stream
-from chiasm.wire.types import Embedding, TensorSpec, UnitShape
+from chiasm.wire.types import Embedding, Layout, TensorSpec, UnitShape
 from chiasm.wire.v1 import encoder_pb2 as pb
 from chiasm.wire.v1.encoder_pb2_grpc import EncoderServiceStub
 from chiasm.wire.v1.peer_pb2 import DescribeResponse
+
+T = TypeVar("T")
 
 FULL_TIMEOUT_S = 300  # how long a unit of an admitted request waits while every encoder is full
 MAX_SUSPECTS, SUSPICION_S = 10_000, 30
@@ -43,6 +49,7 @@ class Encoders:
         self._pool = pool
         # The encoders that each unit may have killed, so that a client's retries spare the rest.
         self._lost: TTLCache[bytes, frozenset[str]] = TTLCache(MAX_SUSPECTS, SUSPICION_S)
+        self._layouts = recent_layouts()
 
     def admit(self, fingerprint: str) -> int:
         """Refuses new work that no encoder can do. Returns the bytes it may have under way."""
@@ -59,22 +66,37 @@ class Encoders:
 
     async def encode(self, task: EncodeTask) -> Embedding | None:
         """Returns the embedding if it came inline, and None if it is in the cache."""
+        return await self._call(task.fingerprint, task.key, partial(_encode_on, task=task))
+
+    async def layout(self, fingerprint: str, shape: UnitShape) -> Layout:
+        """What vLLM's processor makes of a unit that has only its recipe."""
+        if (layout := self._layouts.get(shape)) is None:
+            self.admit(fingerprint)
+            start = pb.EncodeStart(
+                fingerprint=fingerprint, shape=messages.shape_message(shape), layout_only=True
+            )
+            key = digest(start.shape.SerializeToString())
+            layout = await self._call(fingerprint, key, partial(_measure_on, start=start))
+            self._layouts[shape] = layout
+        return layout
+
+    async def _call(self, fingerprint: str, key: bytes, ask: Callable[[Peer], Awaitable[T]]) -> T:
         retries = Retries(self._pool.role, FULL_TIMEOUT_S)
 
         def ranked() -> list[Peer]:
-            if len(self._lost.get(task.key, ())) >= MAX_LOST_PEERS:
+            if len(self._lost.get(key, ())) >= MAX_LOST_PEERS:
                 raise UpstreamUnavailable(
                     f"{MAX_LOST_PEERS} encoders were lost while they had this image, so it goes to "
                     "no other for now."
                 )
-            return slow_last(by_affinity(self._matching(task.fingerprint), task.key))
+            return slow_last(by_affinity(self._matching(fingerprint), key))
 
-        async def attempt(peer: Peer) -> Embedding | None:
+        async def attempt(peer: Peer) -> T:
             instance = peer.description.instance_id
             try:
-                return await _encode_on(peer, task)
+                return await ask(peer)
             except Unavailable:
-                self._lost[task.key] = self._lost.get(task.key, frozenset()) | {instance}
+                self._lost[key] = self._lost.get(key, frozenset()) | {instance}
                 raise
 
         while True:
@@ -98,6 +120,13 @@ class Encoders:
             "No encoder has the decoder's fingerprint. Give both the same weights and dtype.",
             code="fingerprint_mismatch",
         )
+
+
+async def _measure_on(peer: Peer, start: pb.EncodeStart) -> Layout:
+    stream: ClientStream[pb.EncodeRequest, pb.EncodeResponse]
+    with open_stream("encoder", peer.stub(EncoderServiceStub).Encode, among=peer.streams) as stream:
+        await stream.write(pb.EncodeRequest(start=start))
+        return messages.read_layout((await stream.read()).layout)
 
 
 async def _encode_on(peer: Peer, task: EncodeTask) -> Embedding | None:

@@ -51,7 +51,9 @@ async def _read(
     call: Call, item: pb.MediaItem, options: DecodeOptions, url: memoryview, lease: Lease
 ) -> Source:
     limits, start = call.shared.options, call.start
-    max_bytes = limits.max_video_bytes if options.kind == "video" else limits.max_image_bytes
+    max_bytes = {"video": limits.max_video_bytes, "audio": limits.max_audio_bytes}.get(
+        options.kind, limits.max_image_bytes
+    )
     file = await call.shared.fetcher.read(url, max_bytes, lease)
     how = json.dumps(asdict(options), default=repr)  # even its limits may change a page's size
     key = await in_thread_if_large(
@@ -72,6 +74,9 @@ def _decode_options(call: Call, item: pb.MediaItem, rules: MediaRules) -> Decode
         rules = rules.cheapest()
     if call.start.fast_resize:
         rules = replace(rules, resizer="fast")
+    if item.kind == pb.MEDIA_KIND_AUDIO:
+        max_samples = limits.max_audio_seconds * rules.sample_rate
+        return DecodeOptions("audio", rules, 0, max_samples=max_samples)
     if item.kind == pb.MEDIA_KIND_VIDEO:
         return DecodeOptions("video", rules, limits.max_video_pixels, limits.max_video_frames)
     return DecodeOptions(

@@ -1,11 +1,15 @@
-"""The second stage: finds each file's layout, in the cache or else in the file's header."""
+"""The second stage: finds each file's layout, in the cache or else in the file's header.
+
+With vLLM's towers the header gives only a size, and an encoder says what that becomes.
+"""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from chiasm.preprocessor.stages.call import Call, Source, distinct_media, errors_at
 from chiasm.preprocessor.workers.jobs import ProbeJob
 from chiasm.runtime.concurrency import gather
-from chiasm.wire.types import Layout
+from chiasm.wire.types import Layout, UnitShape
 
 
 async def plan(call: Call, items: Sequence[Source]) -> list[Layout]:
@@ -31,3 +35,19 @@ async def _probe(call: Call, source: Source) -> None:
         with errors_at(source.param):
             work_s = await call.shared.workers.run(ProbeJob(source.options), source.file, take)
     call.work_s += work_s
+    if any(unit.recipe for unit in source.layout.units):
+        with errors_at(source.param):
+            source.layout = await _measured(call, source.layout)
+
+
+async def _measured(call: Call, layout: Layout) -> Layout:
+    texts, units = list(layout.texts), list[UnitShape]()
+    for index, unit in enumerate(layout.units):
+        async with call.layout_slots:
+            if call.asked_for:
+                await call.shared.encoders.admit_again(call.start.fingerprint)
+            own = await call.shared.encoders.layout(call.start.fingerprint, unit)
+        texts[index] += own.texts[0]
+        texts[index + 1] = own.texts[1] + texts[index + 1]
+        units += own.units
+    return replace(layout, texts=tuple(texts), units=tuple(units))

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate, islice
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL.Image import Image
 
 from chiasm.cache.keys import unit_key
@@ -29,7 +31,7 @@ PAGES_PER_JOB, FRAMES_PER_JOB = 4, 16
 class DecodeOptions:
     """How to read one file."""
 
-    kind: Literal["image", "video", "document"]
+    kind: Literal["image", "video", "document", "audio"]
     rules: MediaRules
     max_pixels: int
     max_frames: int = 1  # of a video, or pages of any other file
@@ -37,6 +39,17 @@ class DecodeOptions:
     page_break: str = ""  # the text between two pages
     part: slice | None = None  # of the chosen pages or a clip's units, if jobs share them
     source_key: bytes = b""
+    max_samples: int = 0  # of a sound
+
+    def layout(self, file: bytes) -> Layout:
+        if self.kind == "audio":  # a browser's recording does not state its length
+            return self.rules.plan_audio(len(self.samples(file)))
+        return self.open(file)[0].layout
+
+    def samples(self, file: bytes) -> NDArray[np.float32]:
+        from chiasm.preprocessor.formats.sounds import read_sound
+
+        return read_sound(file, self.rules.sample_rate, self.max_samples)
 
     def open(self, file: bytes) -> Opened:
         """The file's plan, and a function that decodes the frames that the plan wants."""
@@ -103,7 +116,7 @@ class ProbeJob:
     options: DecodeOptions
 
     def __call__(self, file: bytes) -> Iterator[tuple[Layout, bytes]]:
-        yield self.options.open(file)[0].layout, b""
+        yield self.options.layout(file), b""
 
 
 @dataclass(frozen=True)
@@ -132,10 +145,17 @@ class DecodeJob:
             yield starts[first], replace(self, options=options, layout=layout)
 
     def __call__(self, file: bytes) -> Iterator[tuple[bytes, memoryview]]:
-        plan, decode = self.options.open(file)
-        assert plan.layout.units == self.layout.units
-        for shape, pixels in zip(plan.layout.units, plan.cut(decode()), strict=True):
-            assert pixels.shape == (shape.frames, shape.height, shape.width, 3)
-            data = pixels.ravel().data
+        for shape, values in zip(self.layout.units, self._cut(file), strict=True):
+            data = values.ravel().view(np.uint8).data
+            assert data.nbytes == shape.num_bytes
             key = unit_key(self.fingerprint, self.cache_salt, shape, data)
             yield key, data[:0] if self.keys_only else data
+
+    def _cut(self, file: bytes) -> Iterator[NDArray[Any]]:
+        if self.options.kind == "audio":
+            yield self.options.samples(file)
+            return
+        plan, decode = self.options.open(file)
+        for shape, pixels in zip(self.layout.units, plan.cut(decode()), strict=True):
+            assert pixels.shape == (shape.frames, shape.height, shape.width, 3)
+            yield pixels

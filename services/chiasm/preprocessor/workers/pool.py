@@ -17,7 +17,8 @@ PROGRAM = "chiasm.preprocessor.workers.worker"
 ABANDON_AFTER_S = 1
 # A worker's memory limit: this much, its file, and so much for each pixel that a job may have.
 BASE_BYTES = 250 * MIB
-PIXEL_BYTES = {"image": 12, "document": 12, "video": 100}  # a codec keeps many frames
+PIXEL_BYTES = {"image": 12, "document": 12, "video": 100, "audio": 0}  # a codec keeps many frames
+SAMPLE_BYTES = 12
 MEMORY_POLL_S, MEMORY_MARGIN = 0.02, 32 * MIB  # the margin is for what it takes between polls
 
 
@@ -67,6 +68,7 @@ class DecodeWorkers:
     ) -> None:
         kind, cpu_before = job.options.kind, _cpu_seconds(worker)
         limit = BASE_BYTES + len(file) + PIXEL_BYTES[kind] * job.options.max_pixels
+        limit += SAMPLE_BYTES * job.options.max_samples
         try:
             async with asyncio.timeout(self._timeout_s), in_background(_watch(worker, limit)):
                 return await worker.run(job, file, take)

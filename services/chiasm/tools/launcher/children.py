@@ -116,30 +116,33 @@ def services(
             if settings.prefillers and role in SPLIT_ROLES:
                 command = [*_command("decoder"), "--role", SPLIT_ROLES[role]]
                 own["transfer_port"] = free_ports(settings.data_parallel_size, gateway_ports)
-            environment = _environment(settings, options, wiring | own)
+            environment = environment_for(settings, options, wiring | own)
             name = f"{role}-{index}" if count > 1 else role
             probes = (partial(_serving, probe_port or port, of) for of in ("", "liveness"))
             children.append(Child(name, command, environment, next(probes), next(probes)))
         return children
 
-    threads = settings.encoder_threads or max(1, num_cores() // settings.encoders)
+    threads = settings.encoder_threads or max(1, num_cores() // max(1, settings.encoders))
     encoders = replicas("encoder", EncoderOptions, settings.encoders, encoder_threads=threads)
     share = max(1, num_cores() // (settings.num_engines * settings.workers_per_decoder))
     each = settings.decoder_threads or (None if gpus else share)
     decoders = replicas("decoder", DecoderOptions, settings.decoders, decoder_threads=each)
     decoders += replicas("prefiller", DecoderOptions, settings.prefillers, decoder_threads=each)
     preprocessors = replicas(
-        "preprocessor", PreprocessorOptions, settings.preprocessors, encoder_peers=peers["encoder"]
+        "preprocessor",
+        PreprocessorOptions,
+        settings.preprocessors,
+        encoder_peers=peers.get("encoder"),
     )
     wiring: dict[str, object] = {
-        "preprocessor_peers": peers["preprocessor"],
+        "preprocessor_peers": peers.get("preprocessor"),
         "decoder_peers": peers["decoder"],
         "prefiller_peers": peers.get("prefiller"),
         "merge_metrics": merged_metrics,
     }
     if settings.ssl_cert_reqs == ssl.CERT_REQUIRED and not settings.probe_port:
         raise StartupError("--ssl-cert-reqs 2 needs --probe-port, since probes have no certificate")
-    environment = _environment(settings, GatewayOptions, wiring)
+    environment = environment_for(settings, GatewayOptions, wiring)
     is_ready, is_alive = (partial(_gateway_answers, settings, p) for p in ("/ready", "/health"))
     gateway = Child("gateway", _command("gateway"), environment, is_ready, is_alive)
     if placement is None:
@@ -164,7 +167,7 @@ def _command(role: str) -> list[str]:
     return [sys.executable, "-P", "-m", "chiasm", role]
 
 
-def _environment(
+def environment_for(
     settings: ServeSettings, options: type[Settings], wiring: dict[str, object]
 ) -> dict[str, str]:
     """Settings go by variable, since anyone on the machine can read a command line."""

@@ -1,4 +1,4 @@
-"""Two ways to learn early that vLLM's parser refuses --engine-args. Each raises its reason."""
+"""Ways to learn early that vLLM refuses --engine-args, or the model. Each raises the reason."""
 
 import functools
 import os
@@ -7,10 +7,12 @@ import sys
 import time
 
 from chiasm.decoder.engine.vllm_flags import REFUSED_STATUS
-from chiasm.decoder.settings import CPU_OPERATORS
+from chiasm.encoder.settings import EncoderOptions
 from chiasm.runtime.errors import StartupError
-from chiasm.tools.launcher.children import SERVE_FLAGS
+from chiasm.runtime.settings import CPU_OPERATORS
+from chiasm.tools.launcher.children import SERVE_FLAGS, environment_for
 from chiasm.tools.launcher.processes import Child
+from chiasm.tools.launcher.settings import ServeSettings
 
 POLL_INTERVAL_S = 0.25
 
@@ -29,6 +31,17 @@ def check_in_new_process(engine_args: str) -> None:
     check = subprocess.run(command, input=engine_args, capture_output=True, text=True, env=env)
     if check.returncode == REFUSED_STATUS:
         raise StartupError(check.stdout.strip().splitlines()[-1])
+
+
+def check_split(settings: ServeSettings) -> None:
+    """Runs `chiasm check`, which fetches no weights."""
+    command = [sys.executable, "-P", "-m", "chiasm", "check", settings.model]
+    env = environment_for(settings, EncoderOptions, {})
+    check = subprocess.run(command, capture_output=True, text=True, env=env)
+    if check.returncode and (complaint := check.stderr.strip().rpartition("\n")[2]).startswith(
+        "chiasm: "
+    ):
+        raise StartupError(complaint.removeprefix("chiasm: "))
 
 
 def wait_for_check_by(decoder: Child) -> None:

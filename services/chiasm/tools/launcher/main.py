@@ -16,12 +16,13 @@ from chiasm.gateway.prompt.model import ServedModel
 from chiasm.gateway.tenants import Tenants
 from chiasm.models.adapters import load_adapters
 from chiasm.models.checkpoint.files import Checkpoint
-from chiasm.models.registry import load_family
+from chiasm.models.registry import is_tuned, load_native
+from chiasm.models.vllm_folder import runs_own_code
 from chiasm.runtime.errors import StartupError
 from chiasm.runtime.host.machine import join_address, listen
 from chiasm.runtime.telemetry.log_writer import log_writer
 from chiasm.tools.launcher import children
-from chiasm.tools.launcher.engine_check import check_in_new_process, wait_for_check_by
+from chiasm.tools.launcher.engine_check import check_in_new_process, check_split, wait_for_check_by
 from chiasm.tools.launcher.gpus import usable_gpus
 from chiasm.tools.launcher.processes import Child, Processes
 from chiasm.tools.launcher.settings import ServeSettings
@@ -56,20 +57,33 @@ def serve(settings: ServeSettings) -> None:
 def _download(settings: ServeSettings) -> ServeSettings:
     """Fetches the model once, where progress bars can be seen. The services read its folder."""
     checkpoint = Checkpoint(settings.model, settings.revision)
-    family = load_family(checkpoint)
-    names = settings.served_model_name or [settings.model]
-    load_adapters(settings.lora_modules, family, names)
-    ServedModel.load(settings, checkpoint)  # its settings are checked before the long wait, too
+    names, tuned = (
+        settings.served_model_name or [settings.model],
+        is_tuned(checkpoint, settings.encoder_impl),
+    )
+    # As much as can be is checked before the long wait.
+    runs_own_code(checkpoint, settings)
+    load_adapters(settings.lora_modules, load_native(checkpoint) if tuned else None, names)
+    if tuned:
+        ServedModel.load(settings, checkpoint)
     if not all(map(checkpoint.has, checkpoint.shards)):
         check_in_new_process(settings.engine_args)
+        if not tuned and checkpoint.commit:
+            console.print(f"Checking {settings.model}")
+            check_split(settings)
         console.print(f"Fetching the weights of {settings.model}")
     checkpoint.fetch(checkpoint.shards)
-    return settings.model_copy(update={"model": str(checkpoint.folder), "served_model_name": names})
+    if runs_own_code(checkpoint, settings):
+        checkpoint.fetch_code()
+    changes: dict[str, object] = {"model": str(checkpoint.folder), "served_model_name": names}
+    if not checkpoint.has_media_settings:
+        changes |= {"encoders": 0, "preprocessors": 0}
+    return settings.model_copy(update=changes)
 
 
 def _run(settings: ServeSettings, processes: Processes) -> None:
     caches = []
-    if settings.redis_url is None:
+    if settings.redis_url is None and settings.encoders:
         if program := children.find_redis_server():
             redis, url = children.private_redis(program, processes.folder, settings.redis_maxmemory)
             caches.append(redis)

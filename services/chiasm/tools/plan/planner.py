@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from chiasm.models.checkpoint.files import Checkpoint
-from chiasm.models.registry import load_family
+from chiasm.models.registry import load_native
 from chiasm.runtime.errors import StartupError
 from chiasm.runtime.settings import GIB
 from chiasm.tools.plan import search
@@ -63,7 +63,7 @@ def _systems(
     checkpoint: Checkpoint, work: Workload, hardware: Hardware, load_test: Mapping[str, Any] | None
 ) -> list[System]:
     """Each layout with each size of engine that holds the model."""
-    family, card = load_family(checkpoint), hardware.card
+    family, card = load_native(checkpoint), hardware.card
     model = LanguageSizes.of(checkpoint, family)
     image = ImageSizes.of(family, work.image_size, work.low_detail)
     tokens = work.text_tokens + work.images * image.tokens + work.output_tokens

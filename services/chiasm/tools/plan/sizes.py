@@ -7,7 +7,7 @@ from typing import Any
 
 from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.models.checkpoint.quantization import quantization_of
-from chiasm.models.family import Family
+from chiasm.models.family import NativeFamily
 from chiasm.models.media import Size
 
 VALUE_BYTES = 2  # bfloat16
@@ -35,7 +35,7 @@ class ImageSizes:
     embedding_bytes: int
 
     @classmethod
-    def of(cls, family: Family, size: Size, low_detail: bool) -> "ImageSizes":
+    def of(cls, family: NativeFamily, size: Size, low_detail: bool) -> "ImageSizes":
         units = (
             (family.media.cheapest() if low_detail else family.media).plan_image(size).layout.units
         )
@@ -73,7 +73,7 @@ class LanguageSizes:
         return self.dense_bytes + self.expert_bytes + self.other_bytes
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, family: Family) -> "LanguageSizes":
+    def of(cls, checkpoint: Checkpoint, family: NativeFamily) -> "LanguageSizes":
         config, language = family.language.config, family.language
         counts, sizes = (dict.fromkeys(("dense", "expert", "other"), 0.0) for _ in range(2))
         tensors = language.tensors()

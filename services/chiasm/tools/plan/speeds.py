@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from chiasm.models.family import Family
+from chiasm.models.family import NativeFamily
 from chiasm.runtime.errors import StartupError
 from chiasm.tools.plan import cards
 from chiasm.tools.plan.cards import Card
@@ -49,7 +49,7 @@ class Speeds:
         return float(self.step_s + reading_s + batch * model.token_flops / self.engine_flops)
 
     def calibrated(
-        self, result: Mapping[str, Any], family: Family, model: LanguageSizes
+        self, result: Mapping[str, Any], family: NativeFamily, model: LanguageSizes
     ) -> "Speeds":
         """With what the load test has measured in place of the estimates."""
         done = [request for request in result["requests"] if not request["failure"]]
@@ -62,7 +62,9 @@ class Speeds:
             )
         return self._with_images(result["plan"], done, family)._with_engine(result, done, model)
 
-    def _with_images(self, plan: Mapping[str, Any], done: list[Any], family: Family) -> "Speeds":
+    def _with_images(
+        self, plan: Mapping[str, Any], done: list[Any], family: NativeFamily
+    ) -> "Speeds":
         image = ImageSizes.of(family, tuple(plan["image_size"]), plan["detail"] == "low")
         timings = [request["server_timing"] for request in done]
         fresh = [t for t in timings if t.get("encoded-units") and not t.get("cached-units")]

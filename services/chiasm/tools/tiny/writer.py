@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from chiasm.models.checkpoint.files import INDEX, SINGLE_SHARD, Checkpoint
 from chiasm.models.checkpoint.shapes import Shapes
-from chiasm.models.registry import load_family
+from chiasm.models.registry import load_native
 from chiasm.runtime.digest import digest
 from chiasm.runtime.errors import StartupError
 from chiasm.tools.tiny.common import TinyModel
@@ -31,7 +31,7 @@ def write_tiny_model(model: TinyModel, folder: Path, seed: int = 0) -> None:
             (folder / name).write_text(text, encoding="utf-8")
     except OSError as error:
         raise StartupError(f"cannot write to {folder}: {error.strerror}") from None
-    family = load_family(Checkpoint(str(folder)))
+    family = load_native(Checkpoint(str(folder)))
     shapes = family.vision.tensors | family.language.tensors() | model.unused
     if model.shard is None:
         _write_shard(folder / SINGLE_SHARD, shapes, shapes, model.dtype, seed)

@@ -21,6 +21,8 @@ def check_against(report: Report, ours: Server, other: Server, tolerance: float 
             user(tall, "And in this one?"),
         ],
     }
+    if "image" not in ours.takes:
+        questions = {"text": questions["text"]}
     limit = tolerance or max(tolerance_of(ours), tolerance_of(other), RESIZING_TOLERANCE)
     for kind, messages in questions.items():
         with report.attempt(f"against: {kind}"):

@@ -18,10 +18,12 @@ from chiasm.gateway.prompt.model import ServedModel
 from chiasm.gateway.prompt.tokens import tokenize
 from chiasm.gateway.settings import GatewayOptions
 from chiasm.models.checkpoint.files import Checkpoint
-from chiasm.models.family import Family
+from chiasm.models.family import NativeFamily
 from chiasm.models.identity import vision_headers
 from chiasm.models.media import MediaRules
+from chiasm.models.native.layers.runner import TowerRunner
 from chiasm.models.native.layers.trials import TOLERANCES, Trial
+from chiasm.models.registry import load_native
 from chiasm.runtime.errors import RequestError
 from chiasm.tools.verify import drawings
 from chiasm.tools.verify.machine import check_machine
@@ -44,14 +46,16 @@ FAST_RESIZER_LEVELS = 0.05  # its largest mean difference from Pillow, in levels
 Inputs = ProcessorInputs | KimiInputs
 
 
-def check_checkpoint(report: Report, options: EncoderOptions) -> None:
+def check_checkpoint(report: Report, checkpoint: Checkpoint, options: EncoderOptions) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     device, dtype = device_and_dtype(options)
     check_machine(report, options.encoder_device)
-    checkpoint = Checkpoint(options.model, options.revision)
-    served = ServedModel.load(GatewayOptions(model=options.model, revision=options.revision))
-    family, images = served.family, [drawings.shapes(s, seed) for seed, s in enumerate(SIZES)]
+    family, images = (
+        load_native(checkpoint),
+        [drawings.shapes(s, seed) for seed, s in enumerate(SIZES)],
+    )
+    served = ServedModel.load(GatewayOptions(model=options.model), checkpoint)
     model = EncoderModel.load(checkpoint, family, options)  # just as an encoder does
     report.add("model", "info", f"{family.name}, on {device} in {model.dtype}")
     _report_kernels(report, model, dtype, options.attention_kernel)
@@ -108,8 +112,13 @@ def _check_prompt(
 
 
 def _check_pixels(
-    report: Report, family: Family, model: EncoderModel, theirs: Inputs, images: Sequence[Image]
+    report: Report,
+    family: NativeFamily,
+    model: EncoderModel,
+    theirs: Inputs,
+    images: Sequence[Image],
 ) -> None:
+    assert isinstance(model.runner, TowerRunner)
     errors = []
     for image in images:
         units = _cut(family.media, image)
@@ -137,7 +146,7 @@ def _check_fast_resizer(report: Report, rules: MediaRules, images: Sequence[Imag
 def _check_tower(
     report: Report,
     checkpoint: Checkpoint,
-    family: Family,
+    family: NativeFamily,
     model: EncoderModel,
     theirs: Inputs,
     images: Sequence[Image],
@@ -166,7 +175,7 @@ def _check_tower(
 
 
 def _measure_speed(
-    report: Report, family: Family, model: EncoderModel, options: EncoderOptions
+    report: Report, family: NativeFamily, model: EncoderModel, options: EncoderOptions
 ) -> None:
     """Times full batches of a screenshot's units, with their copies to and from the device."""
     whole = _cut(family.media, drawings.shapes(SCREENSHOT))

@@ -62,6 +62,11 @@ class Server:
             cards = _read_json(reply)["data"]
         self.card: Json = next((card for card in cards if card["id"] == model), cards[0])
 
+    @property
+    def takes(self) -> list[str]:
+        """The kinds of media that the model takes. A server that does not say is sent images."""
+        return list(self.card.get("input_modalities", ["image"]))
+
     def ask(
         self, messages: Sequence[Json], headers: Mapping[str, str] | None = None, **fields: Any
     ) -> Answer:

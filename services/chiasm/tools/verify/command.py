@@ -5,18 +5,21 @@ import os
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import ValidationError
 from typer import Argument, Option
 
 from chiasm import __version__
 from chiasm.encoder.settings import EncoderOptions
+from chiasm.models.checkpoint.files import Checkpoint
+from chiasm.models.registry import is_tuned
 from chiasm.runtime.errors import StartupError
 from chiasm.runtime.host.installation import require_torch
-from chiasm.tools.options import ApiKey, Revision
+from chiasm.tools.options import ApiKey, EncoderImpl, Revision, TrustRemoteCode, encoder_options
 from chiasm.tools.verify.against import check_against
 from chiasm.tools.verify.client import Server
 from chiasm.tools.verify.deployment import Deployment
 from chiasm.tools.verify.report import Report
+
+TRANSFORMERS = "transformers"  # as the value of --against
 
 
 def verify(
@@ -25,7 +28,11 @@ def verify(
     ] = None,
     url: Annotated[str | None, Option(help="URL of a running gateway to check.")] = None,
     against: Annotated[
-        str | None, Option(help="URL of an OpenAI-compatible server to compare the gateway with.")
+        str | None,
+        Option(
+            help="URL of an OpenAI-compatible server to compare the gateway with. The word "
+            "transformers compares it with the whole MODEL, run on this machine's CPU."
+        ),
     ] = None,
     sight: Annotated[
         bool,
@@ -59,6 +66,8 @@ def verify(
             "flash-attn, torch-varlen, cudnn or sdpa. auto tries all."
         ),
     ] = None,
+    encoder_impl: EncoderImpl = None,
+    trust_remote_code: TrustRemoteCode = None,
 ) -> None:
     """Check that a machine, or a deployment, gives right answers."""
     # With neither a model nor a URL, those of a pod's variables are taken.
@@ -69,10 +78,14 @@ def verify(
         "dtype": dtype,
         "encoder_device": encoder_device,
         "attention_kernel": attention_kernel,
+        "encoder_impl": encoder_impl,
+        "trust_remote_code": trust_remote_code,
     }
     tower_flags = {name: value for name, value in flags.items() if value is not None}
     if against and not url:
         raise StartupError("--against needs --url, the deployment to compare with it")
+    if against == TRANSFORMERS and not model:
+        raise StartupError("--against transformers needs a MODEL")
     if not (model or url):
         raise StartupError("give a MODEL to check this machine, or --url to check a deployment")
     if tower_flags and not model:
@@ -84,14 +97,20 @@ def verify(
 
     report = Report()
     if model:
-        _check_machine(report, model, tower_flags)
+        options = encoder_options(model, **tower_flags)
+        _check_machine(report, options)
     if url:
         with report.attempt("server"):
             server = Server(url, api_key)
             served = f"{server.card['id']} in {server.card.get('dtype') or 'an unknown dtype'}"
             report.add("server", "info", served)
             Deployment(report, server, tolerance).check(sight=sight)
-            if against:
+            if against == TRANSFORMERS:
+                with report.attempt("transformers"):
+                    from chiasm.tools.verify.answers import check_answers
+
+                    check_answers(report, server, options, tolerance)
+            elif against:
                 with report.attempt("against"):
                     other = Server(against, against_api_key, server.card["id"])
                     report.add("against", "info", str(other.card["id"]))
@@ -106,15 +125,13 @@ def verify(
     print("No check failed.")
 
 
-def _check_machine(report: Report, model: str, flags: dict[str, str]) -> None:
+def _check_machine(report: Report, options: EncoderOptions) -> None:
     require_torch()
-    try:
-        options = EncoderOptions(model=model, **flags)  # type: ignore[arg-type]
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise StartupError(f"--{str(first['loc'][0]).replace('_', '-')}: {first['msg']}") from None
     logging.getLogger("chiasm").addHandler(logging.NullHandler())  # the table says it all
     with report.attempt("model"):
         from chiasm.tools.verify.checkpoint import check_checkpoint
+        from chiasm.tools.verify.generic import check_generic
 
-        check_checkpoint(report, options)
+        checkpoint = Checkpoint(options.model, options.revision)
+        check = check_checkpoint if is_tuned(checkpoint, options.encoder_impl) else check_generic
+        check(report, checkpoint, options)

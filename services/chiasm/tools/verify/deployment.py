@@ -43,6 +43,8 @@ class Deployment:
         self._tolerance = tolerance or tolerance_of(server)
         self._pictures = [drawings.shapes(size, seed) for seed, size in enumerate(SIZES)]
         self._questions = [user(picture, QUESTION, detail="low") for picture in self._pictures]
+        if "image" not in server.takes:  # each is long enough to fill a block of the prefix cache
+            self._questions = [user(f"Count on from {n}: {[*range(n, n + 40)]}") for n in range(4)]
         self._salt = _salt()
 
     def check(self, *, sight: bool) -> None:
@@ -57,7 +59,11 @@ class Deployment:
             "schema": self._schema,
             "tool": self._tool,
         }
-        if not sight:
+        if "image" not in self._server.takes:
+            for name in ("sight", "cached embedding", "inline embedding"):
+                self._report.add(name, "skip", "the model takes no images")
+                del checks[name]
+        elif not sight:
             self._report.add("sight", "skip", "--no-sight")
             del checks["sight"]
         for name, check in checks.items():
@@ -106,7 +112,8 @@ class Deployment:
     def _batched(self, name: str) -> None:
         """One request has the pictures encoded together. Then the engine gets all at once."""
         salt = _salt()
-        self._server.ask([user("Look.", *self._pictures, detail="low")], cache_salt=salt)
+        if "image" in self._server.takes:
+            self._server.ask([user("Look.", *self._pictures, detail="low")], cache_salt=salt)
         with ThreadPoolExecutor(len(self._questions)) as pool:
             answers = pool.map(lambda q: self._server.ask([q], cache_salt=salt), self._questions)
         self._agree(name, self._cold, list(answers))

@@ -3,7 +3,7 @@
 from chiasm.runtime.settings import MIB
 
 # The version of the contracts in protos/. Raise it when two releases could no longer work together.
-PROTOCOL = 1
+PROTOCOL = 2
 
 # Media and tensors travel in chunks, so only a prompt's token ids and grammar come near this.
 MAX_MESSAGE_BYTES = 16 * MIB

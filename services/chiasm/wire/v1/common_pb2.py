@@ -24,19 +24,21 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x63hiasm/v1/common.proto\x12\tchiasm.v1\"L\n\tUnitShape\x12\x0e\n\x06\x66rames\x18\x01 \x01(\r\x12\x0e\n\x06height\x18\x02 \x01(\r\x12\r\n\x05width\x18\x03 \x01(\r\x12\x10\n\x08num_rows\x18\x04 \x01(\r\"O\n\x06Layout\x12\r\n\x05texts\x18\x01 \x03(\t\x12#\n\x05units\x18\x02 \x03(\x0b\x32\x14.chiasm.v1.UnitShape\x12\x11\n\tfile_text\x18\x03 \x01(\t\"l\n\x0bTensorChunk\x12\x10\n\x08unit_key\x18\x01 \x01(\x0c\x12\x10\n\x08num_rows\x18\x02 \x01(\r\x12\r\n\x05width\x18\x03 \x01(\r\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x05 \x01(\x0c\x12\r\n\x05\x66irst\x18\x06 \x01(\x08\"Y\n\x07\x46\x61ilure\x12\x0e\n\x06status\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0c\n\x04\x63ode\x18\x03 \x01(\t\x12\r\n\x05param\x18\x04 \x01(\t\x12\x10\n\x08upstream\x18\x05 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x63hiasm/v1/common.proto\x12\tchiasm.v1\"\x90\x01\n\tUnitShape\x12\x0e\n\x06\x66rames\x18\x01 \x01(\r\x12\x0e\n\x06height\x18\x02 \x01(\r\x12\r\n\x05width\x18\x03 \x01(\r\x12\x10\n\x08num_rows\x18\x04 \x01(\r\x12\x0f\n\x07samples\x18\x05 \x01(\r\x12\x0e\n\x06recipe\x18\x06 \x01(\t\x12!\n\x06splice\x18\x07 \x01(\x0b\x32\x11.chiasm.v1.Splice\"f\n\x06Splice\x12\x0c\n\x04runs\x18\x01 \x03(\r\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0e\n\x06length\x18\x03 \x01(\r\x12\x10\n\x08modality\x18\x04 \x01(\t\x12\r\n\x05width\x18\x05 \x01(\r\x12\x0e\n\x06\x66ields\x18\x06 \x01(\t\"O\n\x06Layout\x12\r\n\x05texts\x18\x01 \x03(\t\x12#\n\x05units\x18\x02 \x03(\x0b\x32\x14.chiasm.v1.UnitShape\x12\x11\n\tfile_text\x18\x03 \x01(\t\"l\n\x0bTensorChunk\x12\x10\n\x08unit_key\x18\x01 \x01(\x0c\x12\x10\n\x08num_rows\x18\x02 \x01(\r\x12\r\n\x05width\x18\x03 \x01(\r\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x05 \x01(\x0c\x12\r\n\x05\x66irst\x18\x06 \x01(\x08\"Y\n\x07\x46\x61ilure\x12\x0e\n\x06status\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0c\n\x04\x63ode\x18\x03 \x01(\t\x12\r\n\x05param\x18\x04 \x01(\t\x12\x10\n\x08upstream\x18\x05 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'chiasm.v1.common_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_UNITSHAPE']._serialized_start=37
-  _globals['_UNITSHAPE']._serialized_end=113
-  _globals['_LAYOUT']._serialized_start=115
-  _globals['_LAYOUT']._serialized_end=194
-  _globals['_TENSORCHUNK']._serialized_start=196
-  _globals['_TENSORCHUNK']._serialized_end=304
-  _globals['_FAILURE']._serialized_start=306
-  _globals['_FAILURE']._serialized_end=395
+  _globals['_UNITSHAPE']._serialized_start=38
+  _globals['_UNITSHAPE']._serialized_end=182
+  _globals['_SPLICE']._serialized_start=184
+  _globals['_SPLICE']._serialized_end=286
+  _globals['_LAYOUT']._serialized_start=288
+  _globals['_LAYOUT']._serialized_end=367
+  _globals['_TENSORCHUNK']._serialized_start=369
+  _globals['_TENSORCHUNK']._serialized_end=477
+  _globals['_FAILURE']._serialized_start=479
+  _globals['_FAILURE']._serialized_end=568
 # @@protoc_insertion_point(module_scope)

@@ -28,12 +28,23 @@ class UnitShape(_message.Message):
     HEIGHT_FIELD_NUMBER: _builtins.int
     WIDTH_FIELD_NUMBER: _builtins.int
     NUM_ROWS_FIELD_NUMBER: _builtins.int
+    SAMPLES_FIELD_NUMBER: _builtins.int
+    RECIPE_FIELD_NUMBER: _builtins.int
+    SPLICE_FIELD_NUMBER: _builtins.int
     frames: _builtins.int
     """The pixels are uint8, [frames, height, width, 3]."""
     height: _builtins.int
     width: _builtins.int
     num_rows: _builtins.int
     """Rows of the embedding, which is also the number of placeholders in the prompt."""
+    samples: _builtins.int
+    """A sound has no pixels, but this many float32 samples."""
+    recipe: _builtins.str
+    """For a unit that vLLM's processor takes whole: its kind and options, as JSON."""
+    @_builtins.property
+    def splice(self) -> Global___Splice:
+        """What that processor makes of it. Unset until an encoder has been asked."""
+
     def __init__(
         self,
         *,
@@ -41,14 +52,60 @@ class UnitShape(_message.Message):
         height: _builtins.int = ...,
         width: _builtins.int = ...,
         num_rows: _builtins.int = ...,
+        samples: _builtins.int = ...,
+        recipe: _builtins.str = ...,
+        splice: Global___Splice | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["splice", b"splice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["frames", b"frames", "height", b"height", "num_rows", b"num_rows", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frames", b"frames", "height", b"height", "num_rows", b"num_rows", "recipe", b"recipe", "samples", b"samples", "splice", b"splice", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___UnitShape: _TypeAlias = UnitShape  # noqa: Y015
+
+@_typing.final
+class Splice(_message.Message):
+    """How a unit stands in the engine's prompt, if not as one run of placeholders."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUNS_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    LENGTH_FIELD_NUMBER: _builtins.int
+    MODALITY_FIELD_NUMBER: _builtins.int
+    WIDTH_FIELD_NUMBER: _builtins.int
+    FIELDS_FIELD_NUMBER: _builtins.int
+    start: _builtins.int
+    """The tokens that vLLM takes for the item: the first one's index, and their number."""
+    length: _builtins.int
+    modality: _builtins.str
+    """vLLM's name for the kind of media."""
+    width: _builtins.int
+    """Values in a row of the embedding."""
+    fields: _builtins.str
+    """The small tensors that the language model needs, such as a grid, as JSON."""
+    @_builtins.property
+    def runs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Three numbers for each run of equal tokens: the id, the count, and 1 if they take rows."""
+
+    def __init__(
+        self,
+        *,
+        runs: _abc.Iterable[_builtins.int] | None = ...,
+        start: _builtins.int = ...,
+        length: _builtins.int = ...,
+        modality: _builtins.str = ...,
+        width: _builtins.int = ...,
+        fields: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fields", b"fields", "length", b"length", "modality", b"modality", "runs", b"runs", "start", b"start", "width", b"width"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Splice: _TypeAlias = Splice  # noqa: Y015
 
 @_typing.final
 class Layout(_message.Message):

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from chiasm.wire.v1 import common_pb2 as chiasm_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x63hiasm/v1/decoder.proto\x12\tchiasm.v1\x1a\x16\x63hiasm/v1/common.proto\"\xbf\x01\n\x0fGenerateRequest\x12)\n\x05start\x18\x01 \x01(\x0b\x32\x18.chiasm.v1.GenerateStartH\x00\x12(\n\x06tensor\x18\x02 \x01(\x0b\x32\x16.chiasm.v1.TensorChunkH\x00\x12\x0f\n\x05ready\x18\x03 \x01(\x0cH\x00\x12\x15\n\x0bstop_choice\x18\x04 \x01(\rH\x00\x12\'\n\x08transfer\x18\x05 \x01(\x0b\x32\x13.chiasm.v1.TransferH\x00\x42\x06\n\x04step\"\xfd\x01\n\rGenerateStart\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x1e\n\x05spans\x18\x02 \x03(\x0b\x32\x0f.chiasm.v1.Span\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12%\n\x08sampling\x18\x05 \x01(\x0b\x32\x13.chiasm.v1.Sampling\x12\x13\n\x0bnum_choices\x18\x07 \x01(\r\x12\x0f\n\x07\x61\x64\x61pter\x18\x08 \x01(\t\x12\x10\n\x08\x61\x66\x66inity\x18\t \x01(\x0c\x12\x1b\n\x13max_uncached_tokens\x18\n \x01(\r\x12\x14\n\x0cprefill_only\x18\x0b \x01(\x08\"L\n\x08Transfer\x12\x13\n\x0bparams_json\x18\x01 \x01(\t\x12\x10\n\x08\x64\x65\x61\x64line\x18\x02 \x01(\x01\x12\x19\n\x11num_cached_tokens\x18\x03 \x01(\r\"\x0f\n\rPrefillWanted\"\x85\x01\n\x04Span\x12\x10\n\x08unit_key\x18\x01 \x01(\x0c\x12\x0e\n\x06offset\x18\x02 \x01(\r\x12\x10\n\x08num_rows\x18\x03 \x01(\r\x12\x0e\n\x06inline\x18\x04 \x01(\x08\x12\x11\n\tgrid_rows\x18\x05 \x01(\r\x12\x14\n\x0cgrid_columns\x18\x06 \x01(\r\x12\x10\n\x08\x65ncoding\x18\x07 \x01(\x08\"\xcd\x04\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x02 \x01(\r\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x02\x88\x01\x01\x12\r\n\x05top_k\x18\x05 \x01(\r\x12\r\n\x05min_p\x18\x06 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\t \x01(\x01H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\n \x01(\x12H\x04\x88\x01\x01\x12\x36\n\nlogit_bias\x18\x0b \x03(\x0b\x32\".chiasm.v1.Sampling.LogitBiasEntry\x12\x16\n\x0estop_token_ids\x18\x0c \x03(\r\x12\x12\n\nignore_eos\x18\r \x01(\x08\x12\x19\n\x0ctop_logprobs\x18\x0e \x01(\rH\x05\x88\x01\x01\x12\x16\n\x0estructural_tag\x18\x0f \x01(\t\x12\"\n\x15thinking_token_budget\x18\x10 \x01(\rH\x06\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x15\n\x13_repetition_penaltyB\x07\n\x05_seedB\x0f\n\r_top_logprobsB\x18\n\x16_thinking_token_budget\"\x93\x02\n\x10GenerateResponse\x12%\n\x07missing\x18\x01 \x01(\x0b\x32\x12.chiasm.v1.MissingH\x00\x12#\n\x06tokens\x18\x02 \x01(\x0b\x32\x11.chiasm.v1.TokensH\x00\x12#\n\x06wanted\x18\x03 \x01(\x0b\x32\x11.chiasm.v1.WantedH\x00\x12%\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x12.chiasm.v1.FailureH\x00\x12+\n\nunenforced\x18\x05 \x01(\x0b\x32\x15.chiasm.v1.UnenforcedH\x00\x12\x32\n\x0eprefill_wanted\x18\x06 \x01(\x0b\x32\x18.chiasm.v1.PrefillWantedH\x00\x42\x06\n\x04step\"\x1e\n\nUnenforced\x12\x10\n\x08keywords\x18\x01 \x03(\t\"\x1b\n\x06Wanted\x12\x11\n\tunit_keys\x18\x01 \x03(\x0c\"\x1c\n\x07Missing\x12\x11\n\tunit_keys\x18\x01 \x03(\x0c\"\xe2\x01\n\x06Tokens\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12*\n\x08logprobs\x18\x02 \x03(\x0b\x32\x18.chiasm.v1.TokenLogprobs\x12.\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x17.chiasm.v1.FinishReason\x12\x19\n\x11num_cached_tokens\x18\x04 \x01(\r\x12\x0e\n\x06\x63hoice\x18\x05 \x01(\r\x12%\n\x08transfer\x18\x06 \x01(\x0b\x32\x13.chiasm.v1.Transfer\x12\x17\n\x0fprefill_seconds\x18\x07 \x01(\x01\"M\n\rTokenLogprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x01\x12\x15\n\rtop_token_ids\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x01*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32Y\n\x0e\x44\x65\x63oderService\x12G\n\x08Generate\x12\x1a.chiasm.v1.GenerateRequest\x1a\x1b.chiasm.v1.GenerateResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x63hiasm/v1/decoder.proto\x12\tchiasm.v1\x1a\x16\x63hiasm/v1/common.proto\"\xbf\x01\n\x0fGenerateRequest\x12)\n\x05start\x18\x01 \x01(\x0b\x32\x18.chiasm.v1.GenerateStartH\x00\x12(\n\x06tensor\x18\x02 \x01(\x0b\x32\x16.chiasm.v1.TensorChunkH\x00\x12\x0f\n\x05ready\x18\x03 \x01(\x0cH\x00\x12\x15\n\x0bstop_choice\x18\x04 \x01(\rH\x00\x12\'\n\x08transfer\x18\x05 \x01(\x0b\x32\x13.chiasm.v1.TransferH\x00\x42\x06\n\x04step\"\x92\x02\n\rGenerateStart\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x1e\n\x05spans\x18\x02 \x03(\x0b\x32\x0f.chiasm.v1.Span\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x12\n\ncache_salt\x18\x04 \x01(\t\x12%\n\x08sampling\x18\x05 \x01(\x0b\x32\x13.chiasm.v1.Sampling\x12\x13\n\x0bnum_choices\x18\x07 \x01(\r\x12\x0f\n\x07\x61\x64\x61pter\x18\x08 \x01(\t\x12\x10\n\x08\x61\x66\x66inity\x18\t \x01(\x0c\x12\x1b\n\x13max_uncached_tokens\x18\n \x01(\r\x12\x14\n\x0cprefill_only\x18\x0b \x01(\x08\x12\x13\n\x0bparser_json\x18\x0c \x01(\t\"L\n\x08Transfer\x12\x13\n\x0bparams_json\x18\x01 \x01(\t\x12\x10\n\x08\x64\x65\x61\x64line\x18\x02 \x01(\x01\x12\x19\n\x11num_cached_tokens\x18\x03 \x01(\r\"\x0f\n\rPrefillWanted\"\xa8\x01\n\x04Span\x12\x10\n\x08unit_key\x18\x01 \x01(\x0c\x12\x0e\n\x06offset\x18\x02 \x01(\r\x12\x10\n\x08num_rows\x18\x03 \x01(\r\x12\x0e\n\x06inline\x18\x04 \x01(\x08\x12\x11\n\tgrid_rows\x18\x05 \x01(\r\x12\x14\n\x0cgrid_columns\x18\x06 \x01(\r\x12\x10\n\x08\x65ncoding\x18\x07 \x01(\x08\x12!\n\x06splice\x18\x08 \x01(\x0b\x32\x11.chiasm.v1.Splice\"\xcd\x04\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x02 \x01(\r\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x02\x88\x01\x01\x12\r\n\x05top_k\x18\x05 \x01(\r\x12\r\n\x05min_p\x18\x06 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\t \x01(\x01H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\n \x01(\x12H\x04\x88\x01\x01\x12\x36\n\nlogit_bias\x18\x0b \x03(\x0b\x32\".chiasm.v1.Sampling.LogitBiasEntry\x12\x16\n\x0estop_token_ids\x18\x0c \x03(\r\x12\x12\n\nignore_eos\x18\r \x01(\x08\x12\x19\n\x0ctop_logprobs\x18\x0e \x01(\rH\x05\x88\x01\x01\x12\x16\n\x0estructural_tag\x18\x0f \x01(\t\x12\"\n\x15thinking_token_budget\x18\x10 \x01(\rH\x06\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x15\n\x13_repetition_penaltyB\x07\n\x05_seedB\x0f\n\r_top_logprobsB\x18\n\x16_thinking_token_budget\"\x93\x02\n\x10GenerateResponse\x12%\n\x07missing\x18\x01 \x01(\x0b\x32\x12.chiasm.v1.MissingH\x00\x12#\n\x06tokens\x18\x02 \x01(\x0b\x32\x11.chiasm.v1.TokensH\x00\x12#\n\x06wanted\x18\x03 \x01(\x0b\x32\x11.chiasm.v1.WantedH\x00\x12%\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x12.chiasm.v1.FailureH\x00\x12+\n\nunenforced\x18\x05 \x01(\x0b\x32\x15.chiasm.v1.UnenforcedH\x00\x12\x32\n\x0eprefill_wanted\x18\x06 \x01(\x0b\x32\x18.chiasm.v1.PrefillWantedH\x00\x42\x06\n\x04step\"\x1e\n\nUnenforced\x12\x10\n\x08keywords\x18\x01 \x03(\t\"\x1b\n\x06Wanted\x12\x11\n\tunit_keys\x18\x01 \x03(\x0c\"\x1c\n\x07Missing\x12\x11\n\tunit_keys\x18\x01 \x03(\x0c\"\x85\x02\n\x06Tokens\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12*\n\x08logprobs\x18\x02 \x03(\x0b\x32\x18.chiasm.v1.TokenLogprobs\x12.\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x17.chiasm.v1.FinishReason\x12\x19\n\x11num_cached_tokens\x18\x04 \x01(\r\x12\x0e\n\x06\x63hoice\x18\x05 \x01(\r\x12%\n\x08transfer\x18\x06 \x01(\x0b\x32\x13.chiasm.v1.Transfer\x12\x17\n\x0fprefill_seconds\x18\x07 \x01(\x01\x12!\n\x06parsed\x18\x08 \x03(\x0b\x32\x11.chiasm.v1.Parsed\"Q\n\x06Parsed\x12\x11\n\treasoning\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12#\n\x05\x63\x61lls\x18\x03 \x03(\x0b\x32\x14.chiasm.v1.CallPiece\";\n\tCallPiece\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"M\n\rTokenLogprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x01\x12\x15\n\rtop_token_ids\x18\x02 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x03 \x03(\x01*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32Y\n\x0e\x44\x65\x63oderService\x12G\n\x08Generate\x12\x1a.chiasm.v1.GenerateRequest\x1a\x1b.chiasm.v1.GenerateResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,34 +34,38 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_FINISHREASON']._serialized_start=2012
-  _globals['_FINISHREASON']._serialized_end=2107
+  _globals['_FINISHREASON']._serialized_start=2247
+  _globals['_FINISHREASON']._serialized_end=2342
   _globals['_GENERATEREQUEST']._serialized_start=63
   _globals['_GENERATEREQUEST']._serialized_end=254
   _globals['_GENERATESTART']._serialized_start=257
-  _globals['_GENERATESTART']._serialized_end=510
-  _globals['_TRANSFER']._serialized_start=512
-  _globals['_TRANSFER']._serialized_end=588
-  _globals['_PREFILLWANTED']._serialized_start=590
-  _globals['_PREFILLWANTED']._serialized_end=605
-  _globals['_SPAN']._serialized_start=608
-  _globals['_SPAN']._serialized_end=741
-  _globals['_SAMPLING']._serialized_start=744
-  _globals['_SAMPLING']._serialized_end=1333
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1169
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1217
-  _globals['_GENERATERESPONSE']._serialized_start=1336
-  _globals['_GENERATERESPONSE']._serialized_end=1611
-  _globals['_UNENFORCED']._serialized_start=1613
-  _globals['_UNENFORCED']._serialized_end=1643
-  _globals['_WANTED']._serialized_start=1645
-  _globals['_WANTED']._serialized_end=1672
-  _globals['_MISSING']._serialized_start=1674
-  _globals['_MISSING']._serialized_end=1702
-  _globals['_TOKENS']._serialized_start=1705
-  _globals['_TOKENS']._serialized_end=1931
-  _globals['_TOKENLOGPROBS']._serialized_start=1933
-  _globals['_TOKENLOGPROBS']._serialized_end=2010
-  _globals['_DECODERSERVICE']._serialized_start=2109
-  _globals['_DECODERSERVICE']._serialized_end=2198
+  _globals['_GENERATESTART']._serialized_end=531
+  _globals['_TRANSFER']._serialized_start=533
+  _globals['_TRANSFER']._serialized_end=609
+  _globals['_PREFILLWANTED']._serialized_start=611
+  _globals['_PREFILLWANTED']._serialized_end=626
+  _globals['_SPAN']._serialized_start=629
+  _globals['_SPAN']._serialized_end=797
+  _globals['_SAMPLING']._serialized_start=800
+  _globals['_SAMPLING']._serialized_end=1389
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1225
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1273
+  _globals['_GENERATERESPONSE']._serialized_start=1392
+  _globals['_GENERATERESPONSE']._serialized_end=1667
+  _globals['_UNENFORCED']._serialized_start=1669
+  _globals['_UNENFORCED']._serialized_end=1699
+  _globals['_WANTED']._serialized_start=1701
+  _globals['_WANTED']._serialized_end=1728
+  _globals['_MISSING']._serialized_start=1730
+  _globals['_MISSING']._serialized_end=1758
+  _globals['_TOKENS']._serialized_start=1761
+  _globals['_TOKENS']._serialized_end=2022
+  _globals['_PARSED']._serialized_start=2024
+  _globals['_PARSED']._serialized_end=2105
+  _globals['_CALLPIECE']._serialized_start=2107
+  _globals['_CALLPIECE']._serialized_end=2166
+  _globals['_TOKENLOGPROBS']._serialized_start=2168
+  _globals['_TOKENLOGPROBS']._serialized_end=2245
+  _globals['_DECODERSERVICE']._serialized_start=2344
+  _globals['_DECODERSERVICE']._serialized_end=2433
 # @@protoc_insertion_point(module_scope)

@@ -93,6 +93,7 @@ class GenerateStart(_message.Message):
     AFFINITY_FIELD_NUMBER: _builtins.int
     MAX_UNCACHED_TOKENS_FIELD_NUMBER: _builtins.int
     PREFILL_ONLY_FIELD_NUMBER: _builtins.int
+    PARSER_JSON_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.str
     """The fingerprint under which the spans were encoded."""
     cache_salt: _builtins.str
@@ -106,6 +107,8 @@ class GenerateStart(_message.Message):
     """For a decoder that `takes_transfers`. 0 means that it computes any prompt itself."""
     prefill_only: _builtins.bool
     """For a prefiller, which answers with one `tokens` that holds a transfer."""
+    parser_json: _builtins.str
+    """If set, vLLM's parsers read the answer. These are the chat request's fields that they need."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -127,10 +130,11 @@ class GenerateStart(_message.Message):
         affinity: _builtins.bytes = ...,
         max_uncached_tokens: _builtins.int = ...,
         prefill_only: _builtins.bool = ...,
+        parser_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "affinity", b"affinity", "cache_salt", b"cache_salt", "fingerprint", b"fingerprint", "max_uncached_tokens", b"max_uncached_tokens", "num_choices", b"num_choices", "prefill_only", b"prefill_only", "sampling", b"sampling", "spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "affinity", b"affinity", "cache_salt", b"cache_salt", "fingerprint", b"fingerprint", "max_uncached_tokens", b"max_uncached_tokens", "num_choices", b"num_choices", "parser_json", b"parser_json", "prefill_only", b"prefill_only", "sampling", b"sampling", "spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -196,6 +200,7 @@ class Span(_message.Message):
     GRID_ROWS_FIELD_NUMBER: _builtins.int
     GRID_COLUMNS_FIELD_NUMBER: _builtins.int
     ENCODING_FIELD_NUMBER: _builtins.int
+    SPLICE_FIELD_NUMBER: _builtins.int
     unit_key: _builtins.bytes
     offset: _builtins.int
     num_rows: _builtins.int
@@ -206,6 +211,10 @@ class Span(_message.Message):
     grid_columns: _builtins.int
     encoding: _builtins.bool
     """The unit is with an encoder, so a miss in the cache is no eviction."""
+    @_builtins.property
+    def splice(self) -> _common_pb2.Splice:
+        """For a unit of vLLM's towers, which has no grid. `offset` is then that of its first token."""
+
     def __init__(
         self,
         *,
@@ -216,10 +225,11 @@ class Span(_message.Message):
         grid_rows: _builtins.int = ...,
         grid_columns: _builtins.int = ...,
         encoding: _builtins.bool = ...,
+        splice: _common_pb2.Splice | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["splice", b"splice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["encoding", b"encoding", "grid_columns", b"grid_columns", "grid_rows", b"grid_rows", "inline", b"inline", "num_rows", b"num_rows", "offset", b"offset", "unit_key", b"unit_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["encoding", b"encoding", "grid_columns", b"grid_columns", "grid_rows", b"grid_rows", "inline", b"inline", "num_rows", b"num_rows", "offset", b"offset", "splice", b"splice", "unit_key", b"unit_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -463,6 +473,7 @@ class Tokens(_message.Message):
     CHOICE_FIELD_NUMBER: _builtins.int
     TRANSFER_FIELD_NUMBER: _builtins.int
     PREFILL_SECONDS_FIELD_NUMBER: _builtins.int
+    PARSED_FIELD_NUMBER: _builtins.int
     finish_reason: Global___FinishReason.ValueType
     num_cached_tokens: _builtins.int
     """Prompt tokens that the prefix cache supplied."""
@@ -477,6 +488,10 @@ class Tokens(_message.Message):
 
     @_builtins.property
     def transfer(self) -> Global___Transfer: ...
+    @_builtins.property
+    def parsed(self) -> _containers.RepeatedCompositeFieldContainer[Global___Parsed]:
+        """One for each token, if the start had `parser_json`."""
+
     def __init__(
         self,
         *,
@@ -487,14 +502,70 @@ class Tokens(_message.Message):
         choice: _builtins.int = ...,
         transfer: Global___Transfer | None = ...,
         prefill_seconds: _builtins.float = ...,
+        parsed: _abc.Iterable[Global___Parsed] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["transfer", b"transfer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "num_cached_tokens", b"num_cached_tokens", "prefill_seconds", b"prefill_seconds", "token_ids", b"token_ids", "transfer", b"transfer"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "num_cached_tokens", b"num_cached_tokens", "parsed", b"parsed", "prefill_seconds", b"prefill_seconds", "token_ids", b"token_ids", "transfer", b"transfer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Tokens: _TypeAlias = Tokens  # noqa: Y015
+
+@_typing.final
+class Parsed(_message.Message):
+    """What a token has added to the answer."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REASONING_FIELD_NUMBER: _builtins.int
+    CONTENT_FIELD_NUMBER: _builtins.int
+    CALLS_FIELD_NUMBER: _builtins.int
+    reasoning: _builtins.str
+    content: _builtins.str
+    @_builtins.property
+    def calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___CallPiece]: ...
+    def __init__(
+        self,
+        *,
+        reasoning: _builtins.str = ...,
+        content: _builtins.str = ...,
+        calls: _abc.Iterable[Global___CallPiece] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "content", b"content", "reasoning", b"reasoning"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Parsed: _TypeAlias = Parsed  # noqa: Y015
+
+@_typing.final
+class CallPiece(_message.Message):
+    """Only a call's first piece has its name."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    ARGUMENTS_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    name: _builtins.str
+    arguments: _builtins.str
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        name: _builtins.str = ...,
+        arguments: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "index", b"index", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CallPiece: _TypeAlias = CallPiece  # noqa: Y015
 
 @_typing.final
 class TokenLogprobs(_message.Message):

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from chiasm.wire.v1 import common_pb2 as chiasm_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x63hiasm/v1/encoder.proto\x12\tchiasm.v1\x1a\x16\x63hiasm/v1/common.proto\"W\n\rEncodeRequest\x12\'\n\x05start\x18\x01 \x01(\x0b\x32\x16.chiasm.v1.EncodeStartH\x00\x12\x15\n\x0bpixel_chunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04step\"i\n\x0b\x45ncodeStart\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x10\n\x08unit_key\x18\x02 \x01(\x0c\x12#\n\x05shape\x18\x03 \x01(\x0b\x32\x14.chiasm.v1.UnitShape\x12\x0e\n\x06inline\x18\x04 \x01(\x08\"\xaf\x01\n\x0e\x45ncodeResponse\x12\x30\n\rpixels_wanted\x18\x01 \x01(\x0b\x32\x17.chiasm.v1.PixelsWantedH\x00\x12#\n\x06stored\x18\x02 \x01(\x0b\x32\x11.chiasm.v1.StoredH\x00\x12(\n\x06tensor\x18\x03 \x01(\x0b\x32\x16.chiasm.v1.TensorChunkH\x00\x12\x14\n\x0cwork_seconds\x18\x04 \x01(\x01\x42\x06\n\x04step\"\x0e\n\x0cPixelsWanted\"\x08\n\x06Stored2S\n\x0e\x45ncoderService\x12\x41\n\x06\x45ncode\x12\x18.chiasm.v1.EncodeRequest\x1a\x19.chiasm.v1.EncodeResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x63hiasm/v1/encoder.proto\x12\tchiasm.v1\x1a\x16\x63hiasm/v1/common.proto\"W\n\rEncodeRequest\x12\'\n\x05start\x18\x01 \x01(\x0b\x32\x16.chiasm.v1.EncodeStartH\x00\x12\x15\n\x0bpixel_chunk\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04step\"~\n\x0b\x45ncodeStart\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x10\n\x08unit_key\x18\x02 \x01(\x0c\x12#\n\x05shape\x18\x03 \x01(\x0b\x32\x14.chiasm.v1.UnitShape\x12\x0e\n\x06inline\x18\x04 \x01(\x08\x12\x13\n\x0blayout_only\x18\x05 \x01(\x08\"\xd4\x01\n\x0e\x45ncodeResponse\x12\x30\n\rpixels_wanted\x18\x01 \x01(\x0b\x32\x17.chiasm.v1.PixelsWantedH\x00\x12#\n\x06stored\x18\x02 \x01(\x0b\x32\x11.chiasm.v1.StoredH\x00\x12(\n\x06tensor\x18\x03 \x01(\x0b\x32\x16.chiasm.v1.TensorChunkH\x00\x12#\n\x06layout\x18\x05 \x01(\x0b\x32\x11.chiasm.v1.LayoutH\x00\x12\x14\n\x0cwork_seconds\x18\x04 \x01(\x01\x42\x06\n\x04step\"\x0e\n\x0cPixelsWanted\"\x08\n\x06Stored2S\n\x0e\x45ncoderService\x12\x41\n\x06\x45ncode\x12\x18.chiasm.v1.EncodeRequest\x1a\x19.chiasm.v1.EncodeResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,13 +35,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ENCODEREQUEST']._serialized_start=62
   _globals['_ENCODEREQUEST']._serialized_end=149
   _globals['_ENCODESTART']._serialized_start=151
-  _globals['_ENCODESTART']._serialized_end=256
-  _globals['_ENCODERESPONSE']._serialized_start=259
-  _globals['_ENCODERESPONSE']._serialized_end=434
-  _globals['_PIXELSWANTED']._serialized_start=436
-  _globals['_PIXELSWANTED']._serialized_end=450
-  _globals['_STORED']._serialized_start=452
-  _globals['_STORED']._serialized_end=460
-  _globals['_ENCODERSERVICE']._serialized_start=462
-  _globals['_ENCODERSERVICE']._serialized_end=545
+  _globals['_ENCODESTART']._serialized_end=277
+  _globals['_ENCODERESPONSE']._serialized_start=280
+  _globals['_ENCODERESPONSE']._serialized_end=492
+  _globals['_PIXELSWANTED']._serialized_start=494
+  _globals['_PIXELSWANTED']._serialized_end=508
+  _globals['_STORED']._serialized_start=510
+  _globals['_STORED']._serialized_end=518
+  _globals['_ENCODERSERVICE']._serialized_start=520
+  _globals['_ENCODERSERVICE']._serialized_end=603
 # @@protoc_insertion_point(module_scope)

@@ -50,10 +50,13 @@ class EncodeStart(_message.Message):
     UNIT_KEY_FIELD_NUMBER: _builtins.int
     SHAPE_FIELD_NUMBER: _builtins.int
     INLINE_FIELD_NUMBER: _builtins.int
+    LAYOUT_ONLY_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.str
     unit_key: _builtins.bytes
     inline: _builtins.bool
     """Send the embedding back even if it was stored."""
+    layout_only: _builtins.bool
+    """The shape has a recipe, and its splice is wanted."""
     @_builtins.property
     def shape(self) -> _common_pb2.UnitShape: ...
     def __init__(
@@ -63,10 +66,11 @@ class EncodeStart(_message.Message):
         unit_key: _builtins.bytes = ...,
         shape: _common_pb2.UnitShape | None = ...,
         inline: _builtins.bool = ...,
+        layout_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "inline", b"inline", "shape", b"shape", "unit_key", b"unit_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "inline", b"inline", "layout_only", b"layout_only", "shape", b"shape", "unit_key", b"unit_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -79,6 +83,7 @@ class EncodeResponse(_message.Message):
     PIXELS_WANTED_FIELD_NUMBER: _builtins.int
     STORED_FIELD_NUMBER: _builtins.int
     TENSOR_FIELD_NUMBER: _builtins.int
+    LAYOUT_FIELD_NUMBER: _builtins.int
     WORK_SECONDS_FIELD_NUMBER: _builtins.int
     work_seconds: _builtins.float
     """With `stored`: the unit's share of its batch's time."""
@@ -88,19 +93,22 @@ class EncodeResponse(_message.Message):
     def stored(self) -> Global___Stored: ...
     @_builtins.property
     def tensor(self) -> _common_pb2.TensorChunk: ...
+    @_builtins.property
+    def layout(self) -> _common_pb2.Layout: ...
     def __init__(
         self,
         *,
         pixels_wanted: Global___PixelsWanted | None = ...,
         stored: Global___Stored | None = ...,
         tensor: _common_pb2.TensorChunk | None = ...,
+        layout: _common_pb2.Layout | None = ...,
         work_seconds: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["pixels_wanted", b"pixels_wanted", "step", b"step", "stored", b"stored", "tensor", b"tensor"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "pixels_wanted", b"pixels_wanted", "step", b"step", "stored", b"stored", "tensor", b"tensor"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pixels_wanted", b"pixels_wanted", "step", b"step", "stored", b"stored", "tensor", b"tensor", "work_seconds", b"work_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "pixels_wanted", b"pixels_wanted", "step", b"step", "stored", b"stored", "tensor", b"tensor", "work_seconds", b"work_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["pixels_wanted", "stored", "tensor"]  # noqa: Y015
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["pixels_wanted", "stored", "tensor", "layout"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 

@@ -50,6 +50,7 @@ class EncoderServiceServicer:
         server: pixels_wanted, unless the unit is cached or already under way
         caller: pixel_chunk until the unit's pixels have been sent, if they were wanted
         server: stored, or tensor until the embedding has been sent
+        With `layout_only`, the server answers the start with a layout, and nothing is encoded.
         RESOURCE_EXHAUSTED means that the queue is full: try the next encoder.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -37,6 +37,7 @@ class EncoderServiceStub:
       server: pixels_wanted, unless the unit is cached or already under way
       caller: pixel_chunk until the unit's pixels have been sent, if they were wanted
       server: stored, or tensor until the embedding has been sent
+    With `layout_only`, the server answers the start with a layout, and nothing is encoded.
     RESOURCE_EXHAUSTED means that the queue is full: try the next encoder.
     """
 
@@ -49,6 +50,7 @@ class EncoderServiceAsyncStub(EncoderServiceStub):
       server: pixels_wanted, unless the unit is cached or already under way
       caller: pixel_chunk until the unit's pixels have been sent, if they were wanted
       server: stored, or tensor until the embedding has been sent
+    With `layout_only`, the server answers the start with a layout, and nothing is encoded.
     RESOURCE_EXHAUSTED means that the queue is full: try the next encoder.
     """
 
@@ -64,6 +66,7 @@ class EncoderServiceServicer(metaclass=_abc_1.ABCMeta):
           server: pixels_wanted, unless the unit is cached or already under way
           caller: pixel_chunk until the unit's pixels have been sent, if they were wanted
           server: stored, or tensor until the embedding has been sent
+        With `layout_only`, the server answers the start with a layout, and nothing is encoded.
         RESOURCE_EXHAUSTED means that the queue is full: try the next encoder.
         """
 

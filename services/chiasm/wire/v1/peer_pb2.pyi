@@ -53,6 +53,7 @@ class DescribeResponse(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     COMMIT_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_ID_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """"preprocessor", "encoder", "prefiller" or "decoder". A prefiller has a decoder's fields."""
     config_id: _builtins.str
@@ -82,6 +83,8 @@ class DescribeResponse(_message.Message):
     revision: _builtins.str
     commit: _builtins.str
     """The hub's commit that those led to."""
+    checkpoint_id: _builtins.str
+    """Encoders and decoders: hash of config.json and of whose towers they use."""
     @_builtins.property
     def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Decoders: the names of their LoRA adapters."""
@@ -105,10 +108,11 @@ class DescribeResponse(_message.Message):
         model: _builtins.str = ...,
         revision: _builtins.str = ...,
         commit: _builtins.str = ...,
+        checkpoint_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "commit", b"commit", "config_id", b"config_id", "dtype", b"dtype", "encoder_device", b"encoder_device", "fingerprint", b"fingerprint", "instance_id", b"instance_id", "max_model_len", b"max_model_len", "max_queued_bytes", b"max_queued_bytes", "model", b"model", "protocol", b"protocol", "revision", b"revision", "role", b"role", "takes_transfers", b"takes_transfers", "tokenizer_id", b"tokenizer_id", "weights_id", b"weights_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "checkpoint_id", b"checkpoint_id", "commit", b"commit", "config_id", b"config_id", "dtype", b"dtype", "encoder_device", b"encoder_device", "fingerprint", b"fingerprint", "instance_id", b"instance_id", "max_model_len", b"max_model_len", "max_queued_bytes", b"max_queued_bytes", "model", b"model", "protocol", b"protocol", "revision", b"revision", "role", b"role", "takes_transfers", b"takes_transfers", "tokenizer_id", b"tokenizer_id", "weights_id", b"weights_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -31,6 +31,7 @@ class _MediaKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_MediaKind.V
     MEDIA_KIND_VIDEO: _MediaKind.ValueType  # 2
     MEDIA_KIND_DOCUMENT: _MediaKind.ValueType  # 3
     """A PDF, or an image."""
+    MEDIA_KIND_AUDIO: _MediaKind.ValueType  # 4
 
 class MediaKind(_MediaKind, metaclass=_MediaKindEnumTypeWrapper): ...
 
@@ -39,6 +40,7 @@ MEDIA_KIND_IMAGE: MediaKind.ValueType  # 1
 MEDIA_KIND_VIDEO: MediaKind.ValueType  # 2
 MEDIA_KIND_DOCUMENT: MediaKind.ValueType  # 3
 """A PDF, or an image."""
+MEDIA_KIND_AUDIO: MediaKind.ValueType  # 4
 Global___MediaKind: _TypeAlias = MediaKind  # noqa: Y015
 
 @_typing.final

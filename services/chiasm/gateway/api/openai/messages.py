@@ -34,6 +34,12 @@ class MediaUrl(Fields):
     pages: Pages = ""
 
 
+class InputAudio(Fields):
+    """Its `format` is ignored, since the bytes tell."""
+
+    data: str
+
+
 class File(Fields):
     file_data: str = ""
     file_url: str = ""
@@ -48,9 +54,13 @@ class File(Fields):
                 "Files are not stored, so there is no file_id.",
                 param,
             )
-        if self.file_data and ":" not in url[:80]:  # bare base64
-            url = joined(["data:;base64,", url])
-        return Media("document", url, self.detail == "low", param, pages=self.pages)
+        return Media(
+            "document",
+            _as_url(url) if self.file_data else url,
+            self.detail == "low",
+            param,
+            pages=self.pages,
+        )
 
 
 class Part(File):
@@ -62,9 +72,13 @@ class Part(File):
     thinking: str | None = None
     image_url: MediaUrl | None = None
     video_url: MediaUrl | None = None
+    audio_url: MediaUrl | None = None
+    input_audio: InputAudio | None = None
     file: File | None = None
 
-    @field_validator("image_url", "video_url", mode="before", json_schema_input_type=str | MediaUrl)
+    @field_validator(
+        "image_url", "video_url", "audio_url", mode="before", json_schema_input_type=str | MediaUrl
+    )
     @classmethod
     def _bare_url(cls, value: Any) -> Any:
         return {"url": value} if isinstance(value, str) else value
@@ -83,6 +97,10 @@ class Part(File):
                     f"{param}: {name} sizes only images. Give a video size.", param
                 )
             return Media("video", self.video_url.url, low, param, options=options)
+        if self.audio_url and self.type in ("audio_url", "input_audio", "audio", ""):
+            return Media("audio", self.audio_url.url, False, param)
+        if self.input_audio and self.type in ("input_audio", "audio", ""):
+            return Media("audio", _as_url(self.input_audio.data), False, param)
         if self.type in ("file", "input_file"):
             beside = self.model_dump(include={"pages", "detail"}, exclude_unset=True)
             document = (self.file or self).model_copy(update=beside).document(param)
@@ -91,10 +109,15 @@ class Part(File):
         if text is not None and self.type in (*TEXT_TYPES, ""):
             return text
         raise InvalidRequest(
-            f"{param}: A part must hold text, an image_url, a video_url or a file. "
-            "Audio, stored files and ready-made embeddings are not supported.",
+            f"{param}: A part must hold text, an image_url, a video_url, an audio_url, input_audio "
+            "or a file. Stored files and ready-made embeddings are not supported.",
             param,
         )
+
+
+def _as_url(data: str) -> str:
+    """A URL as it is, and bare base64 as a data URL."""
+    return data if ":" in data[:80] else joined(["data:;base64,", data])
 
 
 def _options(part: Fields, inner: Fields) -> dict[str, Any]:

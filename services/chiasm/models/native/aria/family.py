@@ -6,13 +6,13 @@ from typing import Any
 from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.models.checkpoint.quantization import quantization_of
 from chiasm.models.checkpoint.shapes import SiglipConfig
-from chiasm.models.family import LLAVA_PREFIXES, ChatFormat, Family, Language
+from chiasm.models.family import LLAVA_PREFIXES, ChatFormat, Language, NativeFamily
 from chiasm.models.native.aria.architecture import language_shapes, vision
 from chiasm.models.native.aria.media import AriaRules
 from chiasm.runtime.errors import StartupError
 
 
-def load_aria(checkpoint: Checkpoint) -> Family:
+def load_aria(checkpoint: Checkpoint) -> NativeFamily:
     config = checkpoint.config
     if config.get("vision_feature_layer", -1) != -1:
         raise StartupError("a vision_feature_layer other than the last is not supported")
@@ -34,7 +34,7 @@ def load_aria(checkpoint: Checkpoint) -> Family:
     )
     text = _as_granite(config["text_config"], config.get("tie_word_embeddings", False))
     mean, std = (preprocessing.get(name, [0.5] * 3) for name in ("image_mean", "image_std"))
-    return Family(
+    return NativeFamily(
         name="aria",
         media=rules,
         chat=ChatFormat(
@@ -46,12 +46,13 @@ def load_aria(checkpoint: Checkpoint) -> Family:
         ),
         vision=vision(siglip, rules.max_unit_rows, text["hidden_size"], mean, std),
         language=Language(
-            __package__,
-            "GraniteMoeSharedForCausalLM",
+            "ChiasmAria",
             text,
             partial(language_shapes, text),
             prefixes=LLAVA_PREFIXES,
             unadaptable=(".mlp.",),  # the engine has these under Granite's names
+            engine_config=text | {"image_token_index": config.get("image_token_index", 9)},
+            converter=f"{__package__}.language",
         ),
         unused_tensors=("post_layernorm.weight", "post_layernorm.bias"),
     )

@@ -15,7 +15,7 @@ SHARED_HALVES = ("shared_experts.gate_proj.weight", "shared_experts.up_proj.weig
 
 
 def convert(
-    weights: Iterable[tuple[str, Tensor]], config: Mapping[str, Any] | None = None
+    weights: Iterable[tuple[str, Tensor]], config: Mapping[str, Any]
 ) -> Iterator[tuple[str, Tensor]]:
     """The language model's weights, in GraniteMoeShared's names and layout."""
     halves: dict[str, dict[str, Tensor]] = {}  # by layer; the two may lie in different shards

@@ -9,10 +9,10 @@ from PIL.Image import Image
 
 from chiasm.models.media import (
     MediaPlan,
-    MediaRules,
     Options,
     Pixels,
     Size,
+    TunedRules,
     option_error,
     padded,
     parse_options,
@@ -32,7 +32,7 @@ class AriaOptions(Options):
 
 
 @dataclass(frozen=True)
-class AriaRules(MediaRules):
+class AriaRules(TunedRules):
     crop_size: int
     min_side: int
     split: bool

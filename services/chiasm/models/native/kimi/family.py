@@ -4,19 +4,23 @@ from functools import partial
 from typing import Any
 
 from chiasm.models.checkpoint.files import Checkpoint
-from chiasm.models.family import LLAVA_PREFIXES, ChatFormat, Family, Language
+from chiasm.models.family import LLAVA_PREFIXES, ChatFormat, Language, NativeFamily
 from chiasm.models.native.kimi.architecture import MoonVitConfig, language_shapes
 from chiasm.models.native.kimi.markup import K25_REASONING, K25_TOOLS, VL_REASONING
 from chiasm.models.native.kimi.media import KimiK25Rules, KimiRules, KimiVlRules
 from chiasm.models.native.kimi.tokenizer import VOCABULARY_FILE, build_tokenizer
 from chiasm.runtime.errors import StartupError
 
+ARCHITECTURES = {
+    "kimi_vl": "KimiVLForConditionalGeneration",
+    "kimi_k25": "KimiK25ForConditionalGeneration",
+}
 VIDEO_MARKER = "<|kimi_k25_video_placeholder|>"
 # Where a checkpoint sets these, its processor does something that ours does not.
 UNSUPPORTED_SETTINGS = ("fixed_output_tokens", "in_patch_limit_video", "max_num_frames_each_video")
 
 
-def load_vl(checkpoint: Checkpoint) -> Family:
+def load_vl(checkpoint: Checkpoint) -> NativeFamily:
     preprocessing = checkpoint.image_settings()
     if not preprocessing.get("pad_input"):
         raise StartupError(f"{checkpoint.name} does not set pad_input, which is not supported")
@@ -30,7 +34,7 @@ def load_vl(checkpoint: Checkpoint) -> Family:
     return replace(family, chat=replace(family.chat, reasoning=VL_REASONING))
 
 
-def load_k25(checkpoint: Checkpoint) -> Family:
+def load_k25(checkpoint: Checkpoint) -> NativeFamily:
     preprocessing = checkpoint.image_settings()["media_proc_cfg"]
     for name in UNSUPPORTED_SETTINGS:
         if preprocessing.get(name) is not None:
@@ -61,7 +65,7 @@ def _family(
     tower: MoonVitConfig,
     rules: KimiRules,
     preprocessing: Mapping[str, Any],
-) -> Family:
+) -> NativeFamily:
     text = _text_config(checkpoint.config)
     chat = ChatFormat(
         placeholder="<|media_pad|>",
@@ -73,7 +77,7 @@ def _family(
         chat = replace(chat, tokenizer_file=VOCABULARY_FILE, tokenizer_json=build_tokenizer)
     else:  # as transformers saved it, and so as a fine-tune was trained with it
         named = checkpoint.json(chat.tokenizer_file)["added_tokens"]
-    return Family(
+    return NativeFamily(
         name=name,
         media=rules,
         chat=replace(chat, control_tokens=tuple(token["content"] for token in named)),
@@ -81,12 +85,11 @@ def _family(
             text["hidden_size"], preprocessing["image_mean"], preprocessing["image_std"]
         ),
         language=Language(
-            __package__,
-            "DeepseekV3ForCausalLM",
+            ARCHITECTURES[checkpoint.config["model_type"]],
             text,
             partial(language_shapes, text),
             prefixes=LLAVA_PREFIXES,
-            unadaptable=("kv_b_proj",),  # vLLM folds it into the attention as it loads
+            converter=f"{__package__}.language",
         ),
     )
 

@@ -7,9 +7,7 @@ from chiasm.models.native.kimi.architecture import LANGUAGE, published_name
 
 
 def convert(
-    weights: Iterable[tuple[str, Tensor]], config: Mapping[str, Any] | None = None
+    weights: Iterable[tuple[str, Tensor]], config: Mapping[str, Any]
 ) -> Iterator[tuple[str, Tensor]]:
-    """The language model's weights, under DeepSeek-V3's names."""
-    for name, tensor in weights:
-        if name.startswith(LANGUAGE):
-            yield published_name(name).removeprefix(LANGUAGE), tensor
+    """The language model's weights under their published names, which are all that vLLM knows."""
+    return ((published_name(n), tensor) for n, tensor in weights if n.startswith(LANGUAGE))

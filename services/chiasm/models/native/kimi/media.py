@@ -17,10 +17,10 @@ from pydantic import Field
 from chiasm.models.media import (
     Clip,
     MediaPlan,
-    MediaRules,
     Options,
     Pixels,
     Size,
+    TunedRules,
     VideoOptions,
     option_error,
     padded,
@@ -32,7 +32,7 @@ LOW_DETAIL_PATCHES = 1024  # a square of 448 pixels, 256 tokens
 
 
 @dataclass(frozen=True)
-class KimiRules(MediaRules):
+class KimiRules(TunedRules):
     patch_size: int
     merge_side: int
     max_patches: int  # a soft limit: truncation and padding overshoot it

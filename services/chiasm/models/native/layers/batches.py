@@ -2,15 +2,27 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from enum import Enum, auto
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from chiasm.models.native.layers.runner import TowerRunner
+from chiasm.models.native.layers.copies import Copier
 from chiasm.wire.types import UnitShape
 
 log = logging.getLogger(__name__)
+
+
+class Runner(Protocol):
+    """A tower on a device: units' bytes in, their embeddings out."""
+
+    device: torch.device
+    dtype: torch.dtype
+    copier: Copier
+
+    def __call__(self, units: Sequence[UnitShape], pixels: Sequence[Tensor]) -> list[Tensor]: ...
 
 
 class Fault(Enum):
@@ -20,7 +32,7 @@ class Fault(Enum):
 
 
 def start_batch(
-    runner: TowerRunner,
+    runner: Runner,
     units: Sequence[UnitShape],
     pixels: Sequence[Tensor],
     note_split: Callable[[], None],
@@ -35,7 +47,7 @@ def start_batch(
         torch.ones(1, device=runner.device).item()  # a broken GPU raises again
         fault = Fault.RAISED
         if len(units) == 1:
-            log.exception("the tower failed on a unit of %s", units[0])
+            log.exception("the tower failed on a unit of %s", replace(units[0], splice=None))
     # Go on outside the handlers, whose tracebacks keep the batch's tensors alive.
     if len(units) == 1:
         return lambda: [fault]
@@ -47,7 +59,7 @@ def start_batch(
 
 
 def _start(
-    runner: TowerRunner, units: Sequence[UnitShape], pixels: Sequence[Tensor]
+    runner: Runner, units: Sequence[UnitShape], pixels: Sequence[Tensor]
 ) -> Callable[[], list[Tensor | Fault]]:
     outputs = runner(units, pixels)
     checks = torch.stack([output.isfinite().all() for output in outputs])

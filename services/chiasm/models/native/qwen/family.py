@@ -3,7 +3,7 @@ from typing import Any
 
 from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.models.checkpoint.quantization import quantization_of
-from chiasm.models.family import ChatFormat, Family, Language
+from chiasm.models.family import ChatFormat, Language, NativeFamily
 from chiasm.models.markup import ToolFormat
 from chiasm.models.native.qwen.architecture import (
     LANGUAGE,
@@ -15,13 +15,12 @@ from chiasm.models.native.qwen.markup import EFFORTS, JSON_TOOLS, QWEN_REASONING
 from chiasm.models.native.qwen.media import QwenRules
 from chiasm.runtime.errors import StartupError
 
-# By model_type: the family's name, and its language model in vLLM. Those that vLLM registers by
-# name lose their deepstack or their positions on the way, so these are given as module and class.
+# By model_type: the family's name, and its class in vLLM.
 KINDS = {
-    "qwen3_vl": ("qwen3-vl", "qwen3_vl:Qwen3LLMForCausalLM"),
-    "qwen3_vl_moe": ("qwen3-vl-moe", "qwen3_vl_moe:Qwen3MoeLLMForCausalLM"),
-    "qwen3_5": ("qwen3.5", "qwen3_5:Qwen3_5ForCausalLM"),
-    "qwen3_5_moe": ("qwen3.5-moe", "qwen3_5:Qwen3_5MoeForCausalLM"),
+    "qwen3_vl": ("qwen3-vl", "Qwen3VLForConditionalGeneration"),
+    "qwen3_vl_moe": ("qwen3-vl-moe", "Qwen3VLMoeForConditionalGeneration"),
+    "qwen3_5": ("qwen3.5", "Qwen3_5ForConditionalGeneration"),
+    "qwen3_5_moe": ("qwen3.5-moe", "Qwen3_5MoeForConditionalGeneration"),
 }
 # The tokenizer does not mark these as special.
 MARKERS = ("think", "tool_call", "tool_response")
@@ -30,7 +29,7 @@ MARKERS = ("think", "tool_call", "tool_response")
 USUAL_EMBEDDING_VALUES = 64 * 2**20
 
 
-def load_qwen(checkpoint: Checkpoint) -> Family:
+def load_qwen(checkpoint: Checkpoint) -> NativeFamily:
     config, model_type = checkpoint.config, checkpoint.config["model_type"]
     name, architecture = KINDS[model_type]
     hybrid = model_type.startswith("qwen3_5")
@@ -46,18 +45,19 @@ def load_qwen(checkpoint: Checkpoint) -> Family:
     layouts: list[ExpertLayout] = (
         ["fused", "separate"] if hybrid else ["transposed", "fused", "separate"]
     )
-    return Family(
+    return NativeFamily(
         name=name,
         media=QwenRules.parse(image, video, step, USUAL_EMBEDDING_VALUES // tower.embedding_width),
         chat=_chat_format(checkpoint, XML_TOOLS if hybrid else JSON_TOOLS),
         vision=tower.vision(mean, std),
         language=Language(
-            __package__,
             architecture,
             text,
             partial(language_shapes, text, layouts[0]),
             other_layouts=[partial(language_shapes, text, layout) for layout in layouts[1:]],
             prefixes={f"{LANGUAGE}.": "model.", "lm_head.": "lm_head."},
+            converter=f"{__package__}.language" if model_type == "qwen3_vl_moe" else "",
+            grid_scale=tower.merge_side,
         ),
         unused_prefixes=("mtp.",),
     )

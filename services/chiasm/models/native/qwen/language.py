@@ -3,25 +3,18 @@ from typing import Any
 
 from torch import Tensor
 
-from chiasm.models.native.qwen.architecture import LANGUAGE
-
 
 def convert(
-    weights: Iterable[tuple[str, Tensor]], config: Mapping[str, Any] | None = None
+    weights: Iterable[tuple[str, Tensor]], config: Mapping[str, Any]
 ) -> Iterator[tuple[str, Tensor]]:
-    """The language model's weights, under the names of vLLM's text-only Qwen models."""
+    """Qwen3-VL-MoE's weights, with its experts as they were published."""
     for name, tensor in weights:
-        if config and _is_transposed(name, tensor, config):
-            yield name.replace(LANGUAGE, "model"), tensor.transpose(1, 2)
-        elif name.startswith((LANGUAGE, "lm_head")):
-            yield name.replace(LANGUAGE, "model"), tensor
+        yield name, tensor.transpose(1, 2) if _is_transposed(name, tensor, config) else tensor
 
 
 def _is_transposed(name: str, tensor: Tensor, config: Mapping[str, Any]) -> bool:
     """Whether an expert tensor must be transposed. vLLM takes Qwen3-VL's experts with their inputs
     first, as published; transformers saves them transposed, and only the shape tells which."""
-    if config["model_type"] != "qwen3_vl_moe_text":
-        return False
     width, inner = config["hidden_size"], config["moe_intermediate_size"]
     published = {"gate_up_proj": (width, 2 * inner), "down_proj": (inner, width)}
     shape = published.get(name.partition(".mlp.experts.")[2])

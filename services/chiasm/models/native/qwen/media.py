@@ -13,10 +13,10 @@ from pydantic import Field
 from chiasm.models.media import (
     Clip,
     MediaPlan,
-    MediaRules,
     Options,
     Pixels,
     Size,
+    TunedRules,
     VideoOptions,
     option_error,
     padded,
@@ -48,7 +48,7 @@ class QwenOptions(VideoOptions):
 
 
 @dataclass(frozen=True)
-class QwenRules(MediaRules):
+class QwenRules(TunedRules):
     step: int  # pixels on a side of one token
     min_pixels: int
     max_pixels: int

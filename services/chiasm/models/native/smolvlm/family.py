@@ -2,7 +2,7 @@ from functools import partial
 
 from chiasm.models.checkpoint import shapes
 from chiasm.models.checkpoint.files import Checkpoint
-from chiasm.models.family import ChatFormat, Family, Language
+from chiasm.models.family import ChatFormat, Language, NativeFamily
 from chiasm.models.native.smolvlm.architecture import TEXT_MODEL, TowerConfig, language_shapes
 from chiasm.models.native.smolvlm.media import SmolVlmRules
 from chiasm.runtime.errors import StartupError
@@ -17,7 +17,7 @@ LLAMA_DEFAULTS = {
 }
 
 
-def load_smolvlm(checkpoint: Checkpoint) -> Family:
+def load_smolvlm(checkpoint: Checkpoint) -> NativeFamily:
     config = checkpoint.config
     preprocessing = checkpoint.image_settings()
     siglip = shapes.SiglipConfig.parse(config["vision_config"])
@@ -30,7 +30,7 @@ def load_smolvlm(checkpoint: Checkpoint) -> Family:
         )
     text = LLAMA_DEFAULTS | config["text_config"]
     text |= {"model_type": "llama", "tie_word_embeddings": config.get("tie_word_embeddings", False)}
-    return Family(
+    return NativeFamily(
         name="smolvlm",
         media=rules,
         chat=ChatFormat("<image>", config["image_token_id"], end_tokens=("<end_of_utterance>",)),
@@ -38,10 +38,12 @@ def load_smolvlm(checkpoint: Checkpoint) -> Family:
             text["hidden_size"], preprocessing["image_mean"], preprocessing["image_std"]
         ),
         language=Language(
-            __package__,
-            "LlamaForCausalLM",
+            "Idefics3ForConditionalGeneration"
+            if config["model_type"] == "idefics3"
+            else "SmolVLMForConditionalGeneration",
             text,
             partial(language_shapes, text),
             prefixes={f"{TEXT_MODEL}.": "model.", "lm_head.": "lm_head."},
+            engine_config=config | {"text_config": text},  # where vLLM looks for a tied head
         ),
     )

@@ -14,10 +14,10 @@ from pydantic import Field
 from chiasm.models.media import (
     Clip,
     MediaPlan,
-    MediaRules,
     Options,
     Pixels,
     Size,
+    TunedRules,
     VideoOptions,
     option_error,
     padded,
@@ -41,7 +41,7 @@ class SmolVlmOptions(VideoOptions):
 
 
 @dataclass(frozen=True)
-class SmolVlmRules(MediaRules):
+class SmolVlmRules(TunedRules):
     longest_edge: int
     tile_size: int
     tile_rows: int

@@ -14,6 +14,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from chiasm.models.byte_level import from_byte_level
+from chiasm.models.family import UNIT
 from chiasm.runtime.errors import StartupError
 
 SLICE_CHARS = 65536
@@ -25,8 +26,8 @@ class MarkingTokenizer:
 
     def __init__(self, tokenizer_json: str, control_tokens: Iterable[str] = ()) -> None:
         spec = json.loads(tokenizer_json)
-        if spec["model"].get("type") != "BPE":
-            raise StartupError("only BPE tokenizers are supported")
+        if spec["model"].get("type") not in ("BPE", "Unigram"):
+            raise StartupError("only BPE and Unigram tokenizers are supported")
         added = spec["added_tokens"]
         self.special_ids = frozenset(token["id"] for token in added if token["special"])
         self._bytes = _token_bytes(spec)
@@ -36,11 +37,14 @@ class MarkingTokenizer:
             for token in added
             if token["special"] or token["content"] in extra
         }
+        self._marks[UNIT] = f"<{secret}:unit>"
+        self._unmarked = {mark: token for token, mark in self._marks.items()}
         longest_first = sorted(self._marks, key=len, reverse=True)
         self._control_token = re.compile("|".join(map(re.escape, longest_first)))
-        self._mark = re.compile(rf"<{secret}:(\d+)>")
+        self._mark = re.compile(rf"<{secret}:\w+>")
         _rename_tokens(spec, self._marks)
         self._tokenizer = Tokenizer.from_str(json.dumps(spec))
+        self._tokenizer.add_special_tokens([self._marks[UNIT]])
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
 
@@ -49,7 +53,14 @@ class MarkingTokenizer:
         return self._control_token.sub(lambda match: self._marks[match[0]], trusted)
 
     def unmark(self, text: str) -> str:
-        return self._mark.sub(lambda match: self.token_bytes(int(match[1])).decode(), text)
+        return self._mark.sub(lambda match: self._unmarked[match[0]], text)
+
+    def unmarked_tokens(self, text: str) -> set[str]:
+        """The control tokens that stand in the text as plain text."""
+        return set(self._control_token.findall(text))
+
+    def control_id(self, token: str) -> int:
+        return int(self._tokenizer.token_to_id(self._marks[token]))
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         # The batch call is the one that releases the GIL.
@@ -57,7 +68,8 @@ class MarkingTokenizer:
         return list(encoding.ids)
 
     def decode(self, token_ids: list[int]) -> str:
-        return self.unmark(self._tokenizer.decode(token_ids, skip_special_tokens=False))
+        known = [token_id for token_id in token_ids if token_id in self._bytes]  # not UNIT's
+        return self.unmark(self._tokenizer.decode(known, skip_special_tokens=False))
 
     def surely_exceeds(self, text: str, num_tokens: int) -> bool:
         """Whether the text is far over `num_tokens`. It counts slice by slice and stops early,
@@ -82,6 +94,8 @@ def _token_bytes(spec: dict[str, Any]) -> dict[int, bytes]:
     convert = from_byte_level if byte_level else _from_sentencepiece
     added = {token["id"]: token["content"].encode() for token in spec["added_tokens"]}
     vocabulary = spec["model"]["vocab"]
+    if spec["model"]["type"] == "Unigram":
+        vocabulary = {token: i for i, (token, _) in enumerate(vocabulary)}
     return {i: convert(token) for token, i in vocabulary.items() if i not in added} | added
 
 
@@ -97,6 +111,9 @@ def _rename_tokens(spec: dict[str, Any], names: dict[str, str]) -> None:
     model = spec["model"]
     for token in spec["added_tokens"]:
         token["content"] = names.get(token["content"], token["content"])
+    if model["type"] == "Unigram":
+        model["vocab"] = [(names.get(token, token), score) for token, score in model["vocab"]]
+        return
     model["vocab"] = {names.get(token, token): i for token, i in model["vocab"].items()}
     pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
     model["merges"] = [(a, b) for a, b in pairs if names.keys().isdisjoint((a, b, a + b))]

@@ -1,0 +1,72 @@
+"""Makes each of vLLM's loaders build its class with no tower, and check what it loads."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+from chiasm.decoder.plugin import notes
+from chiasm.decoder.plugin.notes import Notes
+from chiasm.decoder.plugin.reports import with_progress
+from chiasm.models import adapters
+from chiasm.models.checkpoint.files import Checkpoint
+from chiasm.models.family import UNADAPTABLE
+from chiasm.models.split.config import cause
+from chiasm.models.split.weights import Layers, Weights, leave_out, load_checked
+
+_create_whole = BaseModelLoader.create_model
+
+
+def install() -> None:
+    BaseModelLoader.create_model = create_model
+
+
+def create_model(self: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+    """Drops the towers once the class is built, before any weight is read. vLLM's own way, a limit
+    of no items, drops them sooner, and Qwen3-VL then turns its deepstack off."""
+    ours = None if model_config.runner_type == "draft" else Notes.of(model_config)
+    if ours is None:
+        return _create_whole(self, vllm_config, model_config, prefix)
+
+    with _telling_the_decoder(model_config.model):
+        model = _create_whole(self, vllm_config, model_config, prefix)
+        for name in getattr(model, "_tower_model_names", ()):
+            leave_out(model, name)
+        layers = Layers(model)
+        _check_adapters(layers, ours)
+    if not ours.max_unit_rows:
+        tensors = filter(layers.is_for_encoders, Checkpoint(model_config.model).shard_of)
+        notes.leave(model_config.model, notes.TOWER_TENSORS, sorted(tensors))
+    load = model.load_weights
+
+    def load_weights(weights: Weights) -> set[str] | None:
+        weights = with_progress(weights, ours.weight_bytes)
+        if ours.converter:
+            convert = import_module(ours.converter).convert
+            weights = convert(weights, model_config.hf_text_config.to_dict())
+        with _telling_the_decoder(model_config.model):
+            return load_checked(model, load, weights, model_config)
+
+    model.load_weights = load_weights
+    return model
+
+
+def _check_adapters(layers: Layers, ours: Notes) -> None:
+    for adapter, names in ours.adapters.items():
+        for name in names:
+            tensor = f"{name}.weight"
+            is_known = ".experts" in name or layers.layer_of(tensor) is not None
+            if layers.is_for_encoders(tensor) or not is_known or name.endswith(UNADAPTABLE):
+                raise adapters.refusal(adapter, name, in_tower=layers.is_for_encoders(tensor))
+
+
+@contextmanager
+def _telling_the_decoder(folder: str) -> Iterator[None]:
+    """vLLM tells it only that a worker has failed."""
+    try:
+        yield
+    except Exception as error:
+        notes.leave(folder, notes.PROBLEM, cause(error))
+        raise
