@@ -15,7 +15,7 @@ BEYOND_MAIN := models or kubernetes or browser or slow
 BEYOND_CI := large or cluster
 
 .PHONY: serve setup redis tools test test-quick test-models test-deploy test-slow test-rest \
-  test-large test-cluster test-crds soak chaos bench bench-stages bench-scale bench-split \
+  test-large test-architectures test-cluster test-crds soak chaos bench bench-stages bench-scale bench-split \
   bench-plan gpu-check images lint format stubs reference lock
 
 serve:
@@ -55,6 +55,10 @@ test-rest: tools
 
 test-large: tools
 	$(BIN)/pytest -m large $(ARGS)
+
+# Every multimodal architecture of vLLM's, tiny, against transformers. ARGS are parts of names.
+test-architectures: redis
+	$(BIN)/python -m tests.architectures.sweep $(ARGS)
 
 # Installs the chart on the cluster that KUBECONFIG names. ARGS go to helm.
 test-cluster: tools

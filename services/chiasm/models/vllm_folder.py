@@ -14,7 +14,6 @@ from chiasm.models.vocabulary import load_vocabulary
 from chiasm.runtime.errors import StartupError
 from chiasm.runtime.settings import DeviceSettings
 
-SHARED_FOLDER = "shared"  # within it, for the files that a generic model's services hand out
 COMMIT = re.compile("[0-9a-f]{40}")
 # With these beside the usual files, vLLM and transformers would switch to Mistral's own formats.
 MISTRAL_FILES = ("params.json", "tekken.json", "consolidated.safetensors.index.json")
@@ -61,8 +60,9 @@ def write_vllm_folder(
         config = _without(config, "auto_map")
         if tuned or family.chat.tokenizer_json is not published_tokenizer:
             written = _plain_tokenizer(checkpoint, family)
-    if family and tuned:
+    if family and (tuned or "text_config" in (family.language.engine_config or {})):
         config = _without(family.language.engine_config or config, "auto_map")
+    if family and tuned:
         config["architectures"] = [family.language.architecture]
     if not quantized:
         config = _without(config, "quantization_config")

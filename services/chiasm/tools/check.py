@@ -64,9 +64,8 @@ def _check_generic(checkpoint: Checkpoint, options: EncoderOptions) -> None:
         console.print(f"Tower:        vLLM's, {_size(headers[name] for name in tower.tensors)}")
         for kind, modality in family.profile.media.items():
             limit = f", at most {modality.max_items} in a prompt" if modality.max_items else ""
-            console.print(
-                f"{kind.capitalize() + ':':14}{modality.marker}, rows of {tower.widths[kind]}{limit}"
-            )
+            rows = f"rows of {tower.widths[kind]}{limit}"
+            console.print(f"{kind.capitalize() + ':':14}{modality.marker}, {rows}")
         for kind, problem in family.profile.refused.items():
             console.print(f"{kind.capitalize() + ':':14}refused, as {problem}")
         if "image" in family.profile.media:

@@ -18,7 +18,7 @@ from chiasm.models.checkpoint.quantization import (
     quantization_of,
 )
 from chiasm.models.family import Family, NativeFamily
-from chiasm.models.vllm_folder import SHARED_FOLDER
+from chiasm.models.registry import known_family
 from chiasm.models.vocabulary import load_vocabulary
 from chiasm.runtime.digest import digest
 from chiasm.runtime.errors import StartupError
@@ -46,7 +46,7 @@ def engine_folder(checkpoint: Checkpoint) -> Iterator[Path]:
                 if not (is_private and os.path.samestat(status, folder.lstat())):
                     continue
                 for leftover in folder.iterdir():
-                    shutil.rmtree(leftover) if leftover.name == SHARED_FOLDER else leftover.unlink()
+                    shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
             except OSError:  # the folder is another decoder's, or another user's
                 continue
             held.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -75,10 +75,15 @@ def write_notes(
     if isinstance(family, NativeFamily):
         ours.tokenizer_file = str(folder / "tokenizer.json")
         ours.max_unit_rows, ours.converter = family.media.max_unit_rows, family.language.converter
+    elif (known := known_family(checkpoint)) and (
+        known.language.architecture == family.profile.architecture
+    ):
+        ours.converter = known.language.converter
     notes.leave(str(folder), notes.NOTES, ours.model_dump())
 
 
 def link_weights(folder: Path, checkpoint: Checkpoint) -> None:
     checkpoint.fetch(checkpoint.shards)
     for shard in checkpoint.shards:
+        (folder / shard).parent.mkdir(parents=True, exist_ok=True)
         (folder / shard).symlink_to(checkpoint.folder / shard)

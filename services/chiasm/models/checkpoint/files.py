@@ -173,7 +173,11 @@ class Checkpoint(ModelFiles):
     def shard_of(self) -> dict[str, str]:
         """Each tensor's file."""
         if self.has(INDEX):
-            return dict(self.json(INDEX)["weight_map"])
+            shard_of = dict(self.json(INDEX)["weight_map"])
+            for shard in set(shard_of.values()):
+                if Path(shard).is_absolute() or ".." in Path(shard).parts:
+                    raise StartupError(f"{INDEX} of {self.name} names {shard}, outside its folder")
+            return shard_of
         return dict.fromkeys(self.headers([SINGLE_SHARD]), SINGLE_SHARD)
 
     @property

@@ -59,7 +59,9 @@ class ChatTemplate:
         for marker in chat.video_markers:
             source = source.replace(marker, chat.placeholder)
         # Markers that are plain text get a secret name too, until clients' text has been cleared.
-        self._text_markers = {marker: secrets.token_hex(16) for marker in chat.text_markers}
+        self._text_markers = {
+            m: secrets.token_hex(16) for m in chat.text_markers if tokenizer.mark(m) == m
+        }
         for marker, secret in self._text_markers.items():
             source = source.replace(marker, secret)
         # What the template writes for each kind of media, in a form that no client can type.

@@ -35,7 +35,7 @@ class MarkingTokenizer:
         self._marks = {
             token["content"]: f"<{secret}:{token['id']}>"
             for token in added
-            if token["special"] or token["content"] in extra
+            if (token["special"] or token["content"] in extra) and token["content"].strip()
         }
         self._marks[UNIT] = f"<{secret}:unit>"
         self._unmarked = {mark: token for token, mark in self._marks.items()}

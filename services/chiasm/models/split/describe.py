@@ -18,12 +18,12 @@ from chiasm.models.registry import known_family
 from chiasm.models.split.config import check_kind
 from chiasm.models.split.processor import Item, Processor
 from chiasm.models.split.proof import PLAIN_TEMPLATE, NotProved, Proof, trial_shapes
-from chiasm.models.vllm_folder import SHARED_FOLDER
 from chiasm.runtime.digest import digest
 from chiasm.runtime.host.machine import installed_version
 
 log = logging.getLogger(__name__)
 
+SHARED_FOLDER = "shared"  # within vLLM's
 USUAL_SAMPLE_RATE = 16000
 # The options of transformers' image processors that decide an image's number of tokens.
 SIZE_OPTIONS = re.compile(

@@ -39,7 +39,7 @@ class _TowerLoader(DefaultModelLoader):
 
     def create_model(self, *args: Any, **kwargs: Any) -> Any:
         model = super().create_model(*args, **kwargs)
-        if not model._language_model_names:
+        if not Layers(model).language:
             raise NotProved("vLLM does not mark its language model, so every encoder would load it")
         for name in [name for name, _ in model.named_modules() if name.endswith("lm_head")]:
             leave_out(model, name)

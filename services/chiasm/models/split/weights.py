@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.models.utils import PPMissingLayer, StageMissingLayer
 from vllm.model_executor.utils import get_packed_modules_mapping
 
@@ -31,6 +32,17 @@ class Layers:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._modules = dict(model.named_modules())
+        # In an encoder, some classes lose the names of the parts that they have left out.
+        self.language = {*getattr(model, "_language_model_names", ())} | {
+            name
+            for name, module in self._modules.items()
+            if isinstance(module, StageMissingLayer) and module.stage_name == "language_model"
+        }
+        self._towers = [
+            f"{name}."
+            for name, module in self._modules.items()
+            if list(dict(module.named_children())) == ["vision_model"]
+        ]
         packed = get_packed_modules_mapping(model) | {
             "qkv_proj": ["q_proj", "k_proj", "v_proj"],
             "gate_up_proj": ["gate_proj", "up_proj"],
@@ -44,10 +56,21 @@ class Layers:
 
     def is_for_encoders(self, tensor: str) -> bool:
         """Whether it is outside the language model. So are loose ones, such as separators."""
-        name, language = self.own_name(tensor), getattr(self._model, "_language_model_names", ())
-        if name is None or "lm_head" in name.split("."):
+        name = self.own_name(tensor)
+        if name is None or "lm_head" in name.split(".") or not self.language:
             return False
-        return bool(language) and not name.startswith(tuple(f"{part}." for part in language))
+        return not name.startswith(tuple(f"{part}." for part in self.language))
+
+    def as_published(self, tensor: str) -> str:
+        """`save_pretrained` doubles a language model's "model", and leaves out the "vision_model"
+        of a SigLIP or a CLIP. vLLM knows only the names that were published."""
+        tensor = tensor.replace("language_model.model.model.", "language_model.model.")
+        own = self.own_name(tensor) or ""
+        for tower in self._towers:
+            rest = own.removeprefix(tower)
+            if rest != own and not rest.startswith("vision_model.") and tensor.endswith(rest):
+                return f"{tensor.removesuffix(rest)}vision_model.{rest}"
+        return tensor
 
     def layer_of(self, tensor: str) -> nn.Module | None:
         """The module that takes the tensor, or the stand-in for a part that this stage lacks."""
@@ -63,9 +86,10 @@ class Layers:
 def load_checked(
     model: Any, load: Callable[[Weights], set[str] | None], weights: Weights, config: Any
 ) -> set[str] | None:
-    """Loads the weights, and refuses what vLLM would let pass: a linear layer that gets no weight
-    or no scales, one whose tensor would be cut to fit, and a bias that would be dropped."""
+    """Loads the weights, and refuses what vLLM would let pass: a layer that gets no weight or no
+    scales, one whose tensor would be cut to fit, and a bias that would be dropped."""
     layers, sizes = Layers(model), Counter[nn.Module]()
+    weights = ((layers.as_published(name), tensor) for name, tensor in weights)
 
     def checked() -> Iterator[tuple[str, Tensor]]:
         for name, tensor in weights:
@@ -81,10 +105,13 @@ def load_checked(
     if loaded is None:
         return None
     has_scales = bool(config.model_arch_config.quantization_config)
+    # By identity, since a parameter can have several names, as those of shared experts do.
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    filled = {id(parameters.get(name)) for name in loaded}
     for layer_name, layer in model.named_modules():
-        if not isinstance(layer, LinearBase):
+        if not isinstance(layer, LinearBase | VocabParallelEmbedding):
             continue
-        for name in dict(layer.named_parameters(layer_name)).keys() - loaded:
+        for name in (n for n, p in layer.named_parameters(layer_name) if id(p) not in filled):
             if has_scales and name.endswith(WEIGHT_SCALES):
                 raise ValueError(
                     f"the quantization_config covers {layer_name}, "

@@ -35,6 +35,7 @@ class ReferenceModel:
         self._folder, self._trusted, self._takes_media = folder, trusted, takes_media
         kind = transformers.AutoProcessor if takes_media else transformers.AutoTokenizer
         self.processor = kind.from_pretrained(folder, trust_remote_code=trusted)
+        self._tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self.model: Any = None
 
     def load(self, dtype: torch.dtype, tensors: Mapping[str, Tensor] | None = None) -> None:
@@ -57,11 +58,9 @@ class ReferenceModel:
         content: Any = [{"type": kind_of(part), "text": part} for part in parts]
         if not self._takes_media:
             content = "\n".join(map(str, parts))
-        return str(
-            self.processor.apply_chat_template(
-                [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=False
-            )
-        )
+        writer = self.processor if self.processor.chat_template else self._tokenizer
+        turn = {"role": "user", "content": content}
+        return str(writer.apply_chat_template([turn], add_generation_prompt=True, tokenize=False))
 
     def inputs(self, parts: Sequence[Part], **options: Any) -> Any:
         if images := [part for part in parts if isinstance(part, Image)]:
@@ -69,17 +68,24 @@ class ReferenceModel:
         if clips := [part for part in parts if isinstance(part, Frames)]:
             options["videos"] = [np.stack(list(map(np.asarray, clip.images))) for clip in clips]
             options |= {"video_metadata": list(map(metadata_of, clips)), "do_sample_frames": False}
+            options["return_metadata"] = True
         if sounds := [part for part in parts if isinstance(part, Sound)]:
             options |= {"audio": [s.samples for s in sounds], "sampling_rate": sounds[0].rate}
-        text = [self.text(parts)]
-        return self.processor(text=text, add_special_tokens=False, return_tensors="pt", **options)
+        usual = {"text": [self.text(parts)], "add_special_tokens": False, "return_tensors": "pt"}
+        if not (images or clips or sounds):
+            return self._tokenizer(**usual)
+        if "mm_token_type_ids" in self.processor.model_input_names:
+            options["return_mm_token_type_ids"] = True
+        inputs = self.processor(**usual, **options)
+        inputs.pop("video_metadata", None)
+        return inputs.to(self.model.dtype) if self.model else inputs
 
     @torch.inference_mode()
     def score(
         self, parts: Sequence[Part], answer: Sequence[int], **options: Any
     ) -> tuple[list[int], Tensor]:
         """The prompt's ids, and all log-probabilities at each step of the answer."""
-        inputs, steps = self.inputs(parts, **options).to(self.model.dtype), iter(answer)
+        inputs, steps = self.inputs(parts, **options), iter(answer)
         output = self.model.generate(
             **inputs,
             max_new_tokens=len(answer),
@@ -100,7 +106,7 @@ class ReferenceModel:
 
         with self.model.get_decoder().register_forward_pre_hook(stop, with_kwargs=True):
             try:
-                self.model(**self.inputs(parts, **options).to(self.model.dtype))
+                self.model(**self.inputs(parts, **options))
             except _Reached as reached:
                 rows: Tensor = reached.args[0]
                 return rows

@@ -15,7 +15,9 @@ class Builder(AttentionMetadataBuilder):
     def __init__(self, *args: Any, **kwargs: Any) -> None:  # vLLM declares it abstract
         super().__init__(*args, **kwargs)
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, **_: Any) -> Step:
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False, **_: Any
+    ) -> Step:
         batch = common_attn_metadata
         if batch.causal is not True:
             raise Unsupported("attention that is not causal")

@@ -7,7 +7,7 @@ from vllm import _cpu_ops
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.model_executor.layers.layernorm import RMSNorm
-from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
+from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d, gdn_attention
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
 from vllm.v1.attention.backends.mla.prefill.cpu_sdpa import CPUSDPAMLAPrefillBackend
 
@@ -18,6 +18,7 @@ from chiasm.decoder.plugin.cpu import (
     latent_attention,
     linear,
     sampling,
+    short_conv,
     small_steps,
 )
 
@@ -45,6 +46,7 @@ REPLACEMENTS: dict[Any, dict[str, Callable[..., Any]]] = {
     RotaryEmbedding: {"forward_native": small_steps.rotate},
     CPUSDPAMLAPrefillBackend: {"run_prefill_new_tokens": latent_attention.prefill},
     gdn_attention: {"cpu_gdn_attention_core": gated_delta.core},
+    causal_conv1d: {"causal_conv1d_update_cpu": short_conv.update},
     CPUUnquantizedExperts: {
         "process_weights_after_loading": experts.check,
         "apply": experts.apply,

@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
+# The layers with a state of their own that have an operator here: Qwen's and LFM2's.
+STATEFUL_LAYERS = {"QwenGatedDeltaNetAttention", "ShortConv"}
+
 
 class Unsupported(ValueError):
     def __init__(self, what: str) -> None:
@@ -30,10 +33,9 @@ def _is_int8(quantization: dict[str, Any]) -> bool:
 
 
 def check_layers(layers: Iterable[Any]) -> None:
-    """Of the layers that keep a state, only Qwen's linear attention has an operator here."""
     from vllm.model_executor.layers.mamba.abstract import MambaBase
 
     for layer in layers:
         kinds = [kind.__name__ for kind in type(layer).__mro__]
-        if isinstance(layer, MambaBase) and "QwenGatedDeltaNetAttention" not in kinds:
+        if isinstance(layer, MambaBase) and STATEFUL_LAYERS.isdisjoint(kinds):
             raise Unsupported(f"layers of the kind {kinds[0]}")

@@ -2,7 +2,6 @@ from functools import partial
 from typing import Any
 
 from chiasm.models.checkpoint.files import Checkpoint
-from chiasm.models.checkpoint.quantization import quantization_of
 from chiasm.models.family import ChatFormat, Language, NativeFamily
 from chiasm.models.markup import ToolFormat
 from chiasm.models.native.qwen.architecture import (
@@ -57,6 +56,7 @@ def load_qwen(checkpoint: Checkpoint) -> NativeFamily:
             other_layouts=[partial(language_shapes, text, layout) for layout in layouts[1:]],
             prefixes={f"{LANGUAGE}.": "model.", "lm_head.": "lm_head."},
             converter=f"{__package__}.language" if model_type == "qwen3_vl_moe" else "",
+            engine_config=config | {"text_config": text},
             grid_scale=tower.merge_side,
         ),
         unused_prefixes=("mtp.",),
@@ -88,6 +88,4 @@ def _text_config(checkpoint: Checkpoint) -> dict[str, Any]:
     if num_experts := text.get("num_experts") or text.pop("num_local_experts", None):
         # transformers saves the count under another name, and leaves out the normalisation.
         text = {"norm_topk_prob": True} | text | {"num_experts": num_experts}
-    if quantization := quantization_of(checkpoint):
-        text["quantization_config"] = quantization
     return text

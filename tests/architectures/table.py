@@ -1,0 +1,55 @@
+"""The table of verdicts, which is the end of docs/models.md."""
+
+import re
+from collections import Counter
+from importlib.metadata import version
+from pathlib import Path
+
+from tests.architectures.judge import ABSENT, MATCHED, NOT_TRIED, ONLY_VLLM, REFUSED
+
+PAGE = Path(__file__).parents[2] / "docs/models.md"
+START = "<!-- `make test-architectures` writes the rest of this page. -->\n"
+RESULTS = (MATCHED, ONLY_VLLM, REFUSED, NOT_TRIED)
+MAX_NOTE = 160
+
+
+def is_worse(name, verdict):
+    return verdict.result != MATCHED and f"| {_short(name)} | {MATCHED} |" in PAGE.read_text()
+
+
+def write(verdicts):
+    counts = Counter(verdict.result for verdict in verdicts.values())
+    absent = [_short(name) for name, verdict in verdicts.items() if verdict.note == ABSENT]
+    rows = [
+        f"| {_short(name)} | {result} | {', '.join(verdict.kinds)} | {_cell(verdict.note)} |"
+        for result in RESULTS
+        for name, verdict in verdicts.items()
+        if verdict.result == result and verdict.note != ABSENT
+    ]
+    lines = [
+        "",
+        f"With vLLM {version('vllm')} and transformers {version('transformers')}: "
+        + ", ".join(f"{counts[result]} {result}" for result in RESULTS)
+        + '. Names are given without "ForConditionalGeneration".',
+        "",
+        "| Architecture | Verdict | Media | Note |",
+        "|---|---|---|---|",
+        *rows,
+        "",
+        f"These {len(absent)} were not tried, as transformers has no class of the name from which "
+        f"to build a tiny model: {', '.join(absent)}.",
+    ]
+    PAGE.write_text(PAGE.read_text().partition(START)[0] + START + "\n".join(lines) + "\n")
+
+
+def _short(name):
+    return name.replace("ForConditionalGeneration", "")
+
+
+def _cell(note):
+    """One line, without the scratch folder's name, and with no mark-up."""
+    text = re.sub(r"cannot serve \S+: |vLLM did not start: |\w+Error: ", "", " ".join(note.split()))
+    text = re.sub(r"(?<![\w<])/\w\S+/\S+", "its folder", text)
+    if len(text) > MAX_NOTE:
+        text = text[:MAX_NOTE].rpartition(" ")[0] + " ..."
+    return re.sub(r"([|<*`\[])", r"\\\1", text)
