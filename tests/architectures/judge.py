@@ -16,9 +16,10 @@ from chiasm.decoder.plugin.cpu import operators
 from chiasm.models.split.weights import Layers
 from chiasm.tools.verify.reference_model import Frames, ReferenceModel, Sound, metadata_of
 from tests.architectures.forks import Failed, forked_stack, in_fork
-from tests.architectures.tiny import NoTinyModel, write_tiny
 from tests.support import any_model
 from tests.support.any_model import TOLERANCE
+from tests.support.architectures.tiny import NoTinyModel, write_tiny
+from tests.support.photos import user
 
 MATCHED, ONLY_VLLM, REFUSED, NOT_TRIED, WRONG = (
     "matched",
@@ -93,10 +94,12 @@ def _answers(stack, prompts):
     """Together, and then again from the prefix cache. Also returns what was refused with a 400."""
     refusals = {}
     for case, parts in prompts.items():
-        content = any_model.parity.user(*map(any_model.as_sent, parts))
+        content = user(*map(any_model.as_sent, parts))
         reply = stack.http.post("/tokenize", json={"messages": [content]}, timeout=120)
         if reply.status_code == 400:
             refusals[case] = reply.json()["error"]["message"].split(": ", 1)[-1]
+    if "image" in prompts.keys() - refusals:
+        stack.chat(user(*prompts["image"], detail="low"), max_tokens=1)  # it must not fail
     taken = {case: parts for case, parts in prompts.items() if case not in refusals}
     return [any_model.ask_together(stack, taken) for _ in range(2)], refusals
 

@@ -26,7 +26,7 @@ from chiasm.runtime.host import machine
 from tests.architectures import table
 from tests.architectures.forks import FORK
 from tests.architectures.judge import WRONG, Verdict, judge
-from tests.architectures.recipes import RECIPES
+from tests.support.architectures.recipes import RECIPES
 from tests.support.processes import RedisServer
 
 PRELOADED = """

@@ -12,7 +12,6 @@ from typer.testing import CliRunner
 
 from chiasm.cli.flags import flag
 from chiasm.cli.main import build_app
-from chiasm.decoder.engine.arguments import build_engine_args
 from chiasm.decoder.engine.parser import parse_engine_args
 from chiasm.decoder.engine.vllm_flags import note_unneeded
 from chiasm.decoder.settings import DecoderOptions, DecoderSettings
@@ -20,8 +19,8 @@ from chiasm.runtime.errors import StartupError
 from chiasm.runtime.host.machine import free_port
 from chiasm.tools.launcher import main as launcher
 from chiasm.tools.launcher.settings import ServeSettings
+from tests.support.engine_args import engine_args
 from tests.support.processes import run_chiasm
-from tests.support.towers import family_of
 
 EAGLE = {"model": "some/draft", "method": "eagle3", "num_speculative_tokens": 3}
 # Each with the settings that it changes, and some of the engine's.
@@ -30,13 +29,14 @@ LINES = [
         "moonshotai/Kimi-K2.5 -tp 8 --mm-encoder-tp-mode data --tool-call-parser kimi_k2 "
         "--compilation_config.pass_config.fuse_allreduce_rms true --reasoning-parser kimi_k2 "
         "--enable-auto-tool-choice --block-size=1 --trust-remote-code",
-        {"tensor_parallel_size": 8, "reasoning_parser": "kimi_k2"},
+        {"tensor_parallel_size": 8, "reasoning_parser": "kimi_k2", "tool_call_parser": "kimi_k2"}
+        | {"trust_remote_code": True},
         {"block_size": 1, "compilation_config.pass_config.fuse_allreduce_rms": True},
     ),
     (
         "moonshotai/Kimi-K2.5 --tensor-parallel-size 8 --trust-remote-code --speculative-config "
         """'{"model": "some/draft", "method": "eagle3", "num_speculative_tokens": 3}'""",
-        {"tensor_parallel_size": 8},
+        {"tensor_parallel_size": 8, "trust_remote_code": True},
         {"speculative_config": EAGLE},
     ),
     (
@@ -49,7 +49,7 @@ LINES = [
         "Qwen/Qwen3.5-397B-A17B-FP8 -dp 8 --enable-expert-parallel --language-model-only "
         "--reasoning-parser qwen3 --no-enable-prefix-caching --mm-processor-cache-type shm",
         {"enable_expert_parallel": True, "reasoning_parser": "qwen3"}
-        | {"max_images": 0, "max_videos": 0, "data_parallel_size": 8},
+        | {"max_images": 0, "max_videos": 0, "max_audios": 0, "data_parallel_size": 8},
         {"enable_prefix_caching": False},
     ),
     (
@@ -58,7 +58,7 @@ LINES = [
         "--max_model_len 32k --served-model-name a b --mm-processor-kwargs.size.longest_edge 9 "
         """--mm-processor-kwargs.fps=1 --allowed-origins '["*"]'""",
         {"dtype": "float16", "max_images": 3, "max_model_len": 32000, "allowed_origins": ["*"]}
-        | {"served_model_name": ["a", "b"]}
+        | {"served_model_name": ["a", "b"], "max_audios": 0}
         | {"mm_processor_kwargs": {"size": {"longest_edge": 9}, "fps": 1}},
         {"optimization_level": "2"},
     ),
@@ -115,22 +115,28 @@ def test_a_config_file_yields_to_the_line(parse, tmp_path):
 
 def test_an_unneeded_flag_gets_one_line(parse, caplog):
     note_unneeded.cache_clear()
-    assert not parse(
-        "a/b --tool-call-parser x --trust-remote-code --tool-call-parser x"
-    ).engine_args
-    assert [line.partition(" is not needed")[0] for line in caplog.messages] == [
-        "--tool-call-parser",
-        "--trust-remote-code",
-    ]
+    assert not parse("a/b --enable-auto-tool-choice --enable-auto-tool-choice").engine_args
+    (line,) = caplog.messages
+    assert line.startswith("--enable-auto-tool-choice is not needed")
+
+
+def test_a_tuned_family_needs_no_code_and_no_parser(tiny, tmp_path, caplog):
+    note_unneeded.cache_clear()
+    settings = DecoderSettings(trust_remote_code=True, tool_call_parser="kimi_k2")
+    with patch.dict(os.environ):
+        assert not engine_args(tiny("kimi-k2.5"), tmp_path, settings).trust_remote_code
+    for name in ("--tool-call-parser", "--trust-remote-code"):
+        assert f"{name} is not needed" in caplog.text
 
 
 def test_overrides_reach_the_text_model_and_engine_arguments_win(parse, tiny, tmp_path):
-    line = """a/b --hf-overrides '{"text_config": {"max_position_embeddings": 9}}' -tp 2"""
+    line = """a/b --hf-overrides '{"text_config": {"max_position_embeddings": 99}}' -tp 2"""
     given = parse(f"{line} --engine-args '-tp 1'")
     settings = DecoderSettings(**given.model_dump(include=set(DecoderOptions.model_fields)))
     with patch.dict(os.environ):
-        args = build_engine_args(settings, family_of(tiny("qwen3.5")), tmp_path)
-    assert (args.hf_overrides, args.tensor_parallel_size) == ({"max_position_embeddings": 9}, 1)
+        args = engine_args(tiny("qwen3.5"), tmp_path, settings)
+        assert args.create_model_config().hf_text_config.max_position_embeddings == 99
+    assert args.tensor_parallel_size == 1
 
 
 @pytest.mark.parametrize("has_weights", [True, False], ids=["weights at hand", "before fetching"])
@@ -139,7 +145,7 @@ def test_all_that_cannot_be_honoured_is_refused_in_one_line(tiny, tmp_path, has_
     left_out = shutil.ignore_patterns(*[] if has_weights else ["*.safetensors"])
     model = shutil.copytree(tiny("aria"), tmp_path / "model", ignore=left_out)
     faults = (
-        "--root-path k --max-modle-len 9 --limit-mm-per-prompt.audio 1 --tokenizer t "
+        "--root-path k --max-modle-len 9 --limit-mm-per-prompt.smell 1 --tokenizer t "
         "--max-imagse 2 --engine-args=--trust-remote-code"
     )
     result = run_chiasm("serve", model, "--port", free_port(), *faults.split())

@@ -143,6 +143,29 @@ def test_an_external_redis_replaces_ours_and_dns_needs_no_rights():
         )
 
 
+def test_a_text_model_gets_only_gateways_and_decoders():
+    documents = render(values={"model": {"textOnly": True}})
+    assert of_kind(documents, "Deployment").keys() == {"gateway", "decoder"}
+    assert of_kind(documents, "Service").keys() == {"gateway", "gateway-metrics", "decoder"}
+    decoder = accepted(containers(documents)["decoder"])
+    assert (decoder.with_encoder, decoder.redis_url) == (False, None)
+
+
+def test_the_models_settings_reach_each_service_that_reads_them():
+    options = {"size": {"longest_edge": 1048576}}
+    model = {"encoderImpl": "vllm", "trustRemoteCode": True, "mmProcessorKwargs": options}
+    model |= {"toolCallParser": "hermes", "reasoningParser": "glm45"}
+    expected = {"encoder_impl": "vllm", "trust_remote_code": True, "mm_processor_kwargs": options}
+    expected |= {"tool_call_parser": "hermes", "reasoning_parser": "glm45"}
+    found = containers(
+        render("values-kimi-vl.yaml", {"model": model, "prefill": {"enabled": True}})
+    )
+    for role in ("gateway", "preprocessor", "encoder", "decoder", "prefill"):
+        settings = accepted(found[role]).model_dump(include=set(expected))
+        assert settings.items() <= expected.items()
+        assert ("trust_remote_code" in settings) == (role not in ("gateway", "preprocessor"))
+
+
 def test_the_chart_and_the_images_name_this_release():
     root = CHART.parents[2]
     project = tomllib.loads((root / "pyproject.toml").read_text())["project"]

@@ -96,7 +96,7 @@ def test_a_unit_on_which_the_tower_raises_fails_alone(tiny):
 
     vars(with_a_bug).update(vars(runner))
     first, bad, last = EncoderModel(with_a_bug).start([unit(2), unit(6), unit(4)])()
-    assert "failed on this image" in bad.message
+    assert "failed on this item" in bad.message
     expected = EncoderModel(runner).start([unit(2), unit(4)])()
     torch.testing.assert_close([values(first), values(last)], list(map(values, expected)))
 

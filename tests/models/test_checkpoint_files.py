@@ -14,7 +14,6 @@ from chiasm.runtime.errors import StartupError
 from chiasm.tools.check import check
 from tests.support.checkpoints import FAMILY_NAMES, QWEN_NAMES
 from tests.support.finetunes import resave, write_adapter
-from tests.support.processes import run_chiasm
 from tests.support.towers import family_of
 
 
@@ -39,11 +38,13 @@ def test_whole_numbers_may_be_written_with_a_point(tiny, family, tmp_path):
     assert changed.family.language.tensors() == original.family.language.tensors()
 
 
-def test_another_kind_of_model_gets_one_line(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3"}))
-    (line,) = run_chiasm("check", tmp_path).stderr.splitlines()
-    assert "gemma3; Chiasm serves kimi_vl" in line
-    assert "qwen3_5_moe" in line
+def test_an_index_cannot_name_a_file_outside_its_folder(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "model.safetensors.index.json").write_text(
+        json.dumps({"weight_map": {"a": "../b"}})
+    )
+    with pytest.raises(StartupError, match="outside its folder"):
+        _ = Checkpoint(str(tmp_path)).shards
 
 
 @pytest.mark.parametrize(

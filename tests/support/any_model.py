@@ -90,3 +90,7 @@ def distance(reply, reference, parts, **options):
     if len(prompt) != len(reply.prompt_token_ids) or sum(a != b for a, b in pairs) > 1:
         return float("inf")
     return float((scores_of(reply) - expected.topk(5).values).abs().max())
+
+
+def assert_matches(reply, reference, parts, **options):
+    assert distance(reply, reference, parts, **options) < TOLERANCE

@@ -12,6 +12,12 @@ model:
   servedNames: [] # by default, name
   dtype: bfloat16 # stated, so that pools on different cards agree
   maxModelLen: 0 # 0 is the model's own
+  textOnly: false # true for a model that takes no media: it needs no preprocessor, encoder or Redis
+  encoderImpl: auto # native is Chiasm's own tower, and vllm is vLLM's; auto prefers native
+  trustRemoteCode: false # true lets encoders and decoders run the checkpoint's code
+  toolCallParser: "" # vLLM's names, as for `vllm serve`
+  reasoningParser: ""
+  mmProcessorKwargs: {} # such as { max_pixels: 1048576 }
   tokenSecret: { name: "", key: token } # a Hugging Face token
   cacheClaim: "" # a PersistentVolumeClaim for /models; without one, pods download and compile anew
   startupSeconds: 1800 # allowed for downloading and loading

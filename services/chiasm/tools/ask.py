@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from io import BytesIO
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.error import HTTPError, URLError
 from urllib.parse import urlsplit
 from urllib.request import Request, urlopen
@@ -23,16 +23,20 @@ TIMEOUT_S = 600
 IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".tif", ".tiff", ".bmp", ".avif", ".heic")
 STILLS = (*IMAGES, ".heif", ".pdf")
 CLIPS = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi", ".ts", ".mts", ".mpg", ".flv", ".wmv")
+SOUNDS = (".wav", ".mp3", ".flac", ".ogg", ".oga", ".opus", ".m4a", ".aac", ".weba")
 
 
 def ask(
     question: Annotated[str, Argument(help="Question to ask.")] = "What is in this picture?",
     files: Annotated[
-        list[str] | None, Argument(help="Pictures, PDFs, videos, folders or URLs to ask about.")
+        list[str] | None,
+        Argument(help="Pictures, PDFs, videos, sounds, folders or URLs to ask about."),
     ] = None,
     image: Annotated[
         list[str] | None,
-        Option(help="One more of FILES. With none, CHIASM_IMAGE or else a drawing is sent."),
+        Option(
+            help="One more of FILES. With none, a model that sees gets CHIASM_IMAGE or a drawing."
+        ),
     ] = None,
     detail: Annotated[str, Option(envvar="CHIASM_DETAIL", help=DETAIL_HELP)] = "auto",
     url: Annotated[str, Option(envvar="CHIASM_URL", help="URL of the gateway.")] = LOCAL_URL,
@@ -45,10 +49,10 @@ def ask(
     ] = 64,
 ) -> None:
     """Ask a running gateway about pictures, PDFs or clips."""
-    given = [*(image or ()), *(files or ())]
-    locations = _expand_folders(
-        given or [os.environ.get("CHIASM_IMAGE") or data_url(_red_circle(), "image/png")]
-    )
+    api, given = f"{url.rstrip('/').removesuffix('/v1')}/v1", [*(image or ()), *(files or ())]
+    if not given and "image" in _call(f"{api}/models", api_key)["data"][0]["input_modalities"]:
+        given = [os.environ.get("CHIASM_IMAGE") or data_url(_red_circle(), "image/png")]
+    locations = _expand_folders(given)
     parts = [_part(location, detail) for location in locations]
     message = {"role": "user", "content": [*parts, {"type": "text", "text": question}]}
     body = {
@@ -57,22 +61,26 @@ def ask(
         "max_tokens": max_tokens,
         "reasoning_effort": "none",
     }
+    answer = (
+        _call(f"{api}/chat/completions", api_key, body)["choices"][0]["message"]["content"] or ""
+    )
+    print(answer.strip())
+    if not answer.strip() or not re.search(expect, answer, re.IGNORECASE):
+        raise StartupError(f"the answer does not hold {expect or 'any text'}")
+
+
+def _call(route: str, api_key: str, body: object = None) -> Any:
     headers = {"Content-Type": "application/json"}
     if api_key:
         headers["Authorization"] = f"Bearer {api_key}"
-    route = f"{url.rstrip('/').removesuffix('/v1')}/v1/chat/completions"
+    request = Request(route, json.dumps(body).encode() if body else None, headers)
     try:
-        with urlopen(
-            Request(route, json.dumps(body).encode(), headers), timeout=TIMEOUT_S
-        ) as reply:
-            answer = json.load(reply)["choices"][0]["message"]["content"] or ""
+        with urlopen(request, timeout=TIMEOUT_S) as reply:
+            return json.load(reply)
     except HTTPError as error:
         raise StartupError(f"{route} answered {error.code}: {error.read(500).decode()}") from None
     except (URLError, OSError, ValueError) as error:
         raise StartupError(f"cannot ask {route}: {error}") from None
-    print(answer.strip())
-    if not answer.strip() or not re.search(expect, answer, re.IGNORECASE):
-        raise StartupError(f"the answer does not hold {expect or 'any text'}")
 
 
 def _expand_folders(given: Sequence[str]) -> Iterator[str]:
@@ -87,9 +95,9 @@ def _expand_folders(given: Sequence[str]) -> Iterator[str]:
             yield location
             continue
         files = [p for p in Path(location).iterdir() if p.is_file() and not p.name.startswith(".")]
-        media = [path for path in files if path.suffix.lower() in (*STILLS, *CLIPS)]
+        media = [path for path in files if path.suffix.lower() in (*STILLS, *CLIPS, *SOUNDS)]
         if not media:
-            raise StartupError(f"{location} holds no picture, PDF or clip")
+            raise StartupError(f"{location} holds no picture, PDF, clip or sound")
         if others := sorted(path.name for path in {*files} - {*media}):
             print(f"Left out of {location}: {', '.join(others)}", file=sys.stderr)
         yield from map(str, sorted(media, key=order))
@@ -99,6 +107,8 @@ def _part(location: str, detail: str) -> dict[str, object]:
     name = urlsplit(location).path if URL.match(location) else location
     if name.lower().endswith(CLIPS) or location.startswith("data:video"):
         return {"type": "video_url", "video_url": {"url": as_url(location), "detail": detail}}
+    if name.lower().endswith(SOUNDS) or location.startswith("data:audio"):
+        return {"type": "audio_url", "audio_url": {"url": as_url(location)}}
     if name.lower().endswith(IMAGES) or location.startswith("data:image"):
         return {"type": "image_url", "image_url": {"url": as_url(location), "detail": detail}}
     return {"type": "file", "file": {"file_url": as_url(location), "detail": detail}}

@@ -14,7 +14,7 @@ from chiasm.runtime.errors import StartupError
 URL = re.compile(r"\s*(data:|https?://)", re.IGNORECASE)
 # The keys under which any API's request nests content parts, and those that hold a part's media.
 NESTED = ("messages", "input", "content", "output", "file")
-MEDIA = ("image_url", "video_url", "file_url")
+MEDIA = ("image_url", "video_url", "audio_url", "file_url")
 
 
 def as_url(place: str) -> str:

@@ -14,20 +14,14 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.model_loader.utils import initialize_model
 
-from chiasm.decoder.engine.arguments import build_engine_args
-from chiasm.decoder.engine.folder import write_engine_folder
 from chiasm.decoder.plugin.cpu import refusals
 from chiasm.decoder.settings import DecoderSettings
-from chiasm.models.checkpoint.files import Checkpoint
-from chiasm.models.registry import load_family
+from tests.support.engine_args import engine_args
 
 
 def quantized_layers(model, folder):
-    checkpoint = Checkpoint(model)
-    family = load_family(checkpoint)
-    write_engine_folder(folder, checkpoint, family)
     options = DecoderSettings(max_model_len=256, dtype="bfloat16")
-    config = build_engine_args(options, family, folder).create_engine_config()
+    config = engine_args(model, folder, options).create_engine_config()
     choose, chosen = config.quant_config.get_quant_method, []
 
     def note_choice(layer, prefix):

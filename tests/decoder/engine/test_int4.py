@@ -1,7 +1,6 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +14,7 @@ def test_packed_experts_map_onto_vllms_parameters(tmp_path):
     model, saved = tmp_path / "model", tmp_path / "parameters.pt"
     run_chiasm("tiny-model", "kimi-k2.5", model, "--int4", check=True)
     subprocess.run(
-        [sys.executable, Path(__file__).with_name("load_int4.py"), model, saved], check=True
+        [sys.executable, "-m", "tests.decoder.engine.load_int4", model, saved], check=True
     )
     result, published = torch.load(saved), load_file(model / "model-00001-of-00003.safetensors")
     parameters = result["parameters"]

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -46,20 +45,29 @@ def test_a_quantised_tower_is_refused(method, tmp_path):
 def test_vllm_quantises_just_the_layers_that_the_checkpoint_does(tmp_path):
     cases = [(family, method) for family in FAMILIES for method in METHODS]
     folders = [write_quantized(f, tmp_path / f"{f}-{m}", m, first_mlp) for f, m in cases]
-    script = Path(__file__).with_name("list_quantized.py")
-    output = subprocess.check_output([sys.executable, script, *folders], text=True)
+    script = ["-m", "tests.decoder.engine.list_quantized"]
+    output = subprocess.check_output([sys.executable, *script, *folders], text=True)
     found = dict(zip(cases, json.loads(output.splitlines()[-1]), strict=True))
-    expected = ["model.layers.0.mlp.down_proj", "model.layers.0.mlp.gate_up_proj"]
+    found = {case: [n.partition(".layers.")[2] for n in names] for case, names in found.items()}
+    expected = ["0.mlp.down_proj", "0.mlp.gate_up_proj"]
     assert found == dict.fromkeys(cases, expected)
 
 
 @pytest.mark.engine
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("float16", marks=pytest.mark.large)])
-def test_int8_answers_nearly_as_the_original(reference, tmp_path, dtype):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        pytest.param({"dtype": "float16"}, marks=pytest.mark.large),
+        pytest.param({"encoder_impl": "vllm"}, marks=pytest.mark.large),
+    ],
+    ids=str,
+)
+def test_int8_answers_nearly_as_the_original(reference, tmp_path, options):
     parts = [noise((260, 150)), "Describe this."]
     folder = write_quantized("qwen3-vl", tmp_path, "int8", first_mlp)
-    with Serve(folder, resizer="pillow", dtype=dtype) as stack:
+    with Serve(folder, resizer="pillow", **options) as stack:
         (choice,) = ask(stack.wait_ready(), parts).choices
     actual = torch.tensor([step.logprob for step in choice.logprobs.content])
 
@@ -84,4 +92,4 @@ def test_a_skip_list_that_misses_a_layer_stops_the_start(tmp_path):
     path.write_text(json.dumps(config))
     with Service("decoder", tmp_path) as decoder:
         assert decoder.process.wait(300) == 1
-        assert "covers model.layers.1.mlp.down_proj, but" in decoder.log
+        assert "covers language_model.model.layers.1.mlp.down_proj, but" in decoder.log

@@ -12,22 +12,20 @@ import pytest
 from chiasm.decoder.cluster.nodes import num_local_ranks, takes_requests
 from chiasm.decoder.cluster.ranks import Ranks
 from chiasm.decoder.cluster.rendezvous import HERE, meet
-from chiasm.decoder.engine import arguments
-from chiasm.decoder.engine.arguments import build_engine_args
+from chiasm.decoder.engine import arguments, cpu_arguments
 from chiasm.decoder.engine.folder import engine_folder
 from chiasm.decoder.settings import LASTING_TMPDIR, DecoderSettings
 from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.runtime.errors import StartupError
 from chiasm.runtime.host.machine import free_port
+from tests.support.engine_args import engine_args
 from tests.support.processes import wait_until
-from tests.support.towers import family_of
 
 KILLED_WITH_ITS_FOLDER = """
 import os, sys
 from chiasm.decoder.engine.folder import engine_folder
 from chiasm.models.checkpoint.files import Checkpoint
-from chiasm.models.registry import load_family
-with engine_folder(checkpoint := Checkpoint(sys.argv[1]), load_family(checkpoint)) as folder:
+with engine_folder(Checkpoint(sys.argv[1])) as folder:
     (folder / "leftover").touch()
     os.kill(os.getpid(), 9)
 """
@@ -35,11 +33,11 @@ with engine_folder(checkpoint := Checkpoint(sys.argv[1]), load_family(checkpoint
 
 def test_the_engines_folder_keeps_its_path_and_is_never_shared(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv(LASTING_TMPDIR, str(tmp_path))
-    model = Checkpoint(str(tiny("aria"))), family_of(tiny("aria"))
+    model = Checkpoint(str(tiny("aria")))
     killed = subprocess.run([sys.executable, "-c", KILLED_WITH_ITS_FOLDER, tiny("aria")])
     assert killed.returncode == -signal.SIGKILL
     (left,) = tmp_path.iterdir()
-    with engine_folder(*model) as first, engine_folder(*model) as second:
+    with engine_folder(model) as first, engine_folder(model) as second:
         assert (first, list(first.iterdir())) == (left, [])
         assert second != first
     assert list(tmp_path.iterdir()) == []
@@ -47,7 +45,7 @@ def test_the_engines_folder_keeps_its_path_and_is_never_shared(tiny, tmp_path, m
     (elsewhere := tmp_path / "elsewhere").mkdir(0o700)
     first.symlink_to(elsewhere)
     second.mkdir(0o755)
-    with engine_folder(*model) as third:
+    with engine_folder(model) as third:
         assert third not in (first, second)
 
 
@@ -77,7 +75,7 @@ def node(tiny, tmp_path, monkeypatch):
 
     def role(family, flags, **options):
         options = DecoderSettings(engine_args=flags, **options)
-        args = build_engine_args(options, family_of(tiny(family)), tmp_path)
+        args = engine_args(tiny(family), tmp_path, options)
         return takes_requests(args) and num_local_ranks(args), args
 
     return role
@@ -126,7 +124,7 @@ def test_an_engine_never_takes_all_of_a_gpu_unasked(node, monkeypatch, flags, op
 )
 def test_what_vllms_cpu_build_gets_wrong_is_refused(node, monkeypatch, family, options, complaint):
     node(family, "", **options)
-    monkeypatch.setattr(arguments, "vllm_is_built_for_cpu", lambda: True)
+    monkeypatch.setattr(cpu_arguments, "vllm_is_built_for_cpu", lambda: True)
     with pytest.raises(StartupError, match=complaint):
         node(family, "", **options)
 

@@ -116,6 +116,19 @@ def test_qwen_with_tied_embeddings_and_an_adapter(family, layers, tmp_path):
         assert_matches(reply, base, PARTS)
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("family", ["kimi-vl", "kimi-k2.5", "aria"])
+def test_a_model_with_experts_and_an_adapter(tiny, family, tmp_path):
+    adapted = REFERENCES[family](tiny(family))
+    write_adapter(adapted.model, tmp_path, r".*language_model.*\.(q|o)_proj")
+    options = {"resizer": "pillow", "lora_modules": f"mine={tmp_path}", "max_model_len": 1024}
+    with Serve(tiny(family), **options) as stack:
+        reply, plain = (ask(stack.wait_ready(), PARTS, model=name) for name in ("mine", None))
+    assert_matches(reply, adapted, PARTS)
+    with pytest.raises(AssertionError, match="log-probabilities"):
+        assert_matches(plain, adapted, PARTS)
+
+
 def speculating(folder, **config):
     """Only the GPU's model runner speculates."""
     options = {"speculative_config": json.dumps({"num_speculative_tokens": 2} | config)}

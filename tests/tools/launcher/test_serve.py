@@ -32,10 +32,12 @@ def test_an_unknown_model_gets_one_line(model, unused_tcp_port):
     assert model in one_line(run_chiasm("serve", model, "--port", unused_tcp_port))
 
 
-def test_a_model_of_another_family_gets_one_line(tmp_path, unused_tcp_port):
+def test_a_model_without_a_tuned_tower_gets_one_line_if_one_is_asked_for(tmp_path, unused_tcp_port):
     (tmp_path / "config.json").write_text('{"model_type": "bert"}')
-    line = one_line(run_chiasm("serve", tmp_path, "--port", unused_tcp_port))
-    assert "model_type bert; Chiasm serves" in line
+    line = one_line(
+        run_chiasm("serve", tmp_path, "--port", unused_tcp_port, "--encoder-impl=native")
+    )
+    assert "model_type bert, and Chiasm's own towers are for kimi_vl" in line
 
 
 def test_a_bad_setting_is_named_as_flag_and_variable(monkeypatch):

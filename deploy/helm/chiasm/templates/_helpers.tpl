@@ -39,7 +39,7 @@ matchExpressions:
 
 {{/* The pools that are deployed, with spaces between. */}}
 {{- define "chiasm.roles" -}}
-gateway preprocessor {{ if not .Values.decoder.withEncoder }}encoder {{ end }}{{ if (.Values.prefill).enabled }}prefill {{ end }}decoder
+gateway {{ if not .Values.model.textOnly }}preprocessor {{ if not .Values.decoder.withEncoder }}encoder {{ end }}{{ end }}{{ if (.Values.prefill).enabled }}prefill {{ end }}decoder
 {{- end }}
 
 {{- define "chiasm.port" -}}
@@ -69,7 +69,7 @@ imagePullPolicy: {{ $root.Values.image.pullPolicy }}
 {{- end }}
 
 {{- define "chiasm.ownRedis" -}}
-{{ if not (or .Values.redis.externalUrl .Values.redis.externalUrlSecret.name) }}true{{ end }}
+{{ if not (or .Values.model.textOnly .Values.redis.externalUrl .Values.redis.externalUrlSecret.name) }}true{{ end }}
 {{- end }}
 
 {{/* What Pod Security "restricted" asks of a pod, and of a container. */}}

@@ -88,7 +88,7 @@ spec:
         - { name: grpc, containerPort: {{ $port }} }
         - { name: metrics, containerPort: {{ add $port 1000 }} }
         {{- end }}
-        {{- if $pool.withEncoder }}
+        {{- if and $pool.withEncoder (not $values.model.textOnly) }}
         - { name: encoder, containerPort: {{ include "chiasm.port" "encoder" }} }
         {{- end }}
       startupProbe:

@@ -7,6 +7,7 @@ The byte budgets are shares of the memory limit, by the formulas in docs/operati
 {{- $role := last . }}
 {{- $values := $root.Values }}
 {{- $pool := get $values $role }}
+{{- $withEncoder := and $pool.withEncoder (not $values.model.textOnly) }}
 {{- $memory := sub (include "chiasm.mebibytes" $pool.memory) (include "chiasm.mebibytes" $pool.sharedMemory) }}
 {{- $cpus := include "chiasm.wholeCpus" $pool.cpu | int }}
 {{- $least := get (dict "gateway" 900 "preprocessor" (mul 900 $cpus) "encoder" 1900 "decoder" 2900 "prefill" 2900) $role }}
@@ -33,6 +34,15 @@ MODEL_FROM_PEERS: "true"
 {{- if has $role (list "gateway" "decoder" "prefill") }}
 SERVED_MODEL_NAME: {{ join "," $values.model.servedNames | quote }}
 {{- end }}
+{{- if ne ($values.model.encoderImpl | default "auto") "auto" }}
+ENCODER_IMPL: {{ $values.model.encoderImpl }}
+{{- end }}
+{{- if and $values.model.mmProcessorKwargs (ne $role "preprocessor") }}
+MM_PROCESSOR_KWARGS: {{ toJson $values.model.mmProcessorKwargs | quote }}
+{{- end }}
+{{- if has $role (list "gateway" "decoder" "prefill") }}
+REASONING_PARSER: {{ $values.model.reasoningParser | quote }}
+{{- end }}
 SHUTDOWN_TIMEOUT: "{{ int $values.shutdownSeconds }}"
 OTLP_TRACES_ENDPOINT: {{ $values.otlpTracesEndpoint | quote }}
 
@@ -45,7 +55,9 @@ TENANTS: /etc/chiasm/tenants/{{ $values.tenantsSecret.key | default "tenants.yam
 SSL_CERTFILE: /etc/chiasm/https/tls.crt
 SSL_KEYFILE: /etc/chiasm/https/tls.key
 {{- end }}
+{{- if not $values.model.textOnly }}
 PREPROCESSOR_PEERS: {{ include "chiasm.peers" (list $root "preprocessor") }}
+{{- end }}
 DECODER_PEERS: {{ include "chiasm.peers" (list $root "decoder") }}
 {{- if ($values.prefill).enabled }}
 PREFILLER_PEERS: {{ include "chiasm.peers" (list $root "prefill") }}
@@ -69,7 +81,7 @@ MAX_PIXEL_BYTES: {{ div $usable 5 }}MiB
 MAX_IMAGE_PIXELS: "{{ max 4000000 (min 100000000 (div (mul (sub (div $memory (mul 2 $workers)) 250) 1048576) 12)) }}"
 {{- end }}
 
-{{- if or (eq $role "encoder") (and (eq $role "decoder") $pool.withEncoder) }}
+{{- if or (eq $role "encoder") $withEncoder }}
 MAX_QUEUED_BYTES: {{ min 2048 (div $usable 16) }}MiB
 ENCODER_THREADS: "{{ $cpus }}"
 {{- if $pool.gpu.count }}
@@ -79,6 +91,7 @@ ENCODER_DEVICE: cuda {{- /* so that a missing driver is an error, not a slow enc
 
 {{- if has $role (list "encoder" "decoder" "prefill") }}
 DTYPE: {{ $values.model.dtype }}
+TRUST_REMOTE_CODE: {{ $values.model.trustRemoteCode | default "" | quote }}
 {{- end }}
 
 {{- if has $role (list "decoder" "prefill") }}
@@ -98,13 +111,14 @@ ROLE: {{ ternary "decode" "prefill" (eq $role "decoder") }}
 {{- if regexMatch "(^| )(-dp|--data.parallel.size)( |=)" (join " " (concat $pool.engineArgs $pool.extraArgs)) }}
 {{- fail (printf "With several nodes, set %s.dataParallel in place of --data-parallel-size." $role) }}
 {{- end }}
-{{- if $pool.withEncoder }}
+{{- if $withEncoder }}
 {{- fail "decoder.withEncoder must be false when decoder.nodes is more than 1." }}
 {{- end }}
 {{- $engineArgs = append $engineArgs (printf "--nnodes %d" (int $pool.nodes)) }}
 {{- $engineArgs = append $engineArgs "--node-rank $(LWS_WORKER_INDEX) --master-addr $(LWS_LEADER_ADDRESS)" }}
 {{- end }}
-WITH_ENCODER: "{{ $pool.withEncoder | default false }}"
+TOOL_CALL_PARSER: {{ $values.model.toolCallParser | quote }}
+WITH_ENCODER: "{{ $withEncoder | default false }}"
 MAX_EMBEDDING_BYTES: {{ div $memory 8 }}MiB
 MAX_MODEL_LEN: "{{ with $values.model.maxModelLen }}{{ int . }}{{ end }}"
 DECODER_DEVICE: {{ ternary "cuda" "cpu" (gt (int $pool.gpu.count) 0) }}

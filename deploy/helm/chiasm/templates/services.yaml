@@ -22,7 +22,8 @@ spec:
     {{- include "chiasm.selector" (list . "gateway") | nindent 4 }}
   ports:
     - { name: metrics, port: 9000 }
-{{- range $role := list "preprocessor" "encoder" "decoder" (ternary "prefill" "" (has "prefill" (include "chiasm.roles" . | splitList " "))) | compact }}
+{{- $roles := without (include "chiasm.roles" . | splitList " ") "gateway" }}
+{{- range $role := ternary (append $roles "encoder" | uniq) $roles (has "preprocessor" $roles) }}
 {{- $pods := ternary "decoder" $role (and (eq $role "encoder") $.Values.decoder.withEncoder) }}
 ---
 apiVersion: v1

@@ -27,6 +27,7 @@ from chiasm.wire.types import Layout, UnitShape
 MAX_UNIT_PIXELS = 2**26  # of all frames together: 192 MiB, and more than a processor keeps
 LOW_DETAIL_PIXELS = 512 * 512
 USUAL_FPS, USUAL_MAX_FRAMES = 2, 32  # the latter is vLLM's
+TILING_SWITCHES = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan", "split_image")
 MIN_FRAMES = 2  # processors that pair frames refuse a single one
 
 
@@ -78,6 +79,9 @@ class GenericRules(MediaRules):
         return replace(self, options=changed, fps=fps, max_frames=max_frames)
 
     def cheapest(self) -> Self:
+        """A processor that cuts tiles may enlarge an image first, so it is told not to cut."""
+        if off := {name: False for name in TILING_SWITCHES if self.defaults.get(name)}:
+            return replace(self, options={**self.options, **off})
         return replace(self, max_frame_pixels=LOW_DETAIL_PIXELS)
 
     def drawing_size(self, size: Size) -> Size:

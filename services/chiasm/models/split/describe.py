@@ -12,6 +12,7 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.transformers_utils.chat_templates import get_chat_template_fallback_path
 
 from chiasm.models.checkpoint.files import PROCESSOR_FILES, PROFILE, Checkpoint
+from chiasm.models.generic.media import TILING_SWITCHES
 from chiasm.models.generic.profile import GenericFamily, Parsers, Profile, load_generic
 from chiasm.models.media import Kind
 from chiasm.models.registry import known_family
@@ -27,8 +28,9 @@ SHARED_FOLDER = "shared"  # within vLLM's
 USUAL_SAMPLE_RATE = 16000
 # The options of transformers' image processors that decide an image's number of tokens.
 SIZE_OPTIONS = re.compile(
-    r"(min|max)_(pixels|\w*(patches|patch|tiles|tokens|crops|nums))|size|do_image_splitting"
-    r"|crop_to_patches|do_pan_and_scan|split_image"
+    "|".join(
+        [r"(min|max)_(pixels|\w*(patches|patch|tiles|tokens|crops|nums))|size", *TILING_SWITCHES]
+    )
 )
 
 

@@ -8,16 +8,14 @@ import pytest
 from vllm import platforms
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 
-from chiasm.decoder.engine.arguments import build_engine_args
-from chiasm.decoder.engine.folder import write_engine_folder
 from chiasm.decoder.plugin import entry_points
 from chiasm.decoder.plugin.cpu import experts, refusals
 from chiasm.decoder.plugin.cpu.attention_backend import Attention
 from chiasm.decoder.plugin.cpu.operators import REPLACEMENTS
 from chiasm.decoder.settings import DecoderSettings
-from chiasm.models.checkpoint.files import Checkpoint
+from chiasm.runtime.errors import StartupError
+from tests.support.engine_args import engine_args
 from tests.support.quantized import write_quantized
-from tests.support.towers import family_of
 
 
 @pytest.fixture(autouse=True)
@@ -60,11 +58,9 @@ def test_settings_that_are_refused(tiny, tmp_path, method, flags, complaint):
     model = tiny("smolvlm")
     if method:
         model = write_quantized("smolvlm", tmp_path / "model", method, lambda n: "gate_proj" in n)
-    (folder := tmp_path / "engine").mkdir()
-    write_engine_folder(folder, Checkpoint(str(model)), family_of(model))
     options = DecoderSettings(engine_args=flags, dtype="bfloat16")
-    with pytest.raises(ValueError, match=f"not .*support.* .*{complaint}"):
-        build_engine_args(options, family_of(model), folder).create_engine_config()
+    with pytest.raises((ValueError, StartupError), match=f"not .*support.* .*{complaint}"):
+        engine_args(model, tmp_path, options).create_engine_config()
 
 
 @pytest.mark.parametrize(

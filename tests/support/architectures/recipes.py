@@ -248,7 +248,9 @@ RECIPES = for_generation(
     InternVL=INTERNVL,
     Lfm2Vl=Recipe(config=CONVOLVING | vision(vision_use_head=False)),
     Lfm3Vl=Recipe(
-        config=CONVOLVING, named=named(image="<|image|>"), markers={"image": "<|image|>"}
+        config=CONVOLVING,
+        named=named(image="<|image|>"),
+        tokens=("<|vision_start|>", "<|vision_end|>"),
     ),
     LightOnOCR=Recipe(
         model_class="Mistral3ForConditionalGeneration",

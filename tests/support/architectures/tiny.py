@@ -21,8 +21,8 @@ from transformers.models.auto import (
 )
 
 from chiasm.models.checkpoint.files import INDEX, SINGLE_SHARD
-from tests.architectures.recipes import RECIPES, Recipe
-from tests.architectures.shrink import shrunk, with_sections
+from tests.support.architectures.recipes import RECIPES, Recipe
+from tests.support.architectures.shrink import shrunk, with_sections
 from tests.support.checkpoints import merged
 
 MAX_PARAMETERS = 60_000_000
@@ -104,7 +104,7 @@ def _vllm_class(architecture):
         return ModelRegistry.models[architecture].load_model_cls()
 
 
-def _tokenizer(tokens, named):
+def byte_tokenizer(tokens, named):
     """Bytes, with merges across spaces and line breaks, so that a careless splice shows."""
     merges = [("Ġ", letter) for letter in string.ascii_lowercase] + [("Ċ", "Ċ")]
     pieces = [PAD, BEGIN, END, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
@@ -147,7 +147,7 @@ def _processor(architecture, settings, recipe):
     ]
     while True:  # the processor asks its tokenizer for the tokens that it needs
         try:
-            return kind(**arguments | {name: _tokenizer(tokens, named) for name in tokenizers})
+            return kind(**arguments | {name: byte_tokenizer(tokens, named) for name in tokenizers})
         except (AttributeError, ValueError) as error:
             wanted = re.search(r"attribute '?(\w+_token)", str(error))
             if not wanted or wanted[1] in named:
