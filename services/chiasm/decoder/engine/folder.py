@@ -75,9 +75,7 @@ def write_notes(
     if isinstance(family, NativeFamily):
         ours.tokenizer_file = str(folder / "tokenizer.json")
         ours.max_unit_rows, ours.converter = family.media.max_unit_rows, family.language.converter
-    elif (known := known_family(checkpoint)) and (
-        known.language.architecture == family.profile.architecture
-    ):
+    elif (known := known_family(checkpoint)) and known.language.architecture == family.name:
         ours.converter = known.language.converter
     notes.leave(str(folder), notes.NOTES, ours.model_dump())
 
