@@ -18,6 +18,7 @@ from chiasm.tools.verify.reference_model import Frames, ReferenceModel, Sound, m
 from tests.architectures.forks import Failed, forked_stack, in_fork
 from tests.support import any_model
 from tests.support.any_model import TOLERANCE
+from tests.support.architectures.recipes import RECIPES, Recipe
 from tests.support.architectures.tiny import NoTinyModel, write_tiny
 from tests.support.photos import user
 
@@ -29,6 +30,8 @@ MATCHED, ONLY_VLLM, REFUSED, NOT_TRIED, WRONG = (
     "WRONG",
 )
 ABSENT = "transformers lacks it"
+# What it means if these cases are refused.
+LIMITS = {"several": "one item in a prompt", "mixed": "one kind in a prompt"}
 ENGINE = {"max_model_len": 16384, "kv_cache_memory_bytes": 2**28, "max_num_seqs": 8}
 # Refusals that are due to the architecture or to the CPU, whatever the checkpoint.
 OF_THE_KIND = re.compile("cross-attention|CPU operators|does not mark|weights of the language")
@@ -52,12 +55,14 @@ def judge(name, folder, redis_url):
             return Verdict(NOT_TRIED, ABSENT)
         return Verdict(NOT_TRIED, f"no tiny model was built ({error})")
 
+    engine = ENGINE | RECIPES.get(name, Recipe()).engine
+
     def unsplit(prompts):
-        return in_fork(lambda: _by_unsplit_vllm(model, prompts), log)
+        return in_fork(lambda: _by_unsplit_vllm(model, prompts, engine), log)
 
     prompts = any_model.prompts(kinds, rate)
     try:
-        with forked_stack(model, folder, redis_url, **ENGINE) as stack:
+        with forked_stack(model, folder, redis_url, **engine) as stack:
             runs, refusals = _answers(stack, prompts)
     except (Failed, openai.APIError) as error:
         try:
@@ -77,7 +82,7 @@ def _takes_text(reference):
     return pixels is None or pixels.default is not pixels.empty
 
 
-def _takes_several(reference, parts):
+def _takes_all(reference, parts):
     try:
         return bool(reference.inputs(parts))
     except ValueError:
@@ -101,14 +106,14 @@ def _answers(stack, prompts):
     if "image" in prompts.keys() - refusals:
         stack.chat(user(*prompts["image"], detail="low"), max_tokens=1)  # it must not fail
     taken = {case: parts for case, parts in prompts.items() if case not in refusals}
+    if refusals.keys() - LIMITS:  # which says why a mix is refused
+        refusals.pop("mixed", None)
     return [any_model.ask_together(stack, taken) for _ in range(2)], refusals
 
 
 def _compare(model, log, prompts, runs, refusals, rate, unsplit):
-    kinds = tuple(case for case in prompts if case not in ("text", "several"))
-    notes = [
-        "one item in a prompt" if case == "several" else f"{case} is refused" for case in refusals
-    ]
+    kinds = tuple(case for case in prompts if case not in ("text", *LIMITS))
+    notes = [LIMITS.get(case, f"{case} is refused") for case in refusals]
     if not kinds:
         return Verdict(REFUSED, next(iter(refusals.values())))
     first, again = runs
@@ -127,15 +132,22 @@ def _compare(model, log, prompts, runs, refusals, rate, unsplit):
             if any_model.distance(first[kind], reference, other) < TOLERANCE:
                 raise ValueError(f"the tiny model's answer hardly depends on its {kind}")
         cases = [case for case in prompts if case != "text" or _takes_text(reference)]
-        if "several" in cases and not _takes_several(reference, prompts["several"]):
-            cases.remove("several")
+        cases = [c for c in cases if c not in LIMITS or _takes_all(reference, prompts[c])]
+        for case in cases:  # for the log
+            print(
+                case,
+                first[case].prompt_token_ids,
+                reference.inputs(prompts[case])["input_ids"],
+                flush=True,
+            )
         return {case: any_model.distance(first[case], reference, prompts[case]) for case in cases}
 
     try:
         distances = in_fork(by_transformers, log)
         apart = {case: far for case, far in distances.items() if not far < TOLERANCE}
-        if "several" in prompts.keys() - distances:
-            notes.append("transformers takes one item")
+        notes += [
+            f"transformers takes {LIMITS[c]}" for c in LIMITS if c in prompts.keys() - distances
+        ]
         if not apart:
             return Verdict(MATCHED, "; ".join(notes), kinds)
         how = {
@@ -167,13 +179,15 @@ def _as_published(self, config, model, read=DefaultModelLoader.get_all_weights):
     return ((rename(name), tensor) for name, tensor in read(self, config, model))
 
 
-def _by_unsplit_vllm(model, prompts):
+def _by_unsplit_vllm(model, prompts, arguments):
     """Each prompt's ids, and its answer's likeliest log-probabilities."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     operators._cpu_ops = type("Unused", (), {})  # packing empties weights that some towers read
     DefaultModelLoader.get_all_weights = _as_published
     options = {"dtype": "float32", "enforce_eager": True, "skip_mm_profiling": True}
-    engine = LLM(str(model), **options, **ENGINE, block_size=32, distributed_executor_backend="uni")
+    engine = LLM(
+        str(model), **options, **arguments, block_size=32, distributed_executor_backend="uni"
+    )
     writer, answers = ReferenceModel(model, takes_media=True), {}
     for case, parts in prompts.items():
         data = {}

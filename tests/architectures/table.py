@@ -18,7 +18,7 @@ def is_worse(name, verdict):
 
 
 def write(verdicts):
-    counts = Counter(verdict.result for verdict in verdicts.values())
+    counts = Counter(verdict.result for name, verdict in verdicts.items() if ", as " not in name)
     absent = [_short(name) for name, verdict in verdicts.items() if verdict.note == ABSENT]
     rows = [
         f"| {_short(name)} | {result} | {', '.join(verdict.kinds)} | {_cell(verdict.note)} |"

@@ -57,6 +57,8 @@ def prompts(kinds, rate=16000):
     if kinds:
         first, second = (item(kinds[0], seed, rate) for seed in (0, 1))
         found["several"] = ["First ", first, " then\n", second, " and again ", first, " compare"]
+    if len(kinds) > 1:
+        found["mixed"] = [part for kind in kinds[::-1] for part in (item(kind, 1, rate), " and ")]
     return found
 
 

@@ -1,7 +1,7 @@
 """How a family turns pictures into units: the part of a family that preprocessors run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self, TypeAlias, TypeVar
 
@@ -78,6 +78,9 @@ class MediaRules(ABC):
         """Raises InvalidRequest unless a prompt may hold so many items of this kind."""
         if count and kind not in self.kinds:
             raise unsupported_media(kind)
+
+    def check_mix(self, kinds: Collection[str]) -> None:  # noqa: B027
+        """Raises InvalidRequest unless a prompt may hold these kinds together."""
 
     @abstractmethod
     def with_options(self, options: Mapping[str, object]) -> Self:

@@ -68,6 +68,8 @@ def _check_generic(checkpoint: Checkpoint, options: EncoderOptions) -> None:
             console.print(f"{kind.capitalize() + ':':14}{modality.marker}, {rows}")
         for kind, problem in family.profile.refused.items():
             console.print(f"{kind.capitalize() + ':':14}refused, as {problem}")
+        if not family.profile.kinds_mix:
+            console.print("A prompt may hold only one kind of media.")
         if "image" in family.profile.media:
             console.print(_image_costs(family, lambda plan: tower.layout(plan.layout.units[0])))
     console.print("The split passes its proof. Decoders check the language model as they start.")

@@ -22,6 +22,8 @@ class Recipe:
     ids: dict = field(default_factory=dict)  # the token for a NAME_token_id in the configuration
     markers: dict = field(default_factory=dict)
     prefixes: dict = field(default_factory=dict)  # of tensors: as published, for each as saved
+    files: dict = field(default_factory=dict)  # changes to the JSON files that were saved
+    engine: dict = field(default_factory=dict)  # arguments that vLLM needs for it
     shard: str = "model.safetensors"
 
 
@@ -130,8 +132,15 @@ OMNI = Recipe(
         "audio": "<|audio_bos|><|AUDIO|><|audio_eos|>",
     },
 )
+LIGHT_ON_NAMES = named(
+    image="<|image_pad|>", image_break="<|vision_pad|>", image_end="<|vision_end|>"
+)
+QWEN_ASR = Recipe(
+    config={"audio_config": {"conv_chunksize": 500}}, named=named(audio="<|audio_pad|>")
+)
 CONVOLVING = text(layer_types=["conv", "full_attention"] * 2, block_dim=128, conv_dim=128)
 MINICPM = Recipe(
+    config=vision(insert_layer_id=0) | {"insert_layer_id": 0},
     named=named(
         image="<|image_pad|>",
         video="<|video_pad|>",
@@ -165,7 +174,11 @@ RECIPES = for_generation(
         processor={"image_processor": {"max_image_size": 490}},
         named=named(image="<|img|>"),
     ),
-    Blip2=Recipe(config=text(architectures=["OPTForCausalLM"]), markers={"image": ""}),
+    Blip2=Recipe(
+        processor={"num_query_tokens": 32},
+        config=text(architectures=["OPTForCausalLM"]),
+        markers={"image": ""},
+    ),
     CohereCompass=Recipe(
         config=rope(
             full_attention={
@@ -183,7 +196,10 @@ RECIPES = for_generation(
         config=rope(mrope_section=[12, 10, 10], mrope_interleaved=True),
         shard="transformer/model.safetensors",
     ),
-    Cosmos3Edge=Recipe(shard="transformer/model.safetensors"),
+    Cosmos3Edge=Recipe(
+        prefixes={r"(.*visual.*)down_proj": r"\1fc2", r"(.*visual.*)up_proj": r"\1fc1"},
+        shard="transformer/model.safetensors",
+    ),
     Ernie4_5_VLMoe=Recipe(processor={"video_processor": {"draw_on_frames": False}}),
     Gemma3=Recipe(
         config=vision(image_size=224, patch_size=14, vision_use_head=False)
@@ -259,10 +275,9 @@ RECIPES = for_generation(
         markers={"image": "<|image_pad|>"},
         before=text(model_type="qwen3"),
         config=text(architectures=["Qwen3ForCausalLM"]),
-        named=named(
-            image="<|image_pad|>", image_break="<|vision_pad|>", image_end="<|vision_end|>"
-        ),
-        processor={"image_processor": {"kind": "PixtralImageProcessor"}},
+        named=LIGHT_ON_NAMES,
+        processor={"image_processor": {"kind": "PixtralImageProcessor", "patch_size": 28}},
+        files={"processor_config.json": LIGHT_ON_NAMES},
     ),
     InternS2Preview=Recipe(model_class="Qwen3_5MoeForConditionalGeneration"),
     KimiK25=Recipe(
@@ -277,7 +292,7 @@ RECIPES = for_generation(
     MiniCPMOcr=extended(MINICPM, config=text(tie_word_embeddings=True)),
     MiniCPMV4_6=MINICPM,
     MiniCPMV4_7=MINICPM,
-    Qwen3ASR=Recipe(config={"audio_config": {"conv_chunksize": 500}}),
+    Qwen3ASR=QWEN_ASR,
     Llama4=Recipe(
         config=vision(image_size=112, intermediate_size=512, projector_input_dim=128),
         ids={"image": "<|patch|>"},
@@ -289,6 +304,9 @@ RECIPES = for_generation(
     Mistral3=Recipe(processor={"spatial_merge_size": 2}),
     Molmo2=Recipe(ids={"image_patch": "<im_patch>"}, tokens=("<im_patch>",)),
     Molmo3=Recipe(
+        engine={"max_num_batched_tokens": 12288},
+        config={"image_col_id": 0, "corresponding_patch_id": 0}
+        | {"adapter_config": {"vision_feature_layer": [1]}},
         named=named(
             image="<|image|>",
             video="<|video|>",
@@ -297,13 +315,14 @@ RECIPES = for_generation(
             image_low_res="<im_low>",
             point_patch="<|point_patch|>",
             point_subpatch="<|point_subpatch|>",
-            point_loc="<|point_loc|>",
-            seg_mask="<|seg_mask|>",
+            point_location="<|point_loc|>",
+            segmentation_mask="<|seg_mask|>",
             center_patch="<|center_patch|>",
         ),
         ids={
             "image_patch": "<im_patch>",
             "image_low_res": "<im_low>",
+            "image_col": "<im_col>",
             **{
                 n: f"<|{n}|>"
                 for n in ("point_patch", "point_subpatch", "point_loc", "seg_mask", "center_patch")
@@ -319,8 +338,15 @@ RECIPES = for_generation(
     ),
     QianfanOCR=extended(
         replace(INTERNVL, model_class="", markers={"image": "<image>"}),
+        processor={
+            "image_processor": {
+                "image_mean": [0.485, 0.456, 0.406],
+                "image_std": [0.229, 0.224, 0.225],
+            }
+        },
+        prefixes={"language_model.model.encoder.": "language_model.model."},
         config={"min_dynamic_patch": 1, "max_dynamic_patch": 12, "dynamic_image_size": True}
-        | {"use_thumbnail": True, "force_image_size": 112}
+        | {"use_thumbnail": True, "force_image_size": 112, "ps_version": "v2", "select_layer": -1}
         | text(architectures=["Qwen3ForCausalLM"]),
     ),
     Qwen4Moe=Recipe(config=vision(deepstack_visual_indexes=[]) | text(output_gate_type="silu")),
@@ -340,6 +366,7 @@ RECIPES = for_generation(
         }
     ),
 ) | {
+    "Qwen3ASRRealtimeGeneration": replace(QWEN_ASR, model_class="Qwen3ASRForConditionalGeneration"),
     # As E2B and E4B: with audio, embeddings for each layer, and layers that share keys and values.
     "Gemma4ForConditionalGeneration, as E2B": extended(
         GEMMA_4, before={"audio_config": {}}, config=text(num_kv_shared_layers=2), **HEARING

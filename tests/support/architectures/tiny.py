@@ -85,7 +85,11 @@ def write_tiny(name, folder):
 
 
 def _publish(folder, recipe):
-    """Gives the tensors their published names and file, where those are not what was saved."""
+    """Gives files and tensors their published form, where that is not what was saved."""
+    for name, changes in recipe.files.items():
+        (folder / name).write_text(
+            json.dumps(merged(json.loads((folder / name).read_text()), changes))
+        )
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / SINGLE_SHARD).items()}
     for saved, published in recipe.prefixes.items():
         tensors = {re.sub(f"^{saved}", published, name): tensor for name, tensor in tensors.items()}

@@ -17,7 +17,7 @@ from chiasm.models.split import describe
 from chiasm.models.split.processor import Processor
 from chiasm.models.split.tower import VllmTower
 from chiasm.models.vllm_folder import runs_own_code
-from chiasm.runtime.errors import StartupError
+from chiasm.runtime.errors import InvalidRequest, StartupError
 from tests.support.architectures.tiny import write_tiny
 from tests.support.processes import Service, run_chiasm
 
@@ -105,6 +105,26 @@ def test_a_layout_that_depends_on_the_pixels_fails_the_proof(folder, load, monke
     monkeypatch.setattr(Processor, "process", cropping)
     with pytest.raises(StartupError, match="depend on its content"):
         load(folder)
+
+
+def test_items_that_know_their_place_in_the_prompt_are_taken_one_at_a_time(
+    folder, load, monkeypatch
+):
+    """As Molmo 3's do."""
+
+    def numbering(self, text, items, run=Processor.run):
+        result = run(self, text, items)
+        for tensors in result["mm_kwargs"].get("image", [])[-1:] if len(items) > 1 else ():
+            tensors["pixel_values"].data = tensors["pixel_values"].data + 1
+        return result
+
+    monkeypatch.setattr(Processor, "run", numbering)
+    rules = load(folder).described.family.media
+    rules.check_count("video", 2)
+    with pytest.raises(InvalidRequest, match="takes 1 at a time"):
+        rules.check_count("image", 2)
+    with pytest.raises(InvalidRequest, match="one kind of media at a time"):
+        rules.check_mix({"image", "video"})
 
 
 @pytest.mark.parametrize("cut", [slice(1, None), (slice(None), slice(1, None))], ids=str)

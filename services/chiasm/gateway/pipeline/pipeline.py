@@ -1,5 +1,6 @@
 """A request's way through the services: plan, tokenise, generate."""
 
+from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import replace
@@ -139,9 +140,11 @@ class Pipeline:
         self, prompt: Prompt, layouts: Sequence[Layout], context: int
     ) -> PromptTokens:
         prompt, layouts = with_text_files(prompt, layouts, self._model.template)
-        shown = zip(prompt.media, layouts, strict=True)  # a document's pages count one by one
-        num_images = sum(len(it.units) for item, it in shown if item.kind in ("image", "document"))
-        self._model.family.media.check_count("image", num_images)
+        counts = Counter[str]()
+        for item, layout in zip(prompt.media, layouts, strict=True):  # pages count one by one
+            counts["image" if item.kind == "document" else item.kind] += len(layout.units)
+        self._model.family.media.check_count("image", counts["image"])
+        self._model.family.media.check_mix(+counts)
         size = len(prompt.content) + sum(len(text) for item in layouts for text in item.texts)
         arguments = (prompt, layouts, self.model.tokenizer, self.model.family.chat, context)
         return await in_thread_if(size > LONG_PROMPT_CHARS, tokenize, *arguments)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -37,6 +37,7 @@ class GenericRules(MediaRules):
     refused: Mapping[str, str]  # why other kinds failed the proof
     defaults: Mapping[str, Any]  # the processor's options that a request may change
     rate: int
+    kinds_mix: bool = True
     fps: float = USUAL_FPS
     max_frames: int = USUAL_MAX_FRAMES
     max_frame_pixels: int = MAX_UNIT_PIXELS
@@ -57,6 +58,14 @@ class GenericRules(MediaRules):
             raise InvalidRequest(
                 f"The request has {count} {kind}s, and this model takes {limit} at a time.",
                 code=f"too_many_{kind}s",
+            )
+
+    def check_mix(self, kinds: Collection[str]) -> None:
+        if len(kinds) > 1 and not self.kinds_mix:
+            raise InvalidRequest(
+                f"The request has {' and '.join(sorted(kinds))}, and this model takes one kind of "
+                "media at a time.",
+                code="unsupported_media",
             )
 
     def with_options(self, options: Mapping[str, object]) -> Self:

@@ -38,6 +38,7 @@ class Profile(BaseModel):
     control_tokens: list[str]  # those that the tokenizer does not mark as special
     media: dict[str, Modality] = {}
     refused: dict[str, str] = {}  # why other kinds of media failed the proof
+    kinds_mix: bool = True  # whether one prompt may hold several kinds
     options: dict[str, Any] = {}  # the processor's that a request may change, with their values
     sample_rate: int = 0
     parsers: Parsers = Parsers()
@@ -74,7 +75,9 @@ def family_of(profile: Profile, template: str, known: NativeFamily | None) -> Ge
         tokenizer_json=published_tokenizer,
     )
     max_items = {kind: modality.max_items for kind, modality in profile.media.items()}
-    rules = GenericRules(max_items, profile.refused, profile.options, profile.sample_rate)
+    rules = GenericRules(
+        max_items, profile.refused, profile.options, profile.sample_rate, profile.kinds_mix
+    )
     return GenericFamily(profile.architecture, rules, chat, profile)
 
 

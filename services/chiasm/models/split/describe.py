@@ -110,6 +110,7 @@ def _prove_media(proof: Proof, added: dict[str, int]) -> None:
         raise NotProved(
             f"it cannot be split ({'; '.join(problems) or 'its kind of media is unknown'})"
         )
+    profile.kinds_mix = len(profile.media) < 2 or proof.kinds_mix()
     for problem in problems:
         log.warning("requests with this kind of media are refused. %s", problem)
 

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from itertools import product, takewhile
 from typing import Any
 
+import torch
 from vllm.model_executor.model_loader import get_model_architecture
 
 from chiasm.models.family import NativeFamily
-from chiasm.models.generic.media import GenericRules
+from chiasm.models.generic.media import GenericRules, kind_of
 from chiasm.models.generic.profile import Modality, Profile, family_of
 from chiasm.models.media import Clip
 from chiasm.models.prompt.content import Message, Part, user_turn
@@ -24,6 +25,7 @@ from chiasm.models.prompt.template import ChatTemplate
 from chiasm.models.prompt.tokenizer import MarkingTokenizer
 from chiasm.models.split.config import cause
 from chiasm.models.split.processor import Item, Processor, row_mask
+from chiasm.runtime.errors import InvalidRequest
 from chiasm.wire.types import UnitShape
 
 # For a checkpoint without a template. The operator then gives the gateway one.
@@ -103,42 +105,82 @@ class Proof:
 
     def _prove(self, kind: str, modality: Modality) -> None:
         shapes = trial_shapes(kind, self.profile.sample_rate)[: modality.max_items]
-        layouts = [self.processor.process(Item.blank(s), modality).layout for s in shapes]
+        blank = self.processor.process(Item.blank(shapes[0]), modality).layout
         items = [Item.noise(shape) for shape in shapes]
-        if not layouts[0].num_rows:
+        if not blank.num_rows:
             raise NotProved("an item has no rows")
-        if self.processor.process(items[0], modality).layout != layouts[0]:
+        if self.processor.process(items[0], modality).layout != blank:
             raise NotProved("an item's tokens depend on its content, and not on its size alone")
 
-        profile = self.profile.model_copy(update={"media": {kind: modality}})
+        media, part = {kind: modality}, {"type": kind}
+        parts: list[str | Part] = [part, " with\n", part] if len(items) > 1 else [part]
+        self._prove_prompt(media, user_turn(part, "What is it?"), items[:1])
+        turn = user_turn("Compare this ", *parts, " for me.")
+        self._prove_prompt(media, turn, items)
+        if len(items) > 1:  # of one size, since a processor pads the smaller of two
+            self._prove_prompt(media, turn, [Item.blank(shapes[0]), items[0]], compare_tensors=True)
+
+    def kinds_mix(self) -> bool:
+        """Whether the kinds of media that have passed alone also pass in one prompt."""
+        media, rate = self.profile.media, self.profile.sample_rate
+        try:
+            for kinds in ([*media], [*media][::-1]):
+                turn = user_turn(*(part for kind in kinds for part in ({"type": kind}, " and ")))
+                items = [Item.noise(trial_shapes(kind, rate)[0]) for kind in kinds]
+                with suppress(InvalidRequest):  # the template takes only the other order
+                    self._prove_prompt(media, turn, items, compare_tensors=True)
+        except Exception:  # processors raise nearly anything
+            return False
+        return True
+
+    def _prove_prompt(
+        self,
+        media: dict[str, Modality],
+        turn: Message,
+        items: Sequence[Item],
+        *,
+        compare_tensors: bool = False,
+    ) -> None:
+        """Splices the turn from items that were each processed alone."""
+        profile = self.profile.model_copy(update={"media": media})
         chat = family_of(profile, self.template, self.known).chat
         tokenizer = MarkingTokenizer(self.tokenizer_json, chat.control_tokens)
         template = ChatTemplate(self.template, chat, tokenizer, self.special_tokens)
-        part = {"type": kind}
-        parts: list[str | Part] = [part, " with\n", part] if len(items) > 1 else [part]
-        conversations: list[Message] = [
-            user_turn(part, "What is it?"),
-            user_turn("Compare this ", *parts, " for me."),
+        alone = [self.processor.process(item, media[kind_of(item.shape)]) for item in items]
+        text = template.render([turn], {})
+        ours = splice(text, [item.layout for item in alone], tokenizer, chat)
+        for item in items:
+            text = text.replace(template.placeholder, media[kind_of(item.shape)].marker, 1)
+        theirs = self.processor.run(tokenizer.unmark(text), items)
+        if ours.token_ids != list(theirs["prompt_token_ids"]):
+            raise NotProved("a prompt that is spliced from items differs from the processor's own")
+
+        found = [
+            pair
+            for name, places in theirs["mm_placeholders"].items()
+            for pair in zip(places, theirs["mm_kwargs"][name], strict=True)
         ]
-        for conversation in conversations:
-            text = template.render([conversation], {})
-            count = text.count(template.placeholder)
-            ours = splice(text, layouts[:count], tokenizer, chat)
-            plain = tokenizer.unmark(text.replace(template.placeholder, modality.marker))
-            theirs = self.processor.run(plain, items[:count])
-            if ours.token_ids != list(theirs["prompt_token_ids"]):
-                raise NotProved(
-                    "a prompt that is spliced from items differs from the processor's own"
-                )
-            (places,) = theirs["mm_placeholders"].values()
-            for place, (offset, _), unit in zip(places, ours.spans, ours.units, strict=True):
-                assert unit.splice
-                own = [run.takes_rows for run in unit.splice.runs for _ in range(run.num_tokens)]
-                mask = row_mask(place, len(ours.token_ids))
-                if mask[offset : offset + len(own)] != own or sum(mask) != unit.num_rows:
-                    raise NotProved(
-                        "an item's rows lie elsewhere than in the processor's own prompt"
-                    )
+        found.sort(key=lambda pair: pair[0].offset)
+        for (place, tensors), (offset, _), item in zip(found, ours.spans, alone, strict=True):
+            (unit,) = item.layout.units
+            assert unit.splice
+            own = [run.takes_rows for run in unit.splice.runs for _ in range(run.num_tokens)]
+            mask = row_mask(place, len(ours.token_ids))
+            if mask[offset : offset + len(own)] != own or sum(mask) != unit.num_rows:
+                raise NotProved("an item's rows lie elsewhere than in the processor's own prompt")
+            if compare_tensors and not _are_close(tensors.get_data(), item.tensors.get_data()):
+                raise NotProved("what the tower gets for an item depends on the other items")
+
+
+def _are_close(one: Any, other: Any) -> bool:
+    """Processors round a batch otherwise than a single item."""
+    if isinstance(one, dict):
+        return all(_are_close(value, other.get(name)) for name, value in one.items())
+    if isinstance(one, list | tuple) and len(one) == len(other):
+        return all(map(_are_close, one, other))
+    if isinstance(one, torch.Tensor):
+        return one.shape == other.shape and torch.allclose(one, other, atol=1e-4)
+    return bool(one == other)
 
 
 def _common_length(one: Sequence[str], other: Sequence[str]) -> int:
