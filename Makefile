@@ -16,7 +16,7 @@ BEYOND_CI := large or cluster
 
 .PHONY: serve setup redis tools test test-quick test-models test-deploy test-slow test-rest \
   test-large test-architectures test-cluster test-crds soak chaos bench bench-stages bench-scale bench-split \
-  bench-plan gpu-check images lint format stubs reference lock
+  bench-plan bench-autoscaling gpu-check images lint format stubs reference lock
 
 serve:
 	@scripts/setup
@@ -91,8 +91,9 @@ bench-scale: setup
 	@scripts/get-redis
 	$(BIN)/python -m benchmarks.scale $(ARGS)
 
-# A stream beside long prompts, with and without a prefiller; and `chiasm plan` against real loads.
-bench-split bench-plan: setup
+# A stream beside long prompts, with and without a prefiller; `chiasm plan` against real loads;
+# and a simulated day under the autoscaler.
+bench-split bench-plan bench-autoscaling: setup
 	@scripts/get-redis
 	$(BIN)/python -m benchmarks.$(@:bench-%=%)
 
@@ -103,16 +104,7 @@ gpu-check:
 
 # ARGS go to the image builder.
 images:
-	for kind in $(IMAGES); do \
-	  image=$(REGISTRY)/chiasm-$$kind:$(TAG); \
-	  case $$kind in \
-	    small) how="--file deploy/docker/Dockerfile" ;; \
-	    cpu) how="--file deploy/docker/Dockerfile --build-arg EXTRA=cpu" ;; \
-	    gpu) how="--file deploy/docker/Dockerfile.gpu" ;; \
-	    *) echo "IMAGES may hold small, cpu and gpu" >&2; exit 1 ;; \
-	  esac; \
-	  $(CONTAINER) build $$how --tag $$image $(ARGS) . && $(CONTAINER) push $$image || exit; \
-	done
+	@IMAGES="$(IMAGES)" REGISTRY="$(REGISTRY)" TAG="$(TAG)" CONTAINER="$(CONTAINER)" scripts/build-images $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

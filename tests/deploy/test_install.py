@@ -17,6 +17,8 @@ pytestmark = pytest.mark.kubernetes
 CRDS = os.environ.get("CHIASM_TEST_CRDS")
 FOREIGN_KINDS = [
     ("cert-manager.io", "v1", "Certificate"),
+    ("gateway.networking.k8s.io", "v1", "HTTPRoute"),
+    ("gateway.networking.k8s.io", "v1", "BackendTLSPolicy"),
     ("keda.sh", "v1alpha1", "ScaledObject"),
     ("monitoring.coreos.com", "v1", "PodMonitor"),
     ("monitoring.coreos.com", "v1", "PrometheusRule"),
@@ -35,10 +37,12 @@ def kubectl(kubernetes):
     for group, version, kind in [] if CRDS else FOREIGN_KINDS:
         served = {"name": version, "served": True, "storage": True}
         names = {"kind": kind, "plural": f"{kind.lower()}s"}
+        # Kubernetes' own groups need this.
+        approval = {"api-approved.kubernetes.io": "unapproved, for a test"}
         definition = {
             "apiVersion": "apiextensions.k8s.io/v1",
             "kind": "CustomResourceDefinition",
-            "metadata": {"name": f"{names['plural']}.{group}"},
+            "metadata": {"name": f"{names['plural']}.{group}", "annotations": approval},
             "spec": {"group": group, "scope": "Namespaced", "names": names},
         }
         definition["spec"]["versions"] = [served | {"schema": {"openAPIV3Schema": anything}}]

@@ -16,6 +16,15 @@ from tests.support.kubernetes import tool
 CHART = Path(__file__).parents[2] / "deploy/helm/chiasm"
 VALUES_FILES = sorted(path.name for path in CHART.glob("values*.yaml"))
 SCALED = {"autoscaling": {"enabled": True}}
+BACKEND_TLS = {
+    "apiVersion": "gateway.networking.k8s.io/v1",
+    "kind": "BackendTLSPolicy",
+    "metadata": {"name": "chiasm"},
+    "spec": {
+        "targetRefs": [{"group": "", "kind": "Service", "name": "chiasm-gateway"}],
+        "validation": {"hostname": "example.com", "wellKnownCACertificates": "System"},
+    },
+}
 EVERYTHING_ON = {
     "apiKeySecret": {"name": "keys"},
     "tenantsSecret": {"name": "tenants"},
@@ -29,6 +38,12 @@ EVERYTHING_ON = {
     },
     "otlpTracesEndpoint": "http://collector:4317",
     "ingress": {"enabled": True, "host": "chiasm.example.com", "tlsSecret": "tls"},
+    "httpRoute": {
+        "enabled": True,
+        "parentRefs": [{"name": "public"}],
+        "hostnames": ["example.com"],
+    },
+    "extraObjects": [BACKEND_TLS],
     "monitoring": {
         "podMonitor": True,
         "alerts": True,

@@ -3,6 +3,7 @@
 image:
   registry: "" # required: where `make images` pushed chiasm-small, chiasm-cpu and chiasm-gpu
   tag: "" # by default, the chart's appVersion
+  digests: {} # in place of the tag, as `make images` prints them: { small: "sha256:...", gpu: ... }
   pullPolicy: IfNotPresent
   pullSecrets: [] # names
 
@@ -31,6 +32,7 @@ tls:
   peerSecret: "" # with tls.crt for the DNS name "chiasm", tls.key and ca.crt
   peerIssuer: { name: "", kind: Issuer } # cert-manager's, of a kind that also writes ca.crt
   plaintextPeers: false # true turns that off, as for a service mesh that has its own
+podSecurityContext: {} # over the chart's, whose ids are 10001, or on OpenShift the project's
 discovery: kubernetes # or dns, which needs no RBAC and is slower to see changes
 shutdownSeconds: 120 # that running requests get to finish
 otlpTracesEndpoint: ""
@@ -106,6 +108,7 @@ encoder:
     enabled: false
     maxReplicas: 8
     target: 65536 # waiting patches a pod
+    busy: 0.7 # the share of the time that a pod encodes
   nodeSelector: {}
   tolerations: []
   affinity: {}
@@ -135,6 +138,9 @@ decoder:
     enabled: false
     maxReplicas: 8
     target: 4 # sequences waiting for room in the engine, a pod
+    busy: 0.5 # the share of the time that a pod reads prompts, or encodes
+    sequences: 64 # running in an engine
+    kvCache: 0.7 # the share in use
   nodeSelector: {}
   tolerations: []
   affinity: {}
@@ -172,6 +178,8 @@ prefill:
     enabled: false
     maxReplicas: 8
     target: 2 # prompts waiting for room in the engine, a pod
+    busy: 0.7
+    kvCache: 0.7
   nodeSelector: {}
   tolerations: []
   affinity: {}
@@ -204,6 +212,7 @@ redis:
 service:
   type: ClusterIP
   port: 8000
+  ipFamilyPolicy: PreferDualStack # or SingleStack, for a load balancer that cannot do both
   annotations: {}
 
 ingress:
@@ -212,6 +221,13 @@ ingress:
   host: ""
   tlsSecret: ""
   annotations: {} # added to those that let ingress-nginx pass large bodies and streams
+
+httpRoute: # the Gateway API's form of an Ingress
+  enabled: false
+  parentRefs: [] # your Gateway: [{ name: public, namespace: gateways }]
+  hostnames: []
+  timeoutSeconds: 3600 # for a whole request, and so for a stream
+  annotations: {}
 
 networkPolicy:
   enabled: true

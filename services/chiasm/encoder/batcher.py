@@ -148,6 +148,7 @@ class Batcher:
             results = await asyncio.to_thread(pending)
         began = max(began, self._last_ended)  # batches overlap, and no time may count twice
         self._last_ended = time.perf_counter()
+        metrics.BUSY_SECONDS.inc(self._last_ended - began)
         metrics.BATCH_FILL.observe(num_patches / self._max_patches)
         metrics.ENCODED_UNITS.inc(len(batch))
         metrics.ENCODED_PATCHES.inc(num_patches)

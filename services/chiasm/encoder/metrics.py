@@ -9,6 +9,7 @@ INLINE_FALLBACKS = Counter(
     "chiasm_inline_fallbacks", "Embeddings sent inline because they could not be stored."
 )
 BATCH_SPLITS = Counter("chiasm_encoder_batch_splits", "Batches halved for lack of device memory.")
+BUSY_SECONDS = Counter("chiasm_encoder_busy_seconds", "Time in which the tower had a batch.")
 BACKLOG = Gauge("chiasm_encoder_backlog_patches", "Patches waiting for the tower, or in it.")
 KERNEL = Gauge("chiasm_encoder_attention_kernel", "1 for the attention kernel in use.", ["kernel"])
 BATCH_FILL = Histogram(

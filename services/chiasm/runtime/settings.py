@@ -2,10 +2,11 @@
 
 import json
 import re
+import socket
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import BeforeValidator, ByteSize, Field, SecretStr
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, SecretStr
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from chiasm.runtime.errors import StartupError
@@ -61,6 +62,11 @@ Bytes: TypeAlias = Annotated[ByteSize, Field(gt=0)]
 Port: TypeAlias = Annotated[int, Field(ge=1, le=65535)]
 
 
+def usable_host(host: str) -> str:
+    """The chart asks for :: everywhere, and some kernels are started without IPv6."""
+    return "0.0.0.0" if host == "::" and not socket.has_dualstack_ipv6() else host
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix="CHIASM_", env_ignore_empty=True, frozen=True, hide_input_in_errors=True
@@ -73,7 +79,9 @@ class Settings(BaseSettings):
         description="Whose towers encode media: native (Chiasm's tuned ones), vllm, or auto "
         "(native where there is one). Give every service the same.",
     )
-    host: str = Field("127.0.0.1", description="Address to listen on.")
+    host: Annotated[str, AfterValidator(usable_host)] = Field(
+        "127.0.0.1", description="Address to listen on. :: is every address, of IPv6 and IPv4."
+    )
     shutdown_timeout: float = Field(
         60, ge=0, description="Seconds that running requests get to finish after SIGTERM."
     )

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +18,7 @@ from chiasm.tools.plan.planner import Hardware, make_plan
 from chiasm.tools.plan.sizes import ImageSizes, LanguageSizes, Workload
 from chiasm.tools.plan.speeds import Speeds
 from chiasm.tools.plan.topologies import Topology
-from tests.support.chart import accepted, containers, of_kind, render
+from tests.support.chart import accepted, containers, of_kind, render, variables_of
 from tests.support.checkpoints import FAMILY_NAMES, merged, tower_sizes, write_checkpoint
 from tests.support.photos import noise
 from tests.support.processes import run_chiasm
@@ -154,6 +155,25 @@ def test_the_chart_takes_the_values(large, tiny, tmp_path, arguments, pools):
     for pool in pools:
         assert deployed[pool]["spec"]["replicas"] == values[pool]["replicas"]
         assert accepted(containers(documents)[pool]).model == str(model)
+
+
+@pytest.mark.kubernetes
+def test_a_load_beyond_one_redis_demands_a_cluster(large, tmp_path):
+    """An embedding is 2,040 rows of 4 x 2,048 values in 2 bytes. Writing and reading 80 a second
+    takes 42.8 Gbit/s, which is five links of 10 at 86%."""
+    load = "--rate 40 --images 2 --image-size 1920x1080 --encoder-card L40S"
+    run = run_chiasm("plan", large, *load.split(), "--output", file := tmp_path / "values.yaml")
+    assert re.search(r"redis +5 .* 86%", run.stdout)
+    assert "Redis Cluster of 5 primaries" in file.read_text()
+    found = containers(render(values=yaml.safe_load(file.read_text())))
+    assert "redis" not in found
+    source = variables_of(found["decoder"])["CHIASM_REDIS_URL"]["valueFrom"]["secretKeyRef"]
+    assert source == {"name": "chiasm-redis-cluster", "key": "url"}
+
+
+def test_a_model_without_known_arithmetic_is_named(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gemma3"}')
+    assert "known only for the tuned families" in run_chiasm("plan", tmp_path).stderr
 
 
 def test_a_plan_for_cpus_speaks_of_machines_and_of_float32(tiny):

@@ -1,4 +1,9 @@
 # SERIES stands for the label matchers that pick this release.
+- alert: ChiasmGatewaysDown
+  expr: absent(up{SERIES,service="gateway"} == 1)
+  for: 2m
+  severity: critical
+  summary: No gateway answers Prometheus. The alerts on pools and requests are silent meanwhile.
 - alert: ChiasmPoolDown
   expr: max by (role) (chiasm_peers{SERIES,state="ready",role!="prefiller"}) == 0
   for: 5m

@@ -42,6 +42,11 @@ matchExpressions:
 gateway {{ if not .Values.model.textOnly }}preprocessor {{ if not .Values.decoder.withEncoder }}encoder {{ end }}{{ end }}{{ if (.Values.prefill).enabled }}prefill {{ end }}decoder
 {{- end }}
 
+{{/* What an Ingress or an HTTPRoute lets through, with spaces between. */}}
+{{- define "chiasm.publicPaths" -}}
+/v1 /tokenize /detokenize /version /openapi.json /playground /
+{{- end }}
+
 {{- define "chiasm.port" -}}
 {{ get (dict "gateway" 8000 "preprocessor" 8001 "encoder" 8002 "decoder" 8003 "prefill" 8003) . }}
 {{- end }}
@@ -49,7 +54,12 @@ gateway {{ if not .Values.model.textOnly }}preprocessor {{ if not .Values.decode
 {{- define "chiasm.image" -}}
 {{- $root := first . -}}
 {{- $registry := required "Set image.registry to where `make images` pushed the images." $root.Values.image.registry -}}
+{{- $digests := $root.Values.image.digests | default dict -}}
+{{- if $digests -}}
+image: {{ $registry }}/chiasm-{{ last . }}@{{ get $digests (last .) | required (printf "image.digests lacks %s." (last .)) }}
+{{- else -}}
 image: {{ $registry }}/chiasm-{{ last . }}:{{ $root.Values.image.tag | default $root.Chart.AppVersion }}
+{{- end }}
 imagePullPolicy: {{ $root.Values.image.pullPolicy }}
 {{- end }}
 
@@ -75,13 +85,13 @@ imagePullPolicy: {{ $root.Values.image.pullPolicy }}
 {{/* What Pod Security "restricted" asks of a pod, and of a container. */}}
 {{- define "chiasm.podBasics" -}}
 enableServiceLinks: false # a Service named "vllm" or "chiasm" would set variables that we read
-securityContext:
-  runAsNonRoot: true
-  runAsUser: 10001
-  runAsGroup: 10001
-  fsGroup: 10001
-  fsGroupChangePolicy: OnRootMismatch
-  seccompProfile: { type: RuntimeDefault }
+{{- $context := dict "runAsNonRoot" true "fsGroupChangePolicy" "OnRootMismatch" "seccompProfile" (dict "type" "RuntimeDefault") }}
+{{- /* OpenShift gives each project its own ids, and admits no others. */}}
+{{- if not (.Capabilities.APIVersions.Has "security.openshift.io/v1") }}
+{{- $context = merge $context (dict "runAsUser" 10001 "runAsGroup" 10001 "fsGroup" 10001) }}
+{{- end }}
+{{- range $name, $value := .Values.podSecurityContext }}{{ $_ := set $context $name $value }}{{ end }}
+securityContext: {{ toJson $context }}
 {{- with .Values.image.pullSecrets }}
 imagePullSecrets:
   {{- range . }}

@@ -16,7 +16,7 @@ The byte budgets are shares of the memory limit, by the formulas in docs/operati
 {{- end }}
 {{- /* Tenants may take a quarter more than a budget, so the budgets are then that much smaller. */}}
 {{- $usable := ternary $memory (div (mul $memory 4) 5) (empty (include "chiasm.tenantsSecret" $root)) }}
-HOST: 0.0.0.0
+HOST: "::"
 PROBE_PORT: "{{ include "chiasm.probePort" . }}"
 {{- if include "chiasm.peerSecret" $root }}
 PEER_TLS_DIR: /etc/chiasm/peers

@@ -1,14 +1,10 @@
-{{- $series := include "chiasm.series" . }}
-{{- $backlogs := dict
-  "gateway" (printf `chiasm_budget_used{%s,budget="max-requests"}` $series)
-  "preprocessor" (printf `chiasm_budget_used{%s,budget="max-media-requests"}` $series)
-  "encoder" (printf `chiasm_encoder_backlog_patches{%s}` $series)
-  "decoder" (printf `vllm:num_requests_waiting_by_reason{%s,service="decoder",reason="capacity"}` $series)
-  "prefill" (printf `vllm:num_requests_waiting_by_reason{%s,service="prefill",reason="capacity"}` $series)
-}}
 {{- range $role := include "chiasm.roles" . | splitList " " }}
 {{- $pool := get $.Values $role }}
 {{- if $pool.autoscaling.enabled }}
+{{- $read := get (dict "encoder" (list "busy") "prefill" (list "busy" "kvCache") "decoder" (list "busy" "kvCache" "sequences")) $role | default list }}
+{{- range list "busy" "kvCache" "sequences" }}
+{{- if and (hasKey $pool.autoscaling .) (not (has . $read)) }}{{ fail (printf "%s.autoscaling has no %s." $role .) }}{{ end }}
+{{- end }}
 {{- if not $.Values.monitoring.podMonitor }}
 {{- fail "Autoscaling needs monitoring.podMonitor, which labels the series that it reads." }}
 {{- end }}
@@ -33,11 +29,14 @@ spec:
       behavior:
         scaleDown: { stabilizationWindowSeconds: 600 } # a pod takes minutes to get back
   triggers:
+    {{- range $name, $signal := include "chiasm.scalingSignals" (list $ $role) | fromYaml }}
     - type: prometheus
+      name: {{ $name }}
       metadata:
         serverAddress: {{ required "Autoscaling needs monitoring.prometheusUrl." $.Values.monitoring.prometheusUrl }}
-        query: {{ printf "sum(avg_over_time(%s[1m]))" (get $backlogs $role) | quote }}
-        threshold: "{{ int $pool.autoscaling.target }}"
+        query: {{ quote $signal.query }}
+        threshold: {{ toJson $signal.target | quote }}
         ignoreNullValues: "false" # no data is an error, not a reason to scale down
+    {{- end }}
 {{- end }}
 {{- end }}

@@ -26,7 +26,7 @@ spec:
     - host: {{ quote $host }}
       http:
         paths:
-          {{- range list "/v1" "/tokenize" "/detokenize" "/version" "/openapi.json" "/playground" "/" }}
+          {{- range include "chiasm.publicPaths" . | splitList " " }}
           - path: {{ . }}
             pathType: {{ get (dict "/" "Exact" "/openapi.json" "ImplementationSpecific") . | default "Prefix" }}
             backend:

@@ -7,6 +7,7 @@ metadata:
   {{- end }}
 spec:
   type: {{ .Values.service.type }}
+  ipFamilyPolicy: {{ .Values.service.ipFamilyPolicy | default "PreferDualStack" }}
   selector:
     {{- include "chiasm.selector" (list . "gateway") | nindent 4 }}
   ports:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from chiasm.models.checkpoint.files import Checkpoint
-from chiasm.models.registry import load_native
+from chiasm.models.registry import is_tuned, load_native
 from chiasm.runtime.errors import StartupError
 from chiasm.runtime.settings import GIB
 from chiasm.tools.plan import search
@@ -63,6 +63,11 @@ def _systems(
     checkpoint: Checkpoint, work: Workload, hardware: Hardware, load_test: Mapping[str, Any] | None
 ) -> list[System]:
     """Each layout with each size of engine that holds the model."""
+    if not is_tuned(checkpoint, "auto"):
+        raise StartupError(
+            "a plan needs the arithmetic of a model's tower and layers, which is known only for "
+            f"the tuned families; size {checkpoint.name} with `chiasm loadtest --sweep`"
+        )
     family, card = load_native(checkpoint), hardware.card
     model = LanguageSizes.of(checkpoint, family)
     image = ImageSizes.of(family, work.image_size, work.low_detail)

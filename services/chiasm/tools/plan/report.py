@@ -17,7 +17,7 @@ from chiasm.tools.plan.planner import CapacityPlan, Hardware, make_plan
 from chiasm.tools.plan.search import Sizing
 from chiasm.tools.plan.sizes import Workload
 from chiasm.tools.plan.topologies import Topology
-from chiasm.tools.plan.values import GATEWAY_TOKENS_S, chart_values, redis_utilisation
+from chiasm.tools.plan.values import GATEWAY_TOKENS_S, chart_values, redis_size
 from chiasm_loadtest import results
 from chiasm_loadtest.plan import LoadTestError
 
@@ -61,6 +61,8 @@ def report_plan(
             f"# By `chiasm plan`, for {work.rate:g} requests a second on {_cards(made.sizing)}.\n"
         )
         head += "# Add each pool's nodeSelector, and model.cacheClaim.\n"
+        if (redis := redis_size(made.sizing)).nodes > 1:
+            head += f"# {redis.demand}\n"
         try:
             output.write_text(head + yaml.safe_dump(values, sort_keys=False), encoding="utf-8")
         except OSError as error:
@@ -134,18 +136,22 @@ def _pools(sizing: Sizing, values: dict[str, Any]) -> Table:
         Table("Pool", "Replicas", "Each", "Memory", "Utilisation", box=None),
     )
     tokens = sizing.rate * system.work.output_tokens
-    used = sizing.outcome.utilisation | {"redis": redis_utilisation(sizing)}
+    used = dict(sizing.outcome.utilisation)
     used["gateway"] = 0.6 * tokens / GATEWAY_TOKENS_S / values["gateway"]["replicas"]
     engine = _counted(system.engine_cards, system.card)
     each = {"encoder": _counted(1, system.encoder_card), "prefill": engine, "decoder": engine}
     cores = values["preprocessor"]["cpu"]
     each["preprocessor"] = "1 core" if cores == 1 else f"{cores} cores"
-    for pool in ("gateway", "preprocessor", "encoder", "prefill", "decoder", "redis"):
+    for pool in ("gateway", "preprocessor", "encoder", "prefill", "decoder"):
         if own := values.get(pool):
             share = f"{used[pool]:.0%}" if pool in used else "with the decoder"
             table.add_row(
                 pool, str(own.get("replicas", 1)), each.get(pool, ""), own["memory"], share
             )
+    redis = redis_size(sizing)
+    table.add_row(
+        "redis", str(redis.nodes), "10 Gbit/s", f"{redis.gib}Gi", f"{redis.utilisation:.0%}"
+    )
     return table
 
 
@@ -156,8 +162,8 @@ def _expectations(sizing: Sizing) -> Iterator[str]:
         f"Estimated: {1000 * outcome.ttft_s:,.0f} ms to the first token for 99% of requests, "
         f"and {1000 * outcome.tpot_s:.1f} ms a token."
     )
-    if redis_utilisation(sizing) > 0.7:
-        yield "One Redis on 10 Gbit/s is too little; give redis.externalUrl a Redis Cluster."
+    if (redis := redis_size(sizing)).nodes > 1:
+        yield redis.demand
 
 
 def _costs(sizing: Sizing) -> Table:

@@ -1,20 +1,35 @@
 """A sizing as the chart's values."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from chiasm.runtime.settings import GIB
 from chiasm.tools.plan.search import Sizing
 from chiasm.tools.plan.speeds import NODE_CARDS
-from chiasm.tools.plan.topologies import NETWORK_BYTES_S, Topology
+from chiasm.tools.plan.topologies import MOST_UTILISATION, NETWORK_BYTES_S, Topology
 
 # Tokens a second for one gateway: 60% of the lowest figure in docs/performance.md.
 GATEWAY_TOKENS_S = 5000
 POD_CORES = 4  # in one preprocessor pod
 CACHED_S = 600  # how long Redis should keep an image that may be repeated
 REDIS_SHARE = 0.7  # the share of Redis's memory that holds entries
-MAX_REDIS_GIB = 256
+MAX_REDIS_GIB = 256  # on one node
 LOADING_BYTES_S = 60e6  # the assumed speed of downloading the weights
+LEAST_CLUSTER_NODES = 3  # Redis's own minimum
+CLUSTER_SECRET = "chiasm-redis-cluster"
+
+
+class RedisSize(NamedTuple):
+    nodes: int
+    gib: int  # of each
+    utilisation: float  # of each one's link
+
+    @property
+    def demand(self) -> str:
+        return (
+            f"This load needs a Redis Cluster of {self.nodes} primaries, each with {self.gib}Gi "
+            f"and 10 Gbit/s. Put its URL under the key `url` of the Secret {CLUSTER_SECRET}."
+        )
 
 
 def chart_values(sizing: Sizing, model: str, revision: str | None) -> dict[str, Any]:
@@ -44,23 +59,24 @@ def chart_values(sizing: Sizing, model: str, revision: str | None) -> dict[str, 
     values["decoder"]["withEncoder"] = not system.topology.has_encoder_pool
     if system.topology is Topology.SPLIT:
         values["prefill"]["enabled"] = True
-    values["redis"] = {"memory": f"{redis_gib(sizing)}Gi"}
+    redis = redis_size(sizing)
+    # The chart's Redis is one instance. No pod starts until this Secret names a cluster.
+    cluster = {"externalUrlSecret": {"name": CLUSTER_SECRET}}
+    values["redis"] = {"memory": f"{redis.gib}Gi"} if redis.nodes == 1 else cluster
     return values
 
 
-def redis_gib(sizing: Sizing) -> int:
-    """Redis's memory: for ten minutes of new images if any repeat, else for those in transit."""
+def redis_size(sizing: Sizing) -> RedisSize:
+    """Every embedding is read, and a new one is written. Memory is for ten minutes of new images
+    if any repeat, and else for those in transit."""
     work = sizing.system.work
-    kept_s = CACHED_S if work.repeat_share else 30
-    written = sizing.rate * work.images * (1 - work.repeat_share) * _embedding_bytes(sizing)
-    return min(MAX_REDIS_GIB, max(1, math.ceil(written * kept_s / REDIS_SHARE / GIB)))
-
-
-def redis_utilisation(sizing: Sizing) -> float:
-    """The share of a 10 Gbit/s link that Redis uses, to read every embedding and write new ones."""
-    work = sizing.system.work
-    moved = sizing.rate * work.images * (2 - work.repeat_share) * _embedding_bytes(sizing)
-    return moved / NETWORK_BYTES_S
+    read = sizing.rate * work.images * _embedding_bytes(sizing)
+    written = read * (1 - work.repeat_share)
+    links = (read + written) / NETWORK_BYTES_S
+    gib = written * (CACHED_S if work.repeat_share else 30) / REDIS_SHARE / GIB
+    nodes = math.ceil(links / MOST_UTILISATION)
+    nodes = 1 if nodes <= 1 else max(nodes, LEAST_CLUSTER_NODES)
+    return RedisSize(nodes, min(MAX_REDIS_GIB, max(1, math.ceil(gib / nodes))), links / nodes)
 
 
 def _embedding_bytes(sizing: Sizing) -> int:
