@@ -2,14 +2,14 @@
 
 from cachetools import LRUCache
 
-from chiasm.wire.types import Layout, UnitShape
+from chiasm.wire.types import Layout
 
 MAX_BYTES = 16 * 2**20
 LAYOUT_BYTES, RUN_BYTES = 1024, 100  # roughly, as Python objects
 
 
-def recent_layouts() -> LRUCache[UnitShape, Layout]:
-    """By the shape of a unit that has a recipe, and no splice yet."""
+def recent_layouts() -> LRUCache[bytes, Layout]:
+    """By a hash of the fingerprint, the cache salt and a unit's shape."""
     return LRUCache(MAX_BYTES, _num_bytes)
 
 

@@ -11,15 +11,14 @@ from chiasm.wire.types import Layout, UnitShape
 class Layouts:
     def __init__(self, measure: Callable[[UnitShape], Layout]) -> None:
         self._measure = measure
-        self._thread = ThreadPoolExecutor(
-            1, "layouts"
-        )  # the service's byte budget bounds its queue
+        # The service's byte budget bounds its queue.
+        self._thread = ThreadPoolExecutor(1, "layouts")
         self._recent = recent_layouts()  # only that thread uses it
 
-    async def get(self, shape: UnitShape) -> Layout:
-        return await asyncio.wrap_future(self._thread.submit(self._get, shape))
+    async def get(self, key: bytes, shape: UnitShape) -> Layout:
+        return await asyncio.wrap_future(self._thread.submit(self._get, key, shape))
 
-    def _get(self, shape: UnitShape) -> Layout:
-        if shape not in self._recent:
-            self._recent[shape] = self._measure(shape)
-        return self._recent[shape]
+    def _get(self, key: bytes, shape: UnitShape) -> Layout:
+        if key not in self._recent:
+            self._recent[key] = self._measure(shape)
+        return self._recent[key]

@@ -69,7 +69,7 @@ class EncoderService:
         shape = self._checked_shape(start)
         if start.layout_only and self._layouts:
             with self._budget.take(shape.num_bytes):
-                layout = messages.layout_message(await self._layouts.get(shape))
+                layout = messages.layout_message(await self._layouts.get(start.unit_key, shape))
             await stream.write(pb.EncodeResponse(layout=layout))
             return
         spec = self._family.embedding_spec(shape, self._description.dtype)

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import httpx
 import jsonschema
 import openai
 import pytest
@@ -71,6 +72,25 @@ def test_an_image_is_encoded_once_and_anew_for_other_options(served, model):
         reply = ask(served, [image], mm_processor_kwargs=options)
         assert encoded() == 2
     assert_matches(reply, model.reference, [image], **options)
+
+
+def test_another_salt_shares_no_embedding_and_no_layout(served):
+    """Each tenant has a salt of its own."""
+
+    def count_tokens(salt):
+        body = {"messages": [user(noise((333, 111), 25))], "cache_salt": salt}
+        return served.http.post("/tokenize", json=body, timeout=3).json()["count"]
+
+    with served.growth(ENCODED) as encoded:
+        replies = [ask(served, [noise((333, 111), 24)], cache_salt=salt) for salt in "ab"]
+        assert encoded() == 2
+    (encoder := served.child("encoder")).suspend()
+    try:
+        assert count_tokens("a") == replies[0].usage.prompt_tokens
+        with pytest.raises(httpx.TimeoutException):
+            count_tokens("c")
+    finally:
+        encoder.resume()
 
 
 def test_a_prompt_that_cannot_fit_encodes_nothing(served):

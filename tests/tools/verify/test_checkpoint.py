@@ -156,3 +156,15 @@ def test_bad_arguments_get_a_line_and_a_failing_status(arguments, complaint):
     assert result.returncode == 1
     assert complaint in result.stdout + result.stderr
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.slow
+def test_our_tower_is_compared_with_vllms(tiny, tmp_path):
+    report = tmp_path / "report.json"
+    done = run_chiasm("verify", tiny("qwen3-vl"), "--encoder-impl", "vllm", "--json", report)
+    assert done.returncode == 0, done.stdout
+    checks = {check["name"]: check for check in json.loads(report.read_text())["checks"]}
+    assert (
+        checks["our tower: against vLLM's"]["result"] == checks["tower: image"]["result"] == "pass"
+    )
+    assert checks["our tower: speed"]["value"] > 0

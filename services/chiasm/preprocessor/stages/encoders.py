@@ -68,16 +68,18 @@ class Encoders:
         """Returns the embedding if it came inline, and None if it is in the cache."""
         return await self._call(task.fingerprint, task.key, partial(_encode_on, task=task))
 
-    async def layout(self, fingerprint: str, shape: UnitShape) -> Layout:
+    async def layout(self, fingerprint: str, salt: str, shape: UnitShape) -> Layout:
         """What vLLM's processor makes of a unit that has only its recipe."""
-        if (layout := self._layouts.get(shape)) is None:
+        message = messages.shape_message(shape)
+        # With the salt, or a quick answer would tell a tenant the exact size of another's file.
+        key = digest(fingerprint, salt, message.SerializeToString())
+        if (layout := self._layouts.get(key)) is None:
             self.admit(fingerprint)
             start = pb.EncodeStart(
-                fingerprint=fingerprint, shape=messages.shape_message(shape), layout_only=True
+                fingerprint=fingerprint, unit_key=key, shape=message, layout_only=True
             )
-            key = digest(start.shape.SerializeToString())
             layout = await self._call(fingerprint, key, partial(_measure_on, start=start))
-            self._layouts[shape] = layout
+            self._layouts[key] = layout
         return layout
 
     async def _call(self, fingerprint: str, key: bytes, ask: Callable[[Peer], Awaitable[T]]) -> T:

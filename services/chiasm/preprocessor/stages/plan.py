@@ -46,7 +46,9 @@ async def _measured(call: Call, layout: Layout) -> Layout:
         async with call.layout_slots:
             if call.asked_for:
                 await call.shared.encoders.admit_again(call.start.fingerprint)
-            own = await call.shared.encoders.layout(call.start.fingerprint, unit)
+            own = await call.shared.encoders.layout(
+                call.start.fingerprint, call.start.cache_salt, unit
+            )
         texts[index] += own.texts[0]
         texts[index + 1] = own.texts[1] + texts[index + 1]
         units += own.units
