@@ -3,6 +3,8 @@
 import inspect
 import os
 import re
+import sys
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -82,13 +84,6 @@ def _takes_text(reference):
     return pixels is None or pixels.default is not pixels.empty
 
 
-def _takes_all(reference, parts):
-    try:
-        return bool(reference.inputs(parts))
-    except ValueError:
-        return False
-
-
 def _sample_rate(model):
     processor = ReferenceModel(model, takes_media=True).processor
     parts = (getattr(processor, name) for name in processor.get_attributes())
@@ -131,46 +126,47 @@ def _compare(model, log, prompts, runs, refusals, rate, unsplit):
             other = [any_model.item(kind, 2, rate), *prompts[kind][1:]]
             if any_model.distance(first[kind], reference, other) < TOLERANCE:
                 raise ValueError(f"the tiny model's answer hardly depends on its {kind}")
-        cases = [case for case in prompts if case != "text" or _takes_text(reference)]
-        cases = [c for c in cases if c not in LIMITS or _takes_all(reference, prompts[c])]
-        for case in cases:  # for the log
-            print(
-                case,
-                first[case].prompt_token_ids,
-                reference.inputs(prompts[case])["input_ids"],
-                flush=True,
-            )
-        return {case: any_model.distance(first[case], reference, prompts[case]) for case in cases}
+        distances = {}
+        for case, parts in prompts.items():
+            if case == "text" and not _takes_text(reference):
+                continue
+            # It may take less in one prompt than we do. Unsplit vLLM then judges that case.
+            with suppress(ValueError) if case in LIMITS else nullcontext():
+                print(case, first[case].prompt_token_ids, reference.inputs(parts)["input_ids"])
+                distances[case] = any_model.distance(first[case], reference, parts)
+        sys.stdout.flush()
+        return distances
 
+    result = ONLY_VLLM
     try:
         distances = in_fork(by_transformers, log)
         apart = {case: far for case, far in distances.items() if not far < TOLERANCE}
-        notes += [
-            f"transformers takes {LIMITS[c]}" for c in LIMITS if c in prompts.keys() - distances
-        ]
-        if not apart:
-            return Verdict(MATCHED, "; ".join(notes), kinds)
-        how = {
-            c: "another prompt" if far == float("inf") else f"by {far:.1g}"
-            for c, far in apart.items()
-        }
-        notes.insert(
-            0, "transformers differs for " + ", ".join(f"{c} ({h})" for c, h in how.items())
-        )
+        untaken = {c: prompts[c] for c in LIMITS if c in prompts.keys() - distances}
+        notes += [f"transformers takes {LIMITS[case]}" for case in untaken]
+        if apart:
+            how = {
+                c: "another prompt" if far == float("inf") else f"by {far:.1g}"
+                for c, far in apart.items()
+            }
+            notes.insert(
+                0, "transformers differs for " + ", ".join(f"{c} ({h})" for c, h in how.items())
+            )
+        else:
+            result, prompts = MATCHED, untaken
     except Failed as error:
         if "hardly depends" in str(error):
             return Verdict(NOT_TRIED, str(error).partition(": ")[2])
         notes.insert(0, f"transformers does not run the tiny model ({error})")
 
     try:
-        answers = unsplit(prompts)
+        answers = unsplit(prompts) if prompts else {}
     except Failed as error:
         return Verdict(WRONG, f"{notes[0]}, and unsplit vLLM does not run ({error})")
     for case, (prompt, scores) in answers.items():
         far = (any_model.scores_of(first[case]) - scores).abs().max()
         if prompt != first[case].prompt_token_ids or not far < TOLERANCE:
             return Verdict(WRONG, f"{notes[0]}, and unsplit vLLM for {case} (by {far:.1g})")
-    return Verdict(ONLY_VLLM, "; ".join(notes), kinds)
+    return Verdict(result, "; ".join(notes), kinds)
 
 
 def _as_published(self, config, model, read=DefaultModelLoader.get_all_weights):

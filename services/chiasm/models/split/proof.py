@@ -161,14 +161,14 @@ class Proof:
             for pair in zip(places, theirs["mm_kwargs"][name], strict=True)
         ]
         found.sort(key=lambda pair: pair[0].offset)
-        for (place, tensors), (offset, _), item in zip(found, ours.spans, alone, strict=True):
-            (unit,) = item.layout.units
+        for (place, tensors), (offset, _), lone in zip(found, ours.spans, alone, strict=True):
+            (unit,) = lone.layout.units
             assert unit.splice
             own = [run.takes_rows for run in unit.splice.runs for _ in range(run.num_tokens)]
             mask = row_mask(place, len(ours.token_ids))
             if mask[offset : offset + len(own)] != own or sum(mask) != unit.num_rows:
                 raise NotProved("an item's rows lie elsewhere than in the processor's own prompt")
-            if compare_tensors and not _are_close(tensors.get_data(), item.tensors.get_data()):
+            if compare_tensors and not _are_close(tensors.get_data(), lone.tensors.get_data()):
                 raise NotProved("what the tower gets for an item depends on the other items")
 
 
