@@ -29,6 +29,7 @@ class Sample:
     failure: str | None = None  # the kind of failure, by which results count them
     complaint: str = ""  # the error message from the server or the network
     cached_tokens: int = 0
+    model: str = ""
 
 
 async def send(

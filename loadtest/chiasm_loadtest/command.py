@@ -48,7 +48,12 @@ def loadtest(
     context: typer.Context,
     url: Annotated[str, _option("URL", "URL of the server.")] = "http://127.0.0.1:8000",
     model: Annotated[
-        str | None, _option("MODEL", "Model to ask. Defaults to the first that the server lists.")
+        str | None,
+        _option(
+            "MODEL",
+            "Model to ask, or several with their weights, as in chat=3,ocr=1. Defaults to the "
+            "first that the server lists.",
+        ),
     ] = None,
     api_key: Annotated[
         str, _option("API_KEY", "API key to send. Of a list with commas, the first is used.")

@@ -54,6 +54,13 @@ def summarise(plan: LoadSpec, samples: Sequence[Sample]) -> dict[str, Any]:
     figures |= _statistics(good) | _server_figures(good)
     if len({sample.has_media for sample in good}) > 1:
         figures["text_only"] = _statistics([sample for sample in good if not sample.has_media])
+    if len(models := sorted({sample.model for sample in samples})) > 1:
+        figures["models"] = {
+            model: _statistics([sample for sample in good if sample.model == model])
+            | {"completed": sum(sample.model == model for sample in good)}
+            | {"failed": sum(sample.model == model for sample in failed)}
+            for model in models
+        }
     figures["requests"] = [_details(s, began) for s in sorted(samples, key=lambda s: s.planned)]
     return figures
 
@@ -97,6 +104,7 @@ def _details(sample: Sample, began: float) -> dict[str, Any]:
     tpot = [] if sample.failure else _latencies(sample)["tpot"]
     return {
         "start": round(sample.planned - began, 4),
+        "model": sample.model,
         "has_media": sample.has_media,
         "failure": sample.failure,
         "ttft_ms": round(1000 * sample.token_times[0], 2) if sample.token_times else None,

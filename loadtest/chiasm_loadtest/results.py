@@ -76,6 +76,10 @@ def rows(result: Result) -> dict[str, float]:
         found[f"Text only: {label.lower()}, p99 ms"] = result.get("text_only", {}).get(
             f"p99_{name}_ms"
         )
+    for model, own in result.get("models", {}).items():
+        found |= {f"{model}: {name}": own[name] for name in ("completed", "failed")}
+        for name in ("ttft", "tpot"):
+            found[f"{model}: {LATENCIES[name].lower()}, p99 ms"] = own[f"p99_{name}_ms"]
     for stage in verdict.stages(result):
         found[f"In {stage.name}, mean ms"] = stage.total_ms
         found[f"Of that, waiting for {stage.name}"] = stage.wait_ms

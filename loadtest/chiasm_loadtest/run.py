@@ -17,6 +17,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from yarl import URL
 
 from chiasm_loadtest import arrivals, client, figures, memory, scenarios
+from chiasm_loadtest.mix import Mix
 from chiasm_loadtest.plan import LoadSpec, LoadTestError
 
 
@@ -24,7 +25,7 @@ from chiasm_loadtest.plan import LoadSpec, LoadTestError
 class Server:
     session: aiohttp.ClientSession
     url: str  # ends in /v1
-    model: str
+    mix: Mix
     metrics_urls: Sequence[str] = ()
     # Once set, no more requests are sent, and a run ends with the figures of those that were.
     stop: asyncio.Event = field(default_factory=asyncio.Event)
@@ -47,12 +48,15 @@ class Server:
             timeout=aiohttp.ClientTimeout(timeout_s),
             headers=headers,
         ) as session:
-            first = await _first_model(session, f"{url}/v1/models", wait_s)
-            yield cls(session, f"{url}/v1", model or first)
+            yield cls(session, f"{url}/v1", await _mix(session, f"{url}/v1/models", model, wait_s))
 
-    def body(self, plan: LoadSpec, messages: list[scenarios.Message]) -> bytes:
+    @property
+    def model(self) -> str:
+        return ",".join(self.mix.weights)
+
+    def body(self, plan: LoadSpec, messages: list[scenarios.Message], model: str = "") -> bytes:
         fields = {
-            "model": self.model,
+            "model": model or self.model,
             "messages": messages,
             "temperature": 0,
             "max_tokens": plan.output_tokens,
@@ -107,11 +111,13 @@ class Server:
         num_failed = 0
 
         def build(number: int, answers: Sequence[str] = ()) -> bytes:
-            return self.body(plan, scenarios.messages(plan, number, answers))
+            model, own = self.mix.pick(plan, number)
+            return self.body(own, scenarios.messages(own, number, answers), model)
 
         async def converse(number: int, body: bytes, planned: float) -> None:
             nonlocal num_failed
             answers: list[str] = []
+            model, own = self.mix.pick(plan, number)
             for turn in range(min(plan.turns, plan.requests - number * plan.turns)):
                 if self.stop.is_set():
                     return
@@ -119,7 +125,7 @@ class Server:
                     body = await asyncio.to_thread(build, number, answers)
                     planned = time.perf_counter()
                 sample = await self.send(body, planned, plan.retries)
-                sample.has_media = scenarios.has_media(plan, number)
+                sample.model, sample.has_media = model, scenarios.has_media(own, number)
                 samples.append(sample)
                 answers.append(sample.answer)
                 num_failed += bool(sample.failure)
@@ -137,12 +143,17 @@ class Server:
         return samples
 
 
-async def _first_model(session: aiohttp.ClientSession, url: str, wait_s: float) -> str:
+async def _mix(session: aiohttp.ClientSession, url: str, model: str | None, wait_s: float) -> Mix:
+    """Waits for the server, and then for those of its models that say that they are starting."""
     deadline = time.monotonic() + wait_s
     while True:
         try:
             async with session.get(url, raise_for_status=True) as response:
-                return str((await response.json())["data"][0]["id"])
+                cards = (await response.json())["data"]
+            mix = Mix.of(model, cards)
+            is_ready = all(card.get("ready", True) for card in cards if card["id"] in mix.weights)
+            if is_ready or time.monotonic() >= deadline:
+                return mix
         except (aiohttp.ClientError, TimeoutError, LookupError, ValueError, TypeError) as error:
             if time.monotonic() >= deadline:
                 raise LoadTestError(f"cannot list the models at {url}: {error}") from None

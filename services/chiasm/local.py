@@ -6,13 +6,15 @@ import sys
 import threading
 from contextlib import suppress
 from os import PathLike
-from typing import Self
+from typing import Self, TypeAlias
 
 from chiasm.runtime.errors import StartupError
 from chiasm.runtime.host.machine import free_port
 
 READY = "Chiasm is ready at "
 STOP_TIMEOUT_S = 20
+
+Model: TypeAlias = str | PathLike[str]
 
 
 class Server:
@@ -73,13 +75,14 @@ class Server:
         self._ready_or_ended.set()
 
 
-def serve(model: str | PathLike[str], *flags: str, **options: object) -> Server:
+def serve(model: Model | list[Model] | None = None, *flags: str, **options: object) -> Server:
     """Starts `chiasm serve` on a free port, and returns when it is ready. Raises StartupError.
 
     with chiasm.serve(MODEL, max_model_len=8192) as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
     """
-    words = [str(model), "--port", str(free_port()), "--log-level", "warning", *flags]
+    models = model if isinstance(model, list) else filter(None, [model])
+    words = [*map(str, models), "--port", str(free_port()), "--log-level", "warning", *flags]
     for name, value in options.items():
         flag = name.replace("_", "-")
         if isinstance(value, bool):

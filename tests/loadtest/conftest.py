@@ -12,6 +12,7 @@ import pytest
 from aiohttp import web
 
 from chiasm.runtime.host.machine import free_port
+from chiasm_loadtest.mix import Mix
 from chiasm_loadtest.run import Server
 from tests.support.processes import flags, run_chiasm
 
@@ -127,7 +128,7 @@ def simulated(tmp_path, monkeypatch):
 
     with tempfile.TemporaryDirectory() as folder:  # tmp_path is too long for a socket
         session = loop.run_until_complete(connect(f"{folder}/socket"))
-        server.client = Server(session, "http://paced/v1", "paced")
+        server.client = Server(session, "http://paced/v1", Mix({"paced": 1}))
         server.loop, server.run = loop, loop.run_until_complete
         yield server
         loop.run_until_complete(session.close())

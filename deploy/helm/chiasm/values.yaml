@@ -23,6 +23,19 @@ model:
   cacheClaim: "" # a PersistentVolumeClaim for /models; without one, pods download and compile anew
   startupSeconds: 1800 # allowed for downloading and loading
 
+# Several models, or revisions of one, in place of the one above. Each entry has an `id`, and may have
+# any key of `model`, and `preprocessor`, `encoder`, `decoder` and `prefill` on top of the pools below.
+# An entry with another `name` takes only dtype, tokenSecret, cacheClaim and startupSeconds from `model`.
+models: []
+#  - id: default # this id keeps the pods of a release that had no `models`
+#    weight: 9 # its share among the entries with the same served name; 0 stands by
+#  - { id: next, revision: v2, weight: 1 }
+#  - id: ocr
+#    name: zai-org/GLM-OCR
+#    servedNames: [ocr]
+#    decoder: { replicas: 2 }
+#    gatewayFlags: { max_images: 8 }
+
 apiKeySecret: { name: "", key: keys } # keys with commas between them; by default, one is made
 allowAnonymous: false # true opens the API to anyone who reaches it
 tenantsSecret: { name: "", key: tenants.yaml } # the file of --tenants; a change needs no restart

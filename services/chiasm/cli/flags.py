@@ -52,25 +52,36 @@ def default_text(field: FieldInfo) -> str:
 
 
 def add_settings_command(app: typer.Typer, function: Callable[..., None]) -> None:
-    """Registers a function of one settings argument as a command."""
-    kind: type[Settings] = get_type_hints(function)["settings"]
+    """Registers a function of a settings argument as a command. If it has an argument `others`,
+    that gets the MODELs after the first."""
+    hints = get_type_hints(function)
+    kind: type[Settings] = hints["settings"]
+    several = "others" in hints
 
-    def command(model_flag: str | None, **flags: Any) -> None:
+    def command(model_flag: str | None, others: list[str] | None = None, **flags: Any) -> None:
         flags["model"] = flags["model"] or model_flag
-        function(_build(kind, {k: v for k, v in flags.items() if v not in (None, [], ())}))
+        settings = _build(kind, {k: v for k, v in flags.items() if v not in (None, [], ())})
+        if several:
+            function(settings, others or [])
+        else:
+            function(settings)
 
     parameters = [_parameter(name, field) for name, field in kind.model_fields.items()]
     parameters.append(_keyword("model_flag", str, typer.Option(None, "--model", hidden=True)))
+    if several:
+        further = typer.Argument(None, metavar="[MODEL]...", help="Further models to serve.")
+        parameters.append(_keyword("others", list[str], further))
     # Typer reads a command's flags from its signature, so one is built from the fields.
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    app.command(function.__name__, help=function.__doc__, cls=_command_class(kind))(command)
+    command_class = _command_class(kind, several=several)
+    app.command(function.__name__, help=function.__doc__, cls=command_class)(command)
 
 
-def _command_class(kind: type[Settings]) -> type[TyperCommand]:
+def _command_class(kind: type[Settings], *, several: bool) -> type[TyperCommand]:
     class SettingsCommand(TyperCommand):
         def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-            return super().parse_args(ctx, translate(args, kind))
+            return super().parse_args(ctx, translate(args, kind, several=several))
 
         def format_options(self, ctx: Any, formatter: Any) -> None:
             groups: dict[str, list[Any]] = {heading: [] for heading in HEADINGS.values()}

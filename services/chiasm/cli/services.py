@@ -12,13 +12,16 @@ from chiasm.tools.launcher.gpus import usable_gpus
 from chiasm.tools.launcher.settings import ServeSettings
 
 
-def serve(settings: ServeSettings) -> None:
+def serve(settings: ServeSettings, others: list[str]) -> None:
     """Run every service on this machine."""
+    from chiasm.cli.models import models_to_serve
     from chiasm.tools.launcher.main import serve
 
-    require_engine(settings.allow_untested_vllm)
-    usable_gpus(settings)  # a GPU's fault is named before any download
-    serve(settings)
+    models = models_to_serve(settings, others)
+    for listed in models:
+        require_engine(listed.settings.allow_untested_vllm)
+        usable_gpus(listed.settings)  # a GPU's fault is named before any download
+    serve(models)
 
 
 def gateway(settings: GatewaySettings) -> None:

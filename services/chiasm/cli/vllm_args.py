@@ -16,17 +16,18 @@ from chiasm.runtime.settings import Settings
 MEDIA_LIMITS = {"image": "--max-images", "video": "--max-videos", "audio": "--max-audios"}
 
 
-def translate(words: Sequence[str], kind: type[Settings]) -> list[str]:
+def translate(words: Sequence[str], kind: type[Settings], *, several: bool = False) -> list[str]:
+    """With `several`, more than one MODEL may be given, next to each other."""
     own = {name.replace("_", "-"): field.annotation for name, field in kind.model_fields.items()}
     # A list flag takes several words only once MODEL is given, or it would swallow MODEL.
     model_first = any(not word.startswith("-") for word in words[:1]) or "--model" in words
     counts = {"help": 0, "config": 1, "language-model-only": 0}
     for name, annotation in own.items():
-        several = get_origin(annotation) is list and (model_first or name == "lora-modules")
-        counts[name] = SEVERAL if several else int(annotation is not bool)
+        is_list = get_origin(annotation) is list and (model_first or name == "lora-modules")
+        counts[name] = SEVERAL if is_list else int(annotation is not bool)
     flags, result = read_flags([word for word in words if word != "--"], counts)
     flags = _with_config(flags, counts)
-    if len(result) > 1:
+    if len(result) > 1 and not (several and shlex.join(result) in shlex.join(words)):
         raise StartupError(f"{' and '.join(result)} each stand where MODEL does")
 
     objects: dict[str, Any] = {}
@@ -122,6 +123,11 @@ def _config_words(path: str) -> Iterator[list[str]]:
         raise StartupError(f"--config: cannot read {path}: {error}") from None
     if not isinstance(content, dict):
         raise StartupError(f"--config: {path} must hold flags and their values, as `name: value`")
+    return flag_words(content)
+
+
+def flag_words(content: Mapping[Any, Any]) -> Iterator[list[str]]:
+    """The words of each flag that a file gives as `name: value`."""
     for key, value in content.items():
         name = str(key).replace("_", "-")
         if value is True:

@@ -8,6 +8,7 @@ from chiasm.gateway import metrics
 from chiasm.gateway.result import Result
 from chiasm.gateway.tenants import Tenant
 from chiasm.runtime.budget import Lease
+from chiasm.wire.rpc.pool import NO_OWNER, Owner
 
 
 @dataclass
@@ -27,7 +28,14 @@ class RequestContext:
     unenforced: Sequence[str] = ()  # schema keywords that the grammar does not enforce
     tenant: Tenant = field(default_factory=Tenant)
     results: dict[object, Result] = field(default_factory=dict)  # each prompt's result so far
+    owner: Owner = NO_OWNER  # the model and the variant that serve it
+    system_fingerprint: str | None = None  # of the weights, from when a decoder is chosen
+
+    def start_over(self) -> None:
+        """Forgets the usage of an attempt whose answer nobody gets."""
+        self.results.clear()
+        self.num_cached_units = self.num_encoded_units = self.num_inline_units = 0
 
     def spent(self, stage: str, seconds: float) -> None:
         self.stage_seconds[stage] = self.stage_seconds.get(stage, 0) + seconds
-        metrics.STAGE_SECONDS.labels(stage).observe(seconds)
+        metrics.STAGE_SECONDS.labels(stage, *self.owner).observe(seconds)

@@ -17,9 +17,34 @@ from chiasm.runtime.settings import (
     WeightlessSettings,
 )
 
+# The gateway's settings that may differ between its models.
+MODEL_SETTINGS = (
+    "model",
+    "revision",
+    "served_model_name",
+    "encoder_impl",
+    "mm_processor_kwargs",
+    "reasoning_parser",
+    "chat_template",
+    "default_chat_template_kwargs",
+    "resizer",
+    "generation_config",
+    "override_generation_config",
+    "max_images",
+    "max_videos",
+    "max_audios",
+    "max_decoder_prefill_tokens",
+)
+PEER_SETTINGS = ("preprocessor_peers", "decoder_peers", "prefiller_peers", "merge_metrics")
+
 
 class GatewayOptions(MediaSettings, NamingSettings, ReasoningSettings):
     port: Port = Field(8000, description="HTTP port.")
+    models: Path | None = Field(
+        None,
+        description="YAML or JSON file that lists several models and their flags, in place of "
+        "MODEL. A gateway reloads it when it changes.",
+    )
     api_key: CommaList = Field(
         [],
         repr=False,

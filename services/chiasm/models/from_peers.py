@@ -11,7 +11,7 @@ from chiasm.models.identity import checkpoint_id
 from chiasm.models.registry import is_tuned
 from chiasm.runtime.settings import WeightlessSettings
 from chiasm.wire.rpc import model_files
-from chiasm.wire.rpc.pool import Pool
+from chiasm.wire.rpc.pool import NO_OWNER, Owner, Pool
 from chiasm.wire.rpc.tls import PeerTls
 from chiasm.wire.v1.peer_pb2 import DescribeResponse
 
@@ -25,7 +25,11 @@ async def own_checkpoint(settings: WeightlessSettings) -> Checkpoint | None:
 
 @asynccontextmanager
 async def open_checkpoint(
-    settings: WeightlessSettings, own: Checkpoint | None, role: str, peers: Sequence[str]
+    settings: WeightlessSettings,
+    own: Checkpoint | None,
+    role: str,
+    peers: Sequence[str],
+    owner: Owner = NO_OWNER,
 ) -> AsyncIterator[Checkpoint]:
     """`own`, if it is a tuned family's. Only vLLM can describe another model, so its files come
     from a peer that has the same one, and last only as long as the block."""
@@ -36,7 +40,8 @@ async def open_checkpoint(
     if own:
         expected = DescribeResponse(role=role, checkpoint_id=checkpoint_id(own, tuned=False))
     with TemporaryDirectory(prefix="chiasm-model-") as folder:
-        await model_files.download(Pool(peers, expected, tls=PeerTls.of(settings)), Path(folder))
+        pool = Pool(peers, expected, tls=PeerTls.of(settings), owner=owner)
+        commit = await model_files.download(pool, Path(folder))
         checkpoint = Checkpoint(folder)
-        checkpoint.name = settings.model
+        checkpoint.name, checkpoint.peers_commit = settings.model, commit
         yield checkpoint

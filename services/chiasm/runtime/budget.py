@@ -256,6 +256,13 @@ class Lease:
             budget.check(self.amount + amount)
             budget._grant(self, amount)
 
+    def move_to(self, tenant: TenantShare) -> None:
+        """Counts what it holds against another share. If that is refused, it holds nothing."""
+        amount = self.amount
+        self.release()
+        self.tenant = tenant
+        self.grow(amount)
+
     def shrink(self, amount: int) -> None:
         self._budget._remove(self, amount)
 

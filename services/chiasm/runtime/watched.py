@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 STALE = Gauge(
     "chiasm_reload_failed", "1 while a changed file is unusable, and the last one holds.", ["flag"]
 )
-for _flag in ("tenants", "ssl-certfile", "peer-tls-dir"):
+for _flag in ("models", "tenants", "ssl-certfile", "peer-tls-dir"):
     STALE.labels(_flag)
 
 T = TypeVar("T")

@@ -17,7 +17,7 @@ from typer import Argument, Option
 
 from chiasm.runtime.errors import StartupError
 from chiasm.tools.local_files import URL, as_url, data_url
-from chiasm.tools.options import DETAIL_HELP, LOCAL_URL, ApiKey
+from chiasm.tools.options import DETAIL_HELP, LOCAL_URL, ApiKey, ServedName
 
 TIMEOUT_S = 600
 IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".tif", ".tiff", ".bmp", ".avif", ".heic")
@@ -41,6 +41,7 @@ def ask(
     detail: Annotated[str, Option(envvar="CHIASM_DETAIL", help=DETAIL_HELP)] = "auto",
     url: Annotated[str, Option(envvar="CHIASM_URL", help="URL of the gateway.")] = LOCAL_URL,
     api_key: ApiKey = "",
+    served_model_name: ServedName = "",
     expect: Annotated[
         str, Option(envvar="CHIASM_EXPECT", help="Fail unless the answer matches this regex.")
     ] = "",
@@ -50,7 +51,7 @@ def ask(
 ) -> None:
     """Ask a running gateway about pictures, PDFs or clips."""
     api, given = f"{url.rstrip('/').removesuffix('/v1')}/v1", [*(image or ()), *(files or ())]
-    if not given and "image" in _call(f"{api}/models", api_key)["data"][0]["input_modalities"]:
+    if not given and _takes_images(api, api_key, served_model_name):
         given = [os.environ.get("CHIASM_IMAGE") or data_url(_red_circle(), "image/png")]
     locations = _expand_folders(given)
     parts = [_part(location, detail) for location in locations]
@@ -60,13 +61,19 @@ def ask(
         "temperature": 0,
         "max_tokens": max_tokens,
         "reasoning_effort": "none",
-    }
+    } | ({"model": served_model_name} if served_model_name else {})
     answer = (
         _call(f"{api}/chat/completions", api_key, body)["choices"][0]["message"]["content"] or ""
     )
     print(answer.strip())
     if not answer.strip() or not re.search(expect, answer, re.IGNORECASE):
         raise StartupError(f"the answer does not hold {expect or 'any text'}")
+
+
+def _takes_images(api: str, api_key: str, name: str) -> bool:
+    cards = _call(f"{api}/models", api_key)["data"]
+    card: dict[str, Any] = next((card for card in cards if name in ("", card["id"])), {})
+    return "image" in (card.get("input_modalities") or ())
 
 
 def _call(route: str, api_key: str, body: object = None) -> Any:

@@ -26,6 +26,9 @@ TrustRemoteCode = Annotated[
     bool | None,
     Option(help="Run the checkpoint's own code. A hub id needs a commit as --revision."),
 ]
+ServedName = Annotated[
+    str, Option(help="Name of the model to ask. Defaults to the first that the server lists.")
+]
 ApiKey = Annotated[
     str,
     Option(

@@ -5,29 +5,29 @@
   severity: critical
   summary: No gateway answers Prometheus. The alerts on pools and requests are silent meanwhile.
 - alert: ChiasmPoolDown
-  expr: max by (role) (chiasm_peers{SERIES,state="ready",role!="prefiller"}) == 0
+  expr: max by (role, model, variant) (chiasm_peers{SERIES,state="ready",role!="prefiller"}) == 0
   for: 5m
   severity: critical
-  summary: No {{ $labels.role }} is ready.
+  summary: No {{ $labels.role }} of {{ $labels.model }} ({{ $labels.variant }}) is ready.
 - alert: ChiasmPeersMismatched
-  expr: max by (role) (chiasm_peers{SERIES,state="mismatched"}) > 0
+  expr: max by (role, model, variant) (chiasm_peers{SERIES,state="mismatched"}) > 0
   for: 30m
   severity: warning
-  summary: A {{ $labels.role }} holds another model, revision or dtype, or is of another release, and gets no work.
+  summary: A {{ $labels.role }} of {{ $labels.model }} ({{ $labels.variant }}) holds another model, revision or dtype, or is of another release, and gets no work.
 - alert: ChiasmRequestsFailing
   expr: >-
-    sum(rate(chiasm_requests_total{SERIES,status=~"5.."}[5m]))
-    / sum(rate(chiasm_requests_total{SERIES}[5m])) > 0.01
+    sum by (model, variant) (rate(chiasm_requests_total{SERIES,status=~"5.."}[5m]))
+    / sum by (model, variant) (rate(chiasm_requests_total{SERIES}[5m])) > 0.01
   for: 5m
   severity: critical
-  summary: Over 1% of requests fail through no fault of the client.
+  summary: Over 1% of the requests to {{ $labels.model }} ({{ $labels.variant }}) fail through no fault of the client.
 - alert: ChiasmOverloaded
   expr: >-
-    sum(rate(chiasm_requests_total{SERIES,status=~"429"}[5m]))
-    / sum(rate(chiasm_requests_total{SERIES}[5m])) > 0.05
+    sum by (model, variant) (rate(chiasm_requests_total{SERIES,status=~"429"}[5m]))
+    / sum by (model, variant) (rate(chiasm_requests_total{SERIES}[5m])) > 0.05
   for: 10m
   severity: warning
-  summary: Over 5% of requests are refused. chiasm_budget_refusals_total names the limit.
+  summary: Over 5% of the requests to {{ $labels.model }} ({{ $labels.variant }}) are refused. chiasm_budget_refusals_total names the limit.
 - alert: ChiasmCacheDown
   expr: min by (service) (chiasm_cache_up{SERIES,service!~".*-worker"}) == 0
   for: 10m
@@ -40,17 +40,18 @@
   summary: Embeddings that decoders want have left Redis, and are encoded again. Give Redis more memory.
 - alert: ChiasmSlowFirstToken
   expr: >-
-    histogram_quantile(0.95, sum by (le, input)
+    histogram_quantile(0.95, sum by (le, input, model, variant)
     (rate(chiasm_time_to_first_token_seconds_bucket{SERIES}[5m]))) > FIRST_TOKEN_SECONDS
   for: 10m
   severity: warning
-  summary: Over 5% of {{ $labels.input }} requests wait too long for their first token.
+  summary: Over 5% of {{ $labels.input }} requests to {{ $labels.model }} ({{ $labels.variant }}) wait too long for their first token.
 - alert: ChiasmEncoderBacklog
   expr: >-
-    histogram_quantile(0.5, sum by (le) (rate(chiasm_encoder_queue_seconds_bucket{SERIES}[5m]))) > 5
+    histogram_quantile(0.5, sum by (le, model, variant)
+    (rate(chiasm_encoder_queue_seconds_bucket{SERIES}[5m]))) > 5
   for: 10m
   severity: warning
-  summary: Most images wait over 5 seconds for an encoder.
+  summary: Most images wait over 5 seconds for an encoder of {{ $labels.model }} ({{ $labels.variant }}).
 - alert: ChiasmDecoderBacklog
   expr: min_over_time(vllm:num_requests_waiting{SERIES}[5m]) > 16
   for: 10m
@@ -58,8 +59,8 @@
   summary: Sequences queue without a break at {{ $labels.pod }}.
 - alert: ChiasmKvCacheFull
   expr: >-
-    max by (pod) (vllm:kv_cache_usage_perc{SERIES}) > 0.95
-    or sum by (pod) (rate(vllm:num_preemptions_total{SERIES}[5m])) > 0.1
+    max by (pod, model) (vllm:kv_cache_usage_perc{SERIES}) > 0.95
+    or sum by (pod, model) (rate(vllm:num_preemptions_total{SERIES}[5m])) > 0.1
   for: 10m
   severity: warning
   summary: The KV cache of {{ $labels.pod }} is full, so sequences wait or are computed twice.
@@ -67,4 +68,4 @@
   expr: max by (flag) (chiasm_reload_failed{SERIES}) == 1
   for: 5m
   severity: warning
-  summary: The new files of --{{ $labels.flag }} are unusable. The old keys or certificates still hold.
+  summary: The new files of --{{ $labels.flag }} are unusable. The old ones still hold.

@@ -3,16 +3,32 @@
 {{- $name | trunc 40 | trimSuffix "-" -}}
 {{- end }}
 
-{{/* The templates below take a list: the root context, then a component's name. */}}
+{{/*
+The templates below take a list: a context (the root's or a variant's), then a component's name.
+A Deployment's selector cannot change, so variants with an id stay clear of the default one's by
+another name.
+*/}}
 {{- define "chiasm.selector" -}}
-app.kubernetes.io/name: chiasm
+{{- $id := include "chiasm.ownId" (first .) -}}
+app.kubernetes.io/name: {{ ternary "chiasm" "chiasm-model" (empty $id) }}
 app.kubernetes.io/instance: {{ (first .).Release.Name }}
 app.kubernetes.io/component: {{ last . }}
+{{- with $id }}
+chiasm-variant: {{ quote . }}
+{{- end }}
+{{- end }}
+
+{{- define "chiasm.objectName" -}}
+{{- $name := list (include "chiasm.name" (first .)) (include "chiasm.ownId" (first .)) (last .) | compact | join "-" -}}
+{{- if gt (len $name) (ternary 51 63 (hasSuffix "-group" $name)) -}}
+{{- fail (printf "The name %s is too long. Shorten the model's id." $name) -}}
+{{- end -}}
+{{ $name }}
 {{- end }}
 
 {{- define "chiasm.metadata" -}}
 {{- $root := first . -}}
-name: {{ include "chiasm.name" $root }}-{{ last . }}
+name: {{ include "chiasm.objectName" . }}
 namespace: {{ $root.Release.Namespace }}
 labels:
   {{- include "chiasm.selector" . | nindent 2 }}
@@ -26,20 +42,19 @@ Takes the root context and a role. */}}
 {{ ternary (printf "%s-group" (trunc 1 (last .))) (printf "%s-group" (last .)) (gt (len (include "chiasm.name" (first .))) 37) }}
 {{- end }}
 
-{{/* Selects the pods of all the services. */}}
-{{- define "chiasm.servicePods" -}}
+{{/* Selects the release's pods, and below those of all the services. */}}
+{{- define "chiasm.ownPods" -}}
 matchLabels:
-  app.kubernetes.io/name: chiasm
   app.kubernetes.io/instance: {{ .Release.Name }}
 matchExpressions:
+  - { key: app.kubernetes.io/name, operator: In, values: [chiasm, chiasm-model] }
+{{- end }}
+
+{{- define "chiasm.servicePods" -}}
+{{ include "chiasm.ownPods" . }}
   - key: app.kubernetes.io/component
     operator: In
     values: [gateway, preprocessor, encoder, decoder, decoder-worker, prefill, prefill-worker]
-{{- end }}
-
-{{/* The pools that are deployed, with spaces between. */}}
-{{- define "chiasm.roles" -}}
-gateway {{ if not .Values.model.textOnly }}preprocessor {{ if not .Values.decoder.withEncoder }}encoder {{ end }}{{ end }}{{ if (.Values.prefill).enabled }}prefill {{ end }}decoder
 {{- end }}
 
 {{/* What an Ingress or an HTTPRoute lets through, with spaces between. */}}
@@ -66,7 +81,7 @@ imagePullPolicy: {{ $root.Values.image.pullPolicy }}
 {{- define "chiasm.peers" -}}
 {{- $root := first . -}}
 {{- $domain := ternary ".svc" "" (eq $root.Values.discovery "dns") -}}
-{{ $root.Values.discovery }}:///{{ include "chiasm.name" $root }}-{{ last . }}.{{ $root.Release.Namespace }}{{ $domain }}:{{ include "chiasm.port" (last .) }}
+{{ $root.Values.discovery }}:///{{ include "chiasm.objectName" . }}.{{ $root.Release.Namespace }}{{ $domain }}:{{ include "chiasm.port" (last .) }}
 {{- end }}
 
 {{- define "chiasm.mebibytes" -}}
@@ -79,7 +94,13 @@ imagePullPolicy: {{ $root.Values.image.pullPolicy }}
 {{- end }}
 
 {{- define "chiasm.ownRedis" -}}
-{{ if not (or .Values.model.textOnly .Values.redis.externalUrl .Values.redis.externalUrlSecret.name) }}true{{ end }}
+{{- $takesMedia := not .Values.model.textOnly -}}
+{{- if .Values.models -}}
+{{- include "chiasm.findVariants" . -}}
+{{- $takesMedia = false -}}
+{{- range .variants }}{{ $takesMedia = or $takesMedia (not .Values.model.textOnly) }}{{ end -}}
+{{- end -}}
+{{ if and $takesMedia (not (or .Values.redis.externalUrl .Values.redis.externalUrlSecret.name)) }}true{{ end }}
 {{- end }}
 
 {{/* What Pod Security "restricted" asks of a pod, and of a container. */}}
@@ -119,7 +140,7 @@ securityContext:
 {{/* The ConfigMap that holds the model's commit. Empty for a folder, or if the values give one. */}}
 {{- define "chiasm.commitConfigMap" -}}
 {{- $revision := .Values.model.revision | default "" -}}
-{{- if and (regexMatch `^\w[\w.-]*/\w[\w.-]*$` .Values.model.name) (not (regexMatch "^[0-9a-f]{40}$" $revision)) -}}
+{{- if and (not .Values.models) (regexMatch `^\w[\w.-]*/\w[\w.-]*$` .Values.model.name) (not (regexMatch "^[0-9a-f]{40}$" $revision)) -}}
 {{ include "chiasm.name" . }}-commit-{{ printf "%s@%s" .Values.model.name $revision | sha256sum | trunc 8 }}
 {{- end -}}
 {{- end }}
@@ -140,9 +161,9 @@ maxSurge: {{ ternary 1 0 $surge }}
 maxUnavailable: {{ ternary 0 1 $surge }}
 {{- end }}
 
-{{/* The label matchers that pick this release's series, given the chart's PodMonitor. */}}
+{{/* The label matchers that pick a release's or a variant's series, given the chart's PodMonitor. */}}
 {{- define "chiasm.series" -}}
-namespace="{{ .Release.Namespace }}",chiasm_release="{{ .Release.Name }}"
+namespace="{{ .Release.Namespace }}",chiasm_release="{{ .Release.Name }}"{{ with .Values.variant }},variant="{{ . }}"{{ end }}
 {{- end }}
 
 {{/* A pod that calls the gateway. Takes the root context, a component's name and arguments. */}}

@@ -18,18 +18,24 @@
 {{- end -}}
 {{- /* A pod that waits for a decoder or an encoder must not be restarted for that. */ -}}
 {{- $started := ternary $ready $alive $hasWeights -}}
+{{- $listsModels := and (eq $role "gateway") $values.models -}}
 {{- $preStopSeconds := 5 -}}
 metadata:
   labels:
-    {{- $selector := include "chiasm.selector" (list $root (last .)) }}
-    {{- $selector | nindent 4 }}
+    {{- $labels := include "chiasm.selector" (list $root (last .)) | fromYaml }}
+    {{- $annotations := $pool.podAnnotations | default dict | deepCopy }}
+    {{- if ne $role "gateway" }} {{- /* for the PodMonitor */}}
+    {{- $_ := set $labels "chiasm-variant" ($values.variant | default "default") }}
+    {{- $_ := set $annotations "chiasm-model" (include "chiasm.servedName" $root) }}
+    {{- end }}
+    {{- toYaml $labels | nindent 4 }}
     {{- range $name, $value := $pool.podLabels }}
-    {{- if hasKey (fromYaml $selector) $name }}
+    {{- if hasKey $labels $name }}
     {{- fail (printf "%s.podLabels cannot set %s, by which the chart finds its pods." $role $name) }}
     {{- end }}
     {{ quote $name }}: {{ quote $value }}
     {{- end }}
-  {{- with $pool.podAnnotations }}
+  {{- with $annotations }}
   annotations: {{ toJson . }}
   {{- end }}
 spec:
@@ -123,6 +129,9 @@ spec:
         {{- if $hasWeights }}
         - { name: models, mountPath: /models }
         {{- end }}
+        {{- if $listsModels }}
+        - { name: chiasm-models, mountPath: /etc/chiasm/models, readOnly: true }
+        {{- end }}
         - { name: tmp, mountPath: /tmp }
         - { name: shm, mountPath: /dev/shm }
         {{- range $folder, $_ := $secrets }}
@@ -134,6 +143,9 @@ spec:
   volumes:
     {{- if $hasWeights }}
     {{- include "chiasm.modelsVolume" $root | nindent 4 }}
+    {{- end }}
+    {{- if $listsModels }}
+    - { name: chiasm-models, configMap: { name: {{ include "chiasm.name" $root }}-models } }
     {{- end }}
     - { name: tmp, emptyDir: {} }
     - { name: shm, emptyDir: { medium: Memory, sizeLimit: {{ $pool.sharedMemory }} } }

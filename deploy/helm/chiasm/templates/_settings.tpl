@@ -11,11 +11,15 @@ The byte budgets are shares of the memory limit, by the formulas in docs/operati
 {{- $memory := sub (include "chiasm.mebibytes" $pool.memory) (include "chiasm.mebibytes" $pool.sharedMemory) }}
 {{- $cpus := include "chiasm.wholeCpus" $pool.cpu | int }}
 {{- $least := get (dict "gateway" 900 "preprocessor" (mul 900 $cpus) "encoder" 1900 "decoder" 2900 "prefill" 2900) $role }}
-{{- if lt $memory $least }}
-{{- fail (printf "%s.memory must be at least %dMi more than its sharedMemory." $role $least) }}
+{{- /* A gateway has each model's tokenizer. Counted in fours, so that few changes restart it. */}}
+{{- $numModels := $values.models | default list | len }}
+{{- $tokenizers := max 0 (mul 200 (sub (mul 4 (div (add $numModels 3) 4)) 1)) }}
+{{- if lt $memory (add $least $tokenizers) }}
+{{- fail (printf "%s.memory must be at least %dMi more than its sharedMemory." $role (add $least $tokenizers)) }}
 {{- end }}
-{{- /* Tenants may take a quarter more than a budget, so the budgets are then that much smaller. */}}
-{{- $usable := ternary $memory (div (mul $memory 4) 5) (empty (include "chiasm.tenantsSecret" $root)) }}
+{{- $memory = sub $memory $tokenizers }}
+{{- /* Tenants and models may take a quarter more than a budget, so the budgets are then that much smaller. */}}
+{{- $usable := ternary $memory (div (mul $memory 4) 5) (empty (or $numModels (include "chiasm.tenantsSecret" $root))) }}
 HOST: "::"
 PROBE_PORT: "{{ include "chiasm.probePort" . }}"
 {{- if include "chiasm.peerSecret" $root }}
@@ -24,12 +28,15 @@ PEER_TLS_DIR: /etc/chiasm/peers
 PEER_TLS_NAME: {{ include "chiasm.name" $root }}.{{ $root.Release.Namespace }}
 {{- end }}
 {{- end }}
+{{- if has $role (list "gateway" "preprocessor") }}
+MODEL_FROM_PEERS: "true"
+{{- end }}
+{{- if $numModels }}
+MODELS: /etc/chiasm/models/models.yaml
+{{- else }}
 MODEL: {{ $values.model.name | quote }}
 {{- if not (include "chiasm.commitConfigMap" $root) }}
 REVISION: {{ $values.model.revision | quote }}
-{{- end }}
-{{- if has $role (list "gateway" "preprocessor") }}
-MODEL_FROM_PEERS: "true"
 {{- end }}
 {{- if has $role (list "gateway" "decoder" "prefill") }}
 SERVED_MODEL_NAME: {{ join "," $values.model.servedNames | quote }}
@@ -43,6 +50,7 @@ MM_PROCESSOR_KWARGS: {{ toJson $values.model.mmProcessorKwargs | quote }}
 {{- if has $role (list "gateway" "decoder" "prefill") }}
 REASONING_PARSER: {{ $values.model.reasoningParser | quote }}
 {{- end }}
+{{- end }}
 SHUTDOWN_TIMEOUT: "{{ int $values.shutdownSeconds }}"
 OTLP_TRACES_ENDPOINT: {{ $values.otlpTracesEndpoint | quote }}
 
@@ -55,12 +63,14 @@ TENANTS: /etc/chiasm/tenants/{{ $values.tenantsSecret.key | default "tenants.yam
 SSL_CERTFILE: /etc/chiasm/https/tls.crt
 SSL_KEYFILE: /etc/chiasm/https/tls.key
 {{- end }}
+{{- if not $numModels }}
 {{- if not $values.model.textOnly }}
 PREPROCESSOR_PEERS: {{ include "chiasm.peers" (list $root "preprocessor") }}
 {{- end }}
 DECODER_PEERS: {{ include "chiasm.peers" (list $root "decoder") }}
 {{- if ($values.prefill).enabled }}
 PREFILLER_PEERS: {{ include "chiasm.peers" (list $root "prefill") }}
+{{- end }}
 {{- end }}
 MAX_HELD_BYTES: {{ $held }}MiB
 MAX_BODY_BYTES: {{ min 128 $held }}MiB

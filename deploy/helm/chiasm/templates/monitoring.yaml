@@ -15,6 +15,9 @@ spec:
       relabelings:
         - { targetLabel: chiasm_release, replacement: {{ $.Release.Name }} }
         - { targetLabel: service, sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_component] }
+        # Gateways have neither, and label their own series.
+        - { targetLabel: model, sourceLabels: [__meta_kubernetes_pod_annotation_chiasm_model] }
+        - { targetLabel: variant, sourceLabels: [__meta_kubernetes_pod_label_chiasm_variant] }
 {{- end }}
 {{- if .Values.monitoring.alerts }}
 ---
@@ -40,7 +43,7 @@ spec:
 {{- if .Values.monitoring.dashboard }}
 {{- $panels := list }}
 {{- range $index, $panel := .Files.Get "files/panels.yaml" | fromYamlArray }}
-{{- $target := dict "refId" "A" "expr" (replace "SERIES" $series .expr) "legendFormat" (.legend | default .title) }}
+{{- $target := dict "refId" "A" "expr" (replace "SERIES" $series .expr | replace "OF_MODEL" `model=~"$model"`) "legendFormat" (.legend | default .title) }}
 {{- $place := dict "x" (mul (mod $index 3) 8) "y" (mul (div $index 3) 8) "w" 8 "h" 8 }}
 {{- $panels = append $panels (dict
   "id" (add1 $index) "type" "timeseries" "title" .title "gridPos" $place "targets" (list $target)
@@ -50,6 +53,11 @@ spec:
 {{- end }}
 {{- $title := printf "Chiasm: %s/%s" .Release.Namespace .Release.Name }}
 {{- $source := dict "name" "source" "label" "Prometheus" "type" "datasource" "query" "prometheus" }}
+{{- $model := dict
+  "name" "model" "label" "Model" "type" "query" "datasource" (dict "type" "prometheus" "uid" "${source}")
+  "query" (printf "label_values(chiasm_peers{%s}, model)" $series) "refresh" 2 "multi" true "includeAll" true "allValue" ".*"
+  "current" (dict "text" "All" "value" "$__all")
+}}
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -59,6 +67,6 @@ metadata:
 data:
   chiasm-{{ .Release.Namespace }}-{{ .Release.Name }}.json: {{ dict
     "title" $title "uid" (sha256sum $title | trunc 16) "schemaVersion" 39 "refresh" "30s"
-    "time" (dict "from" "now-1h" "to" "now") "templating" (dict "list" (list $source)) "panels" $panels
+    "time" (dict "from" "now-1h" "to" "now") "templating" (dict "list" (list $source $model)) "panels" $panels
     | toJson | quote }}
 {{- end }}

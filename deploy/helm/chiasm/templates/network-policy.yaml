@@ -5,9 +5,7 @@ metadata:
   {{- include "chiasm.metadata" (list . "internal") | nindent 2 }}
 spec:
   podSelector:
-    matchLabels:
-      app.kubernetes.io/name: chiasm
-      app.kubernetes.io/instance: {{ .Release.Name }}
+    {{- include "chiasm.ownPods" . | nindent 4 }}
   policyTypes: [Ingress]
   ingress:
     # The engine's own ports check no credentials.
@@ -28,16 +26,14 @@ metadata:
   {{- include "chiasm.metadata" (list . "egress") | nindent 2 }}
 spec:
   podSelector:
-    matchLabels:
-      {{- include "chiasm.selector" (list . "preprocessor") | nindent 6 }}
+    {{- include "chiasm.ownPods" . | nindent 4 }}
+      - { key: app.kubernetes.io/component, operator: In, values: [preprocessor] }
   policyTypes: [Egress]
   egress:
     - ports: [{ port: 53, protocol: UDP }, { port: 53, protocol: TCP }]
     - to:
         - podSelector:
-            matchLabels:
-              app.kubernetes.io/name: chiasm
-              app.kubernetes.io/instance: {{ .Release.Name }}
+            {{- include "chiasm.ownPods" . | nindent 12 }}
     - to:
         - ipBlock:
             cidr: 0.0.0.0/0

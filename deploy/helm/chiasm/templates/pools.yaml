@@ -1,5 +1,8 @@
-{{- range $role := include "chiasm.roles" . | splitList " " }}
-{{- $pool := get $.Values $role }}
+{{- include "chiasm.findPools" . }}
+{{- range .pools }}
+{{- $root := first . }}
+{{- $role := last . }}
+{{- $pool := get $root.Values $role }}
 {{- $severalNodes := gt (int $pool.nodes) 1 }}
 {{- /* With data parallelism, each node of a decoder takes requests. */}}
 {{- $allServe := gt (int $pool.dataParallel) 1 }}
@@ -8,7 +11,7 @@
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:
-  {{- include "chiasm.metadata" (list $ (include "chiasm.groupSuffix" (list $ $role))) | nindent 2 }}
+  {{- include "chiasm.metadata" (list $root (include "chiasm.groupSuffix" (list $root $role))) | nindent 2 }}
 spec:
   {{- if not $pool.autoscaling.enabled }}
   replicas: {{ $pool.replicas }}
@@ -22,33 +25,33 @@ spec:
     size: {{ $pool.nodes }}
     restartPolicy: RecreateGroupOnPodRestart
     leaderTemplate:
-      {{- include "chiasm.pod" (list $ $role $role) | nindent 6 }}
+      {{- include "chiasm.pod" (list $root $role $role) | nindent 6 }}
     workerTemplate:
-      {{- include "chiasm.pod" (list $ $role (ternary $role (printf "%s-worker" $role) $allServe)) | nindent 6 }}
+      {{- include "chiasm.pod" (list $root $role (ternary $role (printf "%s-worker" $role) $allServe)) | nindent 6 }}
 {{- else }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  {{- include "chiasm.metadata" (list $ $role) | nindent 2 }}
+  {{- include "chiasm.metadata" (list $root $role) | nindent 2 }}
 spec:
   {{- if not $pool.autoscaling.enabled }}
   replicas: {{ $pool.replicas }}
   {{- end }}
-  progressDeadlineSeconds: {{ add $.Values.model.startupSeconds $.Values.shutdownSeconds 600 }}
+  progressDeadlineSeconds: {{ add $root.Values.model.startupSeconds $root.Values.shutdownSeconds 600 }}
   strategy:
     rollingUpdate:
       {{- include "chiasm.rollingUpdate" $pool | nindent 6 }}
   selector:
     matchLabels:
-      {{- include "chiasm.selector" (list $ $role) | nindent 6 }}
+      {{- include "chiasm.selector" (list $root $role) | nindent 6 }}
   template:
-    {{- include "chiasm.pod" (list $ $role $role) | nindent 4 }}
+    {{- include "chiasm.pod" (list $root $role $role) | nindent 4 }}
 {{- end }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
-  {{- include "chiasm.metadata" (list $ $role) | nindent 2 }}
+  {{- include "chiasm.metadata" (list $root $role) | nindent 2 }}
 spec:
   {{- if $severalNodes }}
   # A LeaderWorkerSet's pods have no scale to count from.
@@ -59,5 +62,5 @@ spec:
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:
-      {{- include "chiasm.selector" (list $ $role) | nindent 6 }}
+      {{- include "chiasm.selector" (list $root $role) | nindent 6 }}
 {{- end }}

@@ -4,17 +4,24 @@ ConfigMap start empty, a Job fills them once, and the other pods wait for that.
 */}}
 {{- $name := printf "%s-prepare" (include "chiasm.name" .) }}
 {{- $secret := include "chiasm.generatedSecret" . }}
-{{- $pinned := include "chiasm.commitConfigMap" . }}
+{{- include "chiasm.findVariants" . }}
+{{- /* Each model has a Job of its own, so that one whose hub is down holds no other up. */}}
+{{- $pinned := dict }}
+{{- $jobs := dict }}
+{{- range .variants }}
+{{- with include "chiasm.commitConfigMap" . }}{{ $_ := set $pinned . true }}{{ end }}
+{{- $_ := set $jobs (include "chiasm.preparePod" .) true }}
+{{- end }}
 apiVersion: v1
 kind: Secret
 metadata:
   {{- include "chiasm.metadata" (list . "generated") | nindent 2 }}
-{{- if $pinned }}
+{{- range $configMap, $_ := $pinned }}
 ---
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  {{- include "chiasm.metadata" (list . (trimPrefix (printf "%s-" (include "chiasm.name" .)) $pinned)) | nindent 2 }}
+  {{- include "chiasm.metadata" (list $ (trimPrefix (printf "%s-" (include "chiasm.name" $)) $configMap)) | nindent 2 }}
 {{- end }}
 ---
 apiVersion: v1
@@ -29,7 +36,7 @@ metadata:
 rules:
   - { apiGroups: [""], resources: [secrets], resourceNames: [{{ $secret }}], verbs: [get, patch] }
   {{- if $pinned }}
-  - { apiGroups: [""], resources: [configmaps], resourceNames: [{{ $pinned }}], verbs: [get, patch] }
+  - { apiGroups: [""], resources: [configmaps], resourceNames: {{ keys $pinned | sortAlpha | toJson }}, verbs: [get, patch] }
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -39,17 +46,18 @@ metadata:
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }} }
 subjects:
   - { kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace }} }
+{{- range $pod, $_ := $jobs }}
 ---
-{{- $pod := include "chiasm.preparePod" . }}
 apiVersion: batch/v1
 kind: Job
 metadata:
   {{- /* A Job cannot be changed, so each revision and each form of it has its own name. */}}
-  {{- include "chiasm.metadata" (list . (printf "prepare-%s" (print .Release.Revision $pod | sha256sum | trunc 8))) | nindent 2 }}
+  {{- include "chiasm.metadata" (list $ (printf "prepare-%s" (print $.Release.Revision $pod | sha256sum | trunc 8))) | nindent 2 }}
 spec:
   backoffLimit: 1000 # the hub may be down, or its token yet to be made
   template:
     {{- $pod | nindent 4 }}
+{{- end }}
 
 {{- define "chiasm.preparePod" -}}
 {{- $pinned := include "chiasm.commitConfigMap" . -}}

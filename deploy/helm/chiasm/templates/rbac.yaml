@@ -19,7 +19,10 @@ metadata:
 roleRef: { apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }} }
 subjects:
   - { kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace }} }
-  {{- range list .Values.gateway.serviceAccountName .Values.preprocessor.serviceAccountName | compact | uniq }}
+  {{- include "chiasm.findVariants" . }}
+  {{- $accounts := list .Values.gateway.serviceAccountName }}
+  {{- range .variants }}{{ $accounts = append $accounts .Values.preprocessor.serviceAccountName }}{{ end }}
+  {{- range compact $accounts | uniq }}
   - { kind: ServiceAccount, name: {{ quote . }}, namespace: {{ $.Release.Namespace }} }
   {{- end }}
 {{- end }}

@@ -23,18 +23,21 @@ spec:
     {{- include "chiasm.selector" (list . "gateway") | nindent 4 }}
   ports:
     - { name: metrics, port: 9000 }
-{{- $roles := without (include "chiasm.roles" . | splitList " ") "gateway" }}
+{{- include "chiasm.findVariants" . }}
+{{- range $root := .variants }}
+{{- $roles := include "chiasm.roles" . | splitList " " }}
 {{- range $role := ternary (append $roles "encoder" | uniq) $roles (has "preprocessor" $roles) }}
-{{- $pods := ternary "decoder" $role (and (eq $role "encoder") $.Values.decoder.withEncoder) }}
+{{- $pods := ternary "decoder" $role (and (eq $role "encoder") $root.Values.decoder.withEncoder) }}
 ---
 apiVersion: v1
 kind: Service
 metadata:
-  {{- include "chiasm.metadata" (list $ $role) | nindent 2 }}
+  {{- include "chiasm.metadata" (list $root $role) | nindent 2 }}
 spec:
   clusterIP: None # callers choose a pod for each call themselves
   selector:
-    {{- include "chiasm.selector" (list $ $pods) | nindent 4 }}
+    {{- include "chiasm.selector" (list $root $pods) | nindent 4 }}
   ports:
     - { name: grpc, port: {{ include "chiasm.port" $role }} }
+{{- end }}
 {{- end }}

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from chiasm.gateway.api.unsupported import UNSUPPORTED, unsupported
 from chiasm.gateway.prompt.model import SAMPLING_DEFAULTS, ServedModel
 from chiasm.gateway.request import Job, OutputRules, SamplingParams
-from chiasm.runtime.errors import InvalidRequest, NotFound, Unavailable
+from chiasm.runtime.errors import InvalidRequest
 
 MAX_CHOICES = 128
 # Fields that only tune an answer's style. A route that lacks one reports it as ignored.
@@ -134,20 +134,3 @@ def check_token_ids(model: ServedModel, token_ids: list[int], param: str) -> Non
     size = model.family.vocab_size
     if token_ids and not 0 <= min(token_ids) <= max(token_ids) < size:
         raise InvalidRequest(f"{param}: Token ids must be from 0 to {size - 1}.", param)
-
-
-def model_name(model: ServedModel, asked: str) -> str:
-    names = [*model.names, *model.adapters]
-    if asked and asked not in names:
-        if not model.knows_all_adapters:
-            raise Unavailable(
-                f"No decoder that is ready has {asked[:100]!r}, but one that is starting may. "
-                f"This server has {', '.join(names)}.",
-                "model",
-            )
-        raise NotFound(
-            f"The model {asked[:100]!r} does not exist. This server has {', '.join(names)}.",
-            "model",
-            "model_not_found",
-        )
-    return asked or model.names[0]

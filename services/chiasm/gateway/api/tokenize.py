@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from chiasm.gateway.api.fields import Fields, check_token_ids, model_name
+from chiasm.gateway.api.fields import Fields, check_token_ids
 from chiasm.gateway.api.openai.chat import ChatRequest
 from chiasm.gateway.api.openai.completions import CompletionRequest
 from chiasm.gateway.api.responder import Responder
@@ -18,7 +18,6 @@ class DetokenizeRequest(Fields):
     tokens: list[int]
 
     def text(self, model: ServedModel) -> str:
-        model_name(model, self.model)
         check_token_ids(model, self.tokens, "tokens")
         return model.tokenizer.decode(self.tokens)
 
@@ -39,11 +38,9 @@ async def handle(pipeline: Pipeline, responder: Responder, body: dict[str, Any])
 def _prompt(model: ServedModel, body: dict[str, Any]) -> Prompt:
     if body.get("prompt") is None:
         chat = ChatRequest.parse(body)
-        model_name(model, chat.model)
         prompt = chat.conversation(model).prompt(model)
         return replace(prompt, cache_salt=chat.cache_salt, **chat.prompt_fields())
     completion = CompletionRequest.parse(body)
-    model_name(model, completion.model)
     prompt, *others = completion.prompts(model)
     if others:
         raise InvalidRequest("Give one prompt, not a list.", "prompt")

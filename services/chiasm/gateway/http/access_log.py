@@ -15,19 +15,20 @@ log = logging.getLogger(__name__)
 def note_request(scope: Scope, route: str, status: int, outcome: str, ctx: RequestContext) -> None:
     """Logs and counts a request. One that ended early counts the tokens generated until then."""
     seconds, tenant = time.perf_counter() - ctx.arrived, ctx.tenant.share.name
+    model = ctx.owner.model
     tokens = {
         "prompt": sum(len(result.prompt_token_ids) for result in ctx.results.values()),
         "cached": sum(result.num_cached_tokens for result in ctx.results.values()),
         "completion": sum(result.num_completion_tokens for result in ctx.results.values()),
     }
-    metrics.REQUESTS.labels(route, status, outcome).inc()
-    metrics.REQUEST_SECONDS.labels(route).observe(seconds)
-    metrics.TENANT_REQUESTS.labels(tenant, status).inc()
-    metrics.TENANT_UNITS.labels(tenant).inc(ctx.num_encoded_units)
+    metrics.REQUESTS.labels(route, status, outcome, *ctx.owner).inc()
+    metrics.REQUEST_SECONDS.labels(route, *ctx.owner).observe(seconds)
+    metrics.TENANT_REQUESTS.labels(tenant, status, model).inc()
+    metrics.TENANT_UNITS.labels(tenant, model).inc(ctx.num_encoded_units)
     for kind, count in tokens.items():
-        metrics.TENANT_TOKENS.labels(tenant, kind).inc(count)
+        metrics.TENANT_TOKENS.labels(tenant, kind, model).inc(count)
     fields = {"tenant": tenant, "client": _address(scope), "route": route, "status": status}
-    fields |= {"outcome": outcome, "seconds": round(seconds, 3)}
+    fields |= {"outcome": outcome, "seconds": round(seconds, 3), **ctx.owner._asdict()}
     fields |= {f"{kind}_tokens": count for kind, count in tokens.items()}
     fields |= {f"{stage}_seconds": round(s, 3) for stage, s in ctx.stage_seconds.items()}
     log.info("%s %s in %.3f s", route, outcome, seconds, extra={"fields": fields})

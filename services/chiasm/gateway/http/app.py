@@ -1,7 +1,6 @@
 """The routes."""
 
-from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -16,13 +15,14 @@ from chiasm import __version__
 from chiasm.gateway.api import tokenize
 from chiasm.gateway.api.anthropic import routes as anthropic
 from chiasm.gateway.api.openai import chat, completions, responses
+from chiasm.gateway.fleet.fleet import Fleet, OneModel
 from chiasm.gateway.http import playground
-from chiasm.gateway.http.endpoint import Admission, Endpoint
+from chiasm.gateway.http.admission import Admission
+from chiasm.gateway.http.endpoint import Endpoint
 from chiasm.gateway.http.model_list import model_routes
 from chiasm.gateway.http.openapi import openapi_document
 from chiasm.gateway.http.responder import error_format, error_response
 from chiasm.gateway.http.scrape import scrape
-from chiasm.gateway.pipeline.pipeline import Pipeline
 from chiasm.runtime.errors import NotFound, RequestError
 
 WORK_ROUTES = {
@@ -36,10 +36,10 @@ WORK_ROUTES = {
 }
 
 
-def build_app(pipeline: Pipeline, admission: Admission, other_metrics: Sequence[str]) -> ASGIApp:
+def build_app(fleet: Fleet | OneModel, admission: Admission) -> ASGIApp:
+    router = fleet.router
     endpoints = {
-        path: Endpoint(path, partial(handler, pipeline), admission)
-        for path, handler in WORK_ROUTES.items()
+        path: Endpoint(path, handler, router, admission) for path, handler in WORK_ROUTES.items()
     }
     cached_openapi = cache(openapi_document)
 
@@ -54,17 +54,20 @@ def build_app(pipeline: Pipeline, admission: Admission, other_metrics: Sequence[
 
     async def ready(request: Request) -> Response:
         with admission.lifecycle.working():
-            pipeline.check_ready()
+            fleet.check_ready()
+        if request.query_params.get("models") == "all":
+            for variant in router.variants:
+                variant.loaded().check_ready()
         return JSONResponse({"status": "ready"})
 
     async def metrics(request: Request) -> Response:
-        return Response(await scrape(other_metrics), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(await scrape(router.variants), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     routes = [
         # `dispatch` serves these. The router needs them only for its 405s and redirects.
         *(Route(path, endpoint, methods=["POST"]) for path, endpoint in endpoints.items()),
-        *playground.routes(pipeline),
-        *model_routes(pipeline),
+        *playground.routes(router),
+        *model_routes(router),
         Route("/version", version),
         Route("/openapi.json", openapi),
         Route("/health", health),

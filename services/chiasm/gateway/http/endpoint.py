@@ -1,9 +1,8 @@
-"""What every route that does work goes through: admission, the body, cancellation and errors."""
+"""What every route that does work goes through: admission, the body, the model, and errors."""
 
 import logging
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -11,46 +10,24 @@ from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from chiasm.gateway.context import RequestContext
+from chiasm.gateway.fleet.router import Router, conversation_key
+from chiasm.gateway.fleet.variant import Variant
 from chiasm.gateway.http.access_log import note_request
+from chiasm.gateway.http.admission import Admission
 from chiasm.gateway.http.headers import INLINE
+from chiasm.gateway.http.middleware import tenant_of
 from chiasm.gateway.http.responder import ClientGone, HttpResponder
-from chiasm.gateway.settings import GatewayOptions
+from chiasm.gateway.pipeline.pipeline import Pipeline
 from chiasm.gateway.tenants import Tenant
-from chiasm.runtime.budget import Budget
 from chiasm.runtime.concurrency import in_background
-from chiasm.runtime.errors import Overloaded, RequestError
-from chiasm.runtime.lifecycle import Lifecycle
+from chiasm.runtime.errors import InvalidRequest, RequestError, Unavailable
 from chiasm.runtime.telemetry import traces
 
 log = logging.getLogger(__name__)
 
 CLIENT_CLOSED = 499  # nginx's status for a client that left; only logged and counted
 
-Handler: TypeAlias = Callable[[HttpResponder, dict[str, Any]], Awaitable[None]]
-
-
-class Admission:
-    """The gateway's limits on open requests and on the bytes that they hold."""
-
-    def __init__(self, options: GatewayOptions) -> None:
-        self.options = options
-        self.lifecycle = Lifecycle("gateway")
-        self.requests = Budget(options.max_requests, "max-requests")
-        self.held_bytes = Budget(options.max_held_bytes, "max-held-bytes")
-        self._num_open = Counter[str]()  # by tenant
-
-    @contextmanager
-    def admit(self, tenant: Tenant) -> Iterator[None]:
-        name, limit = tenant.share.name, tenant.max_requests
-        if limit and self._num_open[name] >= limit:
-            message = f"Your tenant is at its limit of {limit} open requests. Try again shortly."
-            raise Overloaded(message, code="tenant_limit")
-        with self.requests.take(1):
-            self._num_open[name] += 1
-            try:
-                yield
-            finally:
-                self._num_open[name] -= 1
+Handler: TypeAlias = Callable[[Pipeline, HttpResponder, dict[str, Any]], Awaitable[None]]
 
 
 @dataclass(frozen=True)
@@ -59,6 +36,7 @@ class Endpoint:
 
     route: str
     handler: Handler
+    router: Router
     admission: Admission
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -67,7 +45,7 @@ class Endpoint:
             traces.serving(f"POST {self.route}", Headers(scope=scope)) as span,
             self.admission.held_bytes.take() as held_bytes,
         ):
-            ctx = RequestContext(held_bytes, tenant=scope.get("tenant", Tenant()))
+            ctx = RequestContext(held_bytes, tenant=tenant_of(scope))
             ctx.wants_inline = Headers(scope=scope).get(INLINE, "").lower() in ("true", "1")
             responder = HttpResponder(scope, receive, send, self.admission.options, ctx)
             with suppress(ClientGone):
@@ -78,11 +56,18 @@ class Endpoint:
         note_request(scope, self.route, status, outcome, ctx)
 
     async def _serve(self, responder: HttpResponder) -> RequestError | None:
+        admission, ctx = self.admission, responder.ctx
         try:
-            with self.admission.lifecycle.working(), self.admission.admit(responder.ctx.tenant):
+            with admission.lifecycle.working(), admission.admit(ctx.tenant) as place:
                 body = await responder.read_json()
-                async with in_background(responder.watch_client()):
-                    await self.handler(responder, body)
+                variants = self._variants(body, ctx.tenant)
+                ctx.owner = variants[0].owner
+                with (
+                    admission.of_model(ctx.tenant, ctx.owner.model, place, ctx.held_bytes)
+                    if self.router.has_several
+                    else nullcontext()
+                ):
+                    await self._answer(variants, responder, body)
         except RequestError as error:
             if error.http_status >= 500:
                 log.warning("%s", error)
@@ -93,3 +78,35 @@ class Endpoint:
             log.exception("a request failed")
             return RequestError("The gateway failed; see its log.")
         return None
+
+    def _variants(self, body: dict[str, Any], tenant: Tenant) -> list[Variant]:
+        """Those that may serve the body's model, the best first. Writes its name into the body."""
+        if not isinstance(asked := body.get("model"), str | None):
+            raise InvalidRequest("model: Input should be a valid string.", "model")
+        body["model"], variants = self.router.find(asked or "", tenant)
+        if len(variants) == 1:
+            return variants
+        return self.router.ranked(body["model"], variants, conversation_key(body))
+
+    async def _answer(
+        self, variants: list[Variant], responder: HttpResponder, body: dict[str, Any]
+    ) -> None:
+        """If the best variant loses its pools before the client has seen a token, as when it is
+        being removed, the request starts over on the next. It moves only once."""
+        async with in_background(responder.watch_client()):
+            try:
+                await self._answer_on(variants[0], responder, body)
+                return
+            except Unavailable:
+                others = [variant for variant in variants[1:] if variant.is_ready]
+                if responder.has_sent_events or not others:
+                    raise
+            responder.ctx.start_over()
+            await self._answer_on(others[0], responder, body)
+
+    async def _answer_on(
+        self, variant: Variant, responder: HttpResponder, body: dict[str, Any]
+    ) -> None:
+        responder.ctx.owner = variant.owner
+        with variant.requests:
+            await self.handler(variant.loaded(), responder, body)

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from chiasm.gateway.http.access_log import note_refused_key
 from chiasm.gateway.http.responder import error_response, is_anthropics
-from chiasm.gateway.tenants import Tenants
+from chiasm.gateway.tenants import Tenant, Tenants
 from chiasm.runtime.errors import Forbidden, NotFound, Unauthorized
 from chiasm.runtime.telemetry.logs import request_id
 from chiasm.runtime.tenancy import current_tenant
@@ -62,6 +62,10 @@ class ApiKeys:
                 advice = "Send a valid key as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
                 app = error_response(Unauthorized(advice), scope)
         await app(scope, receive, send)
+
+
+def tenant_of(scope: Scope) -> Tenant:
+    return scope.get("tenant") or Tenant()
 
 
 class OwnPagesOnly:

@@ -7,7 +7,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from chiasm.gateway.pipeline.pipeline import Pipeline
+from chiasm.gateway.fleet.router import Router
+from chiasm.gateway.http.middleware import tenant_of
 
 FILES = {
     "/" if path.name == "index.html" else f"/playground/{path.name}": path
@@ -24,15 +25,16 @@ HEADERS = {
 }
 
 
-def routes(pipeline: Pipeline) -> list[Route]:
+def routes(router: Router) -> list[Route]:
     async def send_file(content: bytes, media_type: str, request: Request) -> Response:
         return Response(content, headers=HEADERS, media_type=media_type)
 
     async def describe_server(request: Request) -> Response:
+        """What /v1/models does not say of the model that the query names."""
+        _, variants = router.find(request.query_params.get("model", ""), tenant_of(request.scope))
+        pipeline = max(variants, key=lambda variant: variant.is_ready).loaded()
         return JSONResponse(
             {
-                "model": pipeline.model.names[0],
-                "adapters": pipeline.model.adapters,
                 "max_body_bytes": pipeline.model.options.max_body_bytes,
                 "temperature": pipeline.model.sampling_defaults.get("temperature", TEMPERATURE),
                 "encoder_device": await pipeline.encoder_device(),

@@ -75,7 +75,7 @@ class HttpResponder:
         self._receive = receive
         self._send = send
         self._options = options
-        self._streaming = self._headers_were_early = False
+        self.has_sent_events = self._streaming = self._headers_were_early = False
         self._last_sent = time.monotonic()
         self._sending_since: float | None = None
 
@@ -124,6 +124,7 @@ class HttpResponder:
     async def send_event(self, value: object, name: str | None = None) -> None:
         """Sends a server-sent event. The status line waits for the first event or keep-alive, so
         that an earlier failure gets its real status."""
+        self.has_sent_events = True
         data = value if isinstance(value, str) else to_json(value)
         if not data.isascii():
             data = data.translate(_LINE_BREAKS)

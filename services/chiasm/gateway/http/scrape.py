@@ -9,20 +9,29 @@ import aiohttp
 from prometheus_client import Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
+from chiasm.gateway.fleet.variant import Variant
 from chiasm.runtime.concurrency import gather
 
 TIMEOUT_S = 3
 
 
-async def scrape(others: Sequence[str]) -> bytes:
-    """Merges our metrics with those of `others` (SERVICE=HOST:PORT), skipping any that are down."""
+async def scrape(variants: Sequence[Variant]) -> bytes:
+    """Merges our metrics with those of the variants' --merge-metrics, skipping any that is down."""
     own = generate_latest()
-    if not others:
+    origins, addresses = [{"service": "gateway", "replica": "0"}], []
+    for variant in variants:
+        replicas = Counter[str]()
+        for other in variant.listed.settings.merge_metrics:
+            service, address = other.split("=")
+            replica = {"service": service, "replica": str(replicas[service])}
+            origins.append(replica | variant.owner._asdict())
+            addresses.append(address)
+            replicas[service] += 1
+    if not addresses:
         return own
-    services, addresses = zip(*(other.split("=") for other in others), strict=True)
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(TIMEOUT_S)) as session:
         texts = await gather(_fetch(session, address) for address in addresses)
-    pages = [("gateway", own.decode()), *zip(services, texts, strict=True)]
+    pages = list(zip(origins, [own.decode(), *texts], strict=True))
     return await asyncio.to_thread(generate_latest, _Merged(pages))
 
 
@@ -38,14 +47,11 @@ async def _fetch(session: aiohttp.ClientSession, address: str) -> str:
 class _Merged:
     """A collector over several services' pages, which labels each sample with its origin."""
 
-    pages: list[tuple[str, str]]
+    pages: list[tuple[dict[str, str], str]]
 
     def collect(self) -> Iterable[Metric]:
         merged: dict[str, Metric] = {}
-        replicas: Counter[str] = Counter()
-        for service, text in self.pages:
-            origin = {"service": service, "replica": str(replicas[service])}
-            replicas[service] += 1
+        for origin, text in self.pages:
             for family in text_string_to_metric_families(text):
                 samples = [s._replace(labels=s.labels | origin) for s in family.samples]
                 family.samples = []

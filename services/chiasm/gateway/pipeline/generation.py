@@ -17,15 +17,17 @@ from chiasm.gateway.request import Job
 from chiasm.gateway.result import Delta, Event, Finished, Output, Result, Started
 from chiasm.models.prompt.splice import PromptTokens
 from chiasm.runtime.concurrency import Tasks
+from chiasm.runtime.digest import digest
 from chiasm.runtime.errors import Overloaded, RequestError, Unavailable
 from chiasm.wire.messages import splice_message
 from chiasm.wire.rpc.peer import Peer
-from chiasm.wire.rpc.pool import Pool
+from chiasm.wire.rpc.pool import Owner, Pool
 from chiasm.wire.rpc.ranking import Ranking
 from chiasm.wire.rpc.streams import open_stream
 from chiasm.wire.types import Grid
 from chiasm.wire.v1 import decoder_pb2 as pb
 from chiasm.wire.v1.decoder_pb2_grpc import DecoderServiceStub
+from chiasm.wire.v1.peer_pb2 import DescribeResponse
 
 # What a token and a log-probability count against --max-held-bytes. As with a request's body, that
 # is about a quarter of the memory that each takes while the reply is built.
@@ -79,7 +81,8 @@ class Generation:
         indices = range(self.job.num_choices)
         result = Result(self.tokens.token_ids, [Output(index) for index in indices])
         readers = {index: ChoiceReader(self.model.tokenizer, self.job, index) for index in indices}
-        timer, num_kept_bytes = TokenTimer(), 0
+        timer, num_kept_bytes = TokenTimer(self.ctx.owner), 0
+        self.ctx.system_fingerprint = system_fingerprint(self.ctx.owner, peer.description)
         async with self._open(peer) as (stream, tasks):
             sender = EmbeddingSender(stream, self.media, tasks)
             while readers:
@@ -179,7 +182,8 @@ class Generation:
         for stage in work.keys() & stages.keys() & {"remote-prefill", "prefill"}:
             work[stage] = min(work[stage], stages[stage])
         kind = "media" if self.tokens.spans else "text"
-        metrics.FIRST_TOKEN_SECONDS.labels(kind).observe(time.perf_counter() - self.ctx.arrived)
+        seconds = time.perf_counter() - self.ctx.arrived
+        metrics.FIRST_TOKEN_SECONDS.labels(kind, *self.ctx.owner).observe(seconds)
 
     def _charge(self, num_bytes: int) -> None:
         """Counts the reply so far against --max-held-bytes, in steps of CHARGE_STEP_BYTES."""
@@ -194,6 +198,12 @@ class Generation:
         """The output to keep for the result. A stream's log-probabilities are large and already
         sent, so they are dropped."""
         return replace(output, logprobs=[]) if self.streamed and output.logprobs else output
+
+
+def system_fingerprint(owner: Owner, decoder: DescribeResponse) -> str:
+    """The variant's id, and a hash of its weights, dtype and tokenizer."""
+    held = digest(decoder.weights_id, decoder.fingerprint, decoder.tokenizer_id)
+    return f"{owner.variant}-{held.hex()[:10]}"
 
 
 def _num_bytes(output: Output) -> int:

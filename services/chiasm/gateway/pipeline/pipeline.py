@@ -109,6 +109,22 @@ class Pipeline:
         if self._model.family.takes_media and not self._preprocessors.has_been_ready:
             raise self._preprocessors.unavailable()
 
+    @property
+    def has_decoder(self) -> bool:
+        return bool(self._decoders.ready())
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it can serve every kind of request now."""
+        lacks_media = self._model.family.takes_media and not self._preprocessors.ready()
+        return self.has_decoder and not lacks_media
+
+    def has_left_commit(self, commit: str) -> bool:
+        """Whether decoders have this model, but none at this commit any more."""
+        up = [peer.description for peer in self._decoders.peers() if peer.state != "down"]
+        commits = {d.commit for d in up if d.model == self._model.options.model}
+        return bool(commits) and commit not in commits
+
     def decoder_description(self) -> DescribeResponse:
         """Describes the decoder with the shortest context, whose limits hold for them all."""
         return self._by_context()[0]

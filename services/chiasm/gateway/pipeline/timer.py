@@ -5,10 +5,12 @@ import time
 from chiasm.gateway import metrics
 from chiasm.gateway.result import Result
 from chiasm.wire.rpc.peer import Peer
+from chiasm.wire.rpc.pool import Owner
 
 
 class TokenTimer:
-    def __init__(self) -> None:
+    def __init__(self, owner: Owner) -> None:
+        self._owner, self._gaps = owner, metrics.INTER_TOKEN_SECONDS.labels(*owner)
         self.has_begun = False
         self._heard_at: dict[int, float] = {}  # when each choice's last tokens arrived
         self._first_at = self._waited_s = 0.0
@@ -21,7 +23,7 @@ class TokenTimer:
         else:
             self.has_begun, self._first_at = True, now
         if choice in self._heard_at:
-            metrics.INTER_TOKEN_SECONDS.observe(now - self._heard_at[choice])
+            self._gaps.observe(now - self._heard_at[choice])
         self._heard_at[choice] = now
 
     def finish(self, result: Result, decoder: Peer) -> None:
@@ -29,6 +31,6 @@ class TokenTimer:
         # Record the decoder's speed only if we mostly waited for it, and not for a slow client.
         if num_steps > 0 and self._waited_s > (max(self._heard_at.values()) - self._first_at) / 2:
             decoder.speed.record(num_steps, self._waited_s)
-        metrics.TOKENS.labels("prompt").inc(len(result.prompt_token_ids))
-        metrics.TOKENS.labels("cached").inc(result.num_cached_tokens)
-        metrics.TOKENS.labels("completion").inc(result.num_completion_tokens)
+        metrics.TOKENS.labels("prompt", *self._owner).inc(len(result.prompt_token_ids))
+        metrics.TOKENS.labels("cached", *self._owner).inc(result.num_cached_tokens)
+        metrics.TOKENS.labels("completion", *self._owner).inc(result.num_completion_tokens)

@@ -63,6 +63,7 @@ class ModelFiles:
     def __init__(self, model: str, revision: str | None = None) -> None:
         self.name, self.revision = model, revision
         self.commit: str | None = None
+        self.peers_commit = ""  # the commit of the peer that has sent these files, if one has
         if Path(model).expanduser().is_dir():
             self.folder = Path(model).expanduser().absolute()
         elif HUB_ID.fullmatch(model):

@@ -7,9 +7,8 @@ import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeAlias
 
 from chiasm.runtime.digest import digest
 from chiasm.runtime.errors import StartupError
@@ -19,10 +18,8 @@ from chiasm.tools.local_files import Folders
 LINE_START = b'{"id": "batch_req_'
 
 
-@dataclass(frozen=True)
-class Served:
-    names: list[str]
-    weights_id: str | None  # None from a server that is not Chiasm
+# Each model's weights_id by its name, which is None on a server that is not Chiasm.
+Served: TypeAlias = dict[str, str | None]
 
 
 class Ledger:
@@ -39,13 +36,26 @@ class Ledger:
         # With no name it is a temporary file, so memory does not grow with the batch.
         self._index = cleanup.enter_context(closing(sqlite3.connect("")))
         self._index.execute("CREATE TABLE line (name PRIMARY KEY, id UNIQUE, number, answered)")
+        self._index.execute("CREATE TABLE model (name PRIMARY KEY)")
         for line in read_lines(source):
             self.num_lines += 1
             if line.custom_id is not None:
                 row = (json.dumps(line.custom_id), line.id, line.number)
                 self._index.execute("INSERT OR IGNORE INTO line VALUES (?, ?, ?, 0)", row)
+                model = json.dumps(line.body.get("model") or "")
+                self._index.execute("INSERT OR IGNORE INTO model VALUES (?)", [model])
         with self._writing():
             self._old = self._locked(self._target)
+
+    def asks_for(self, model: str) -> bool:
+        """Whether a line names this model, or for "" whether one names none."""
+        query = "SELECT 1 FROM model WHERE name = ?"
+        return bool(self._index.execute(query, [json.dumps(model)]).fetchone())
+
+    def weights_of(self, reply: Any) -> str | None:
+        """Those of the model that a reply names, or else of the server's first."""
+        name = reply.get("model") if isinstance(reply, dict) else None
+        return self.served.get(str(name), next(iter(self.served.values()), None))
 
     def resume(self, served: Served) -> None:
         """Keeps the output's answers and drops its errors, so that those lines are tried again."""
@@ -113,9 +123,9 @@ class Ledger:
     def _why_stale(self, result: dict[str, Any]) -> str:
         made_from, name = result.get("chiasm", {}), result["response"]["body"].get("model")
         if weights := made_from.get("weights_id"):
-            if weights != self.served.weights_id:
+            if weights != self.weights_of(result["response"]["body"]):
                 return "model had other weights than the server's"
-        elif name and name not in self.served.names:  # all that version 1 tells
+        elif name and name not in self.served:  # all that version 1 tells
             return f"model was {name}"
         for place, known in made_from.get("files", {}).items():
             with suppress(StartupError):  # one that was tidied away has not changed

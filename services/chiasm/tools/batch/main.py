@@ -34,7 +34,7 @@ def run_batch(
         if not isinstance(server, str):
             server = cleanup.enter_context(serve(*server, api_key=api_key or None)).url
         url = server.rstrip("/").removesuffix("/v1")
-        ledger.resume(asyncio.run(ask_what_is_served(url, api_key)))
+        ledger.resume(asyncio.run(ask_what_is_served(url, api_key, ledger)))
         if ledger.num_answered:
             console.print(f"Resuming: {_tally(ledger)}")
         if ledger.num_answered < ledger.num_lines:

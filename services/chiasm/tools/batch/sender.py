@@ -43,8 +43,9 @@ async def send_all(
         await gather(work() for _ in range(concurrency))
 
 
-async def ask_what_is_served(url: str, api_key: str) -> Served:
-    """Waits until the server has its model. A wrong address or key would fail every line alike."""
+async def ask_what_is_served(url: str, api_key: str, ledger: Ledger) -> Served:
+    """Waits until the server has the models that the lines ask for. A wrong address or key would
+    fail every line alike."""
     deadline = time.monotonic() + UNAVAILABLE_TIMEOUT_S
     while time.monotonic() < deadline:
         try:
@@ -55,9 +56,10 @@ async def ask_what_is_served(url: str, api_key: str) -> Served:
         if not reply.ok and reply.status not in (BUSY, *AWAY):
             raise StartupError(f"{reply.url} answered {reply.status}: {text:.300}")
         cards = listing.get("data", []) if isinstance(listing := _json(text), dict) else []
-        first = cards[0] if cards else {}
-        if reply.ok and first.get("weights_id", "") is not None:
-            return Served([card["id"] for card in cards], first.get("weights_id"))
+        wanted = [card for card in cards if ledger.asks_for(card["id"])]
+        wanted += cards[:1] if ledger.asks_for("") else []
+        if reply.ok and all(card.get("weights_id", "") is not None for card in wanted):
+            return {card["id"]: card.get("weights_id") for card in cards}
         await asyncio.sleep(1)
     raise StartupError(f"{url} has no decoder that is ready")
 
@@ -84,7 +86,8 @@ async def _result(
                 deadline = time.monotonic() + UNAVAILABLE_TIMEOUT_S
             elif reply.status not in AWAY or time.monotonic() > deadline:
                 request_id = reply.headers.get("x-request-id", "")
-                return line.result(reply.status, request_id, _json(text), ledger.served.weights_id)
+                answer = _json(text)
+                return line.result(reply.status, request_id, answer, ledger.weights_of(answer))
         await asyncio.sleep(pause_s * random.uniform(0.5, 1.5))
         pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
 

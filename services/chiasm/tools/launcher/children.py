@@ -8,30 +8,29 @@ import ssl
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from itertools import chain, zip_longest
 from pathlib import Path
 
-import grpc
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 from pydantic import SecretStr
 
 from chiasm.decoder.settings import SUGGESTED_FLAGS, DecoderOptions
 from chiasm.encoder.settings import EncoderOptions
-from chiasm.gateway.settings import GatewayOptions
+from chiasm.gateway.fleet.models_file import Listed
+from chiasm.gateway.settings import MODEL_SETTINGS, GatewayOptions
 from chiasm.preprocessor.settings import PreprocessorOptions
 from chiasm.runtime.errors import StartupError
 from chiasm.runtime.host import nvidia
 from chiasm.runtime.host.cores import LOCK_FILE
 from chiasm.runtime.host.machine import free_port, free_ports, num_cores
 from chiasm.runtime.settings import Settings
-from chiasm.tools.launcher.gpus import place
+from chiasm.tools.launcher.gpus import Placement, share_out
+from chiasm.tools.launcher.probes import LOOPBACK, PROBE_TIMEOUT_S, gateway_answers, is_serving
 from chiasm.tools.launcher.processes import Child
 from chiasm.tools.launcher.settings import ServeSettings
 from chiasm.wire.rpc.certificate import self_signed
 
-LOOPBACK = "127.0.0.1"
-PROBE_TIMEOUT_S = 1
 SPLIT_ROLES = {"decoder": "decode", "prefiller": "prefill"}
 HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 SERVE_FLAGS = [f"--{name.replace('_', '-')}" for name in ServeSettings.model_fields]
@@ -78,37 +77,88 @@ def private_redis(program: str, folder: Path, maxmemory: int) -> tuple[Child, st
     return Child("redis", command, os.environ, answers, answers), f"unix://{path}"
 
 
-def with_private_peers(settings: ServeSettings, folder: Path) -> ServeSettings:
-    """Where clients need a key, the machine's other users must not get round it by the services'
-    own ports. `folder` is one that only this user can read."""
+def private_peers(settings: ServeSettings, folder: Path) -> Path | None:
+    """The services' --peer-tls-dir. Where clients need a key, the machine's other users must not
+    get round it by the services' own ports. `folder` is one that only this user can read."""
     if settings.peer_tls_dir or not (settings.api_key or settings.tenants):
-        return settings
+        return settings.peer_tls_dir
     for name, content in self_signed(settings.peer_tls_name).items():
         (folder / name).write_bytes(content)
-    return settings.model_copy(update={"peer_tls_dir": folder})
+    return folder
+
+
+@dataclass
+class _Pools:
+    """One model's services, and the gateway's settings by which it finds them."""
+
+    encoders: list[Child] = field(default_factory=list)
+    decoders: list[Child] = field(default_factory=list)  # and prefillers
+    preprocessors: list[Child] = field(default_factory=list)
+    addresses: dict[str, list[str]] = field(default_factory=dict)
+
+    @property
+    def children(self) -> list[Child]:
+        return [*self.decoders, *self.encoders, *self.preprocessors]
 
 
 def services(
-    settings: ServeSettings, gpus: Sequence[str], folder: Path | None = None
+    models: Sequence[Listed[ServeSettings]], gpus: Sequence[str], folder: Path
 ) -> list[list[Child]]:
     """Returns the services in waves. Each wave must be ready before the next starts.
 
     The gateway, which alone listens on --host, comes last. `folder` is for files that they share.
     """
-    if placement := place(settings, gpus, nvidia.memories()) if gpus else None:
-        settings = placement.settings
-    elif settings.encoder_device == "auto":  # or it might pick a GPU's dtype, unlike the engine
-        settings = settings.model_copy(update={"encoder_device": "cpu"})
-    peers: dict[str, list[str]] = {}
-    merged_metrics: list[str] = []
+    placements = share_out([listed.settings for listed in models], gpus, nvidia.memories)
+    placed = [replace(m, settings=p.settings) for m, p in zip(models, placements, strict=True)]
+    on_cpu = [placement.settings for placement in placements if not placement.decoders]
+    num_workers = sum(settings.num_workers for settings in on_cpu)
+    engine_threads = max(1, num_cores() // max(1, num_workers))
+    encoder_threads = max(1, num_cores() // max(1, sum(m.settings.encoders for m in placed)))
+    pools = [
+        _pools(listed, placement, engine_threads, encoder_threads, is_alone=len(models) == 1)
+        for listed, placement in zip(placed, placements, strict=True)
+    ]
+    gateway = _gateway(placed, pools, folder)
+
+    num_threads = sum(
+        (settings.decoder_threads or engine_threads) * settings.num_workers
+        + (settings.encoder_threads or encoder_threads) * settings.encoders
+        for settings in on_cpu
+    )
+    for own, placement in zip(pools, placements, strict=True):
+        if num_threads > num_cores() and not placement.decoders:
+            for child in own.children:
+                child.environment = {**child.environment, LOCK_FILE: str(folder / "cores.lock")}
+    if len(on_cpu) == len(models):
+        return [[*(child for own in pools for child in own.children), gateway]]
+
+    # An engine measures its GPU as it starts, and nothing else there may change meanwhile.
+    if any(placement.is_shared for placement in placements):
+        engines = [[decoder] for own in pools for decoder in own.decoders]
+    else:
+        engines = [list(filter(None, wave)) for wave in zip_longest(*(p.decoders for p in pools))]
+    encoders = list(chain(*(own.encoders for own in pools)))
+    return [encoders, *engines, [*chain(*(own.preprocessors for own in pools)), gateway]]
+
+
+def _pools(
+    listed: Listed[ServeSettings],
+    placement: Placement,
+    engine_threads: int,
+    encoder_threads: int,
+    *,
+    is_alone: bool,
+) -> _Pools:
+    settings, pools = listed.settings, _Pools()
     gateway_ports = {settings.port, settings.probe_port}
 
     def replicas(role: str, options: type[Settings], count: int, **wiring: object) -> list[Child]:
         children = []
         for index in range(count):
             port, metrics_port = free_port(gateway_ports), free_port(gateway_ports)
-            peers.setdefault(role, []).append(f"{LOOPBACK}:{port}")
-            merged_metrics.append(f"{role}={LOOPBACK}:{metrics_port}")
+            pools.addresses.setdefault(f"{role}_peers", []).append(f"{LOOPBACK}:{port}")
+            merged = f"{role}={LOOPBACK}:{metrics_port}"
+            pools.addresses.setdefault("merge_metrics", []).append(merged)
             probe_port = free_port(gateway_ports) if settings.peer_tls_dir else None
             own = {"host": LOOPBACK, "port": port, "metrics_port": metrics_port}
             own["probe_port"] = probe_port
@@ -118,49 +168,45 @@ def services(
                 own["transfer_port"] = free_ports(settings.data_parallel_size, gateway_ports)
             environment = environment_for(settings, options, wiring | own)
             name = f"{role}-{index}" if count > 1 else role
-            probes = (partial(_serving, probe_port or port, of) for of in ("", "liveness"))
+            name += "" if is_alone else f" of {listed.id}"
+            probes = (partial(is_serving, probe_port or port, of) for of in ("", "liveness"))
             children.append(Child(name, command, environment, next(probes), next(probes)))
         return children
 
-    threads = settings.encoder_threads or max(1, num_cores() // max(1, settings.encoders))
-    encoders = replicas("encoder", EncoderOptions, settings.encoders, encoder_threads=threads)
-    share = max(1, num_cores() // (settings.num_engines * settings.workers_per_decoder))
-    each = settings.decoder_threads or (None if gpus else share)
-    decoders = replicas("decoder", DecoderOptions, settings.decoders, decoder_threads=each)
-    decoders += replicas("prefiller", DecoderOptions, settings.prefillers, decoder_threads=each)
-    preprocessors = replicas(
-        "preprocessor",
-        PreprocessorOptions,
-        settings.preprocessors,
-        encoder_peers=peers.get("encoder"),
+    threads = settings.encoder_threads or encoder_threads
+    pools.encoders = replicas("encoder", EncoderOptions, settings.encoders, encoder_threads=threads)
+    each = settings.decoder_threads or (None if placement.decoders else engine_threads)
+    for role, count in (("decoder", settings.decoders), ("prefiller", settings.prefillers)):
+        pools.decoders += replicas(role, DecoderOptions, count, decoder_threads=each)
+    encoder_peers = pools.addresses.pop("encoder_peers", None)
+    pools.preprocessors = replicas(
+        "preprocessor", PreprocessorOptions, settings.preprocessors, encoder_peers=encoder_peers
     )
-    wiring: dict[str, object] = {
-        "preprocessor_peers": peers.get("preprocessor"),
-        "decoder_peers": peers["decoder"],
-        "prefiller_peers": peers.get("prefiller"),
-        "merge_metrics": merged_metrics,
-    }
+    seen = placement.encoders + placement.decoders  # none on a CPU
+    for child, gpus in zip(pools.encoders + pools.decoders, seen, strict=False):
+        child.environment = {**child.environment, "CUDA_VISIBLE_DEVICES": gpus}
+    return pools
+
+
+def _gateway(
+    models: Sequence[Listed[ServeSettings]], pools: Sequence[_Pools], folder: Path
+) -> Child:
+    settings = models[0].settings
     if settings.ssl_cert_reqs == ssl.CERT_REQUIRED and not settings.probe_port:
         raise StartupError("--ssl-cert-reqs 2 needs --probe-port, since probes have no certificate")
+    wiring: dict[str, object] = {**pools[0].addresses}
+    if settings.models or len(models) > 1:
+        entries = [
+            listed.settings.model_dump(include=set(MODEL_SETTINGS))
+            | {"id": listed.id, "weight": listed.weight, **own.addresses}
+            for listed, own in zip(models, pools, strict=True)
+        ]
+        file = folder / "models.json"
+        file.write_text(json.dumps({"models": entries}, ensure_ascii=False), encoding="utf-8")
+        wiring = dict.fromkeys(MODEL_SETTINGS) | {"models": file}
     environment = environment_for(settings, GatewayOptions, wiring)
-    is_ready, is_alive = (partial(_gateway_answers, settings, p) for p in ("/ready", "/health"))
-    gateway = Child("gateway", _command("gateway"), environment, is_ready, is_alive)
-    if placement is None:
-        engine_threads = (each or share) * settings.num_engines * settings.workers_per_decoder
-        if folder and engine_threads + threads * settings.encoders > num_cores():
-            for child in (*decoders, *encoders, *preprocessors):
-                child.environment = {**child.environment, LOCK_FILE: str(folder / "cores.lock")}
-        return [[*decoders, *encoders, *preprocessors, gateway]]
-    for child, own in zip(
-        encoders + decoders, placement.encoders + placement.decoders, strict=True
-    ):
-        child.environment = {**child.environment, "CUDA_VISIBLE_DEVICES": own}
-    # An engine measures its GPU as it starts, and nothing else there may change meanwhile.
-    return [encoders, *([decoder] for decoder in decoders), [*preprocessors, gateway]]
-
-
-def reachable_host(host: str) -> str:
-    return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+    probes = (partial(gateway_answers, settings, path) for path in ("/ready?models=all", "/health"))
+    return Child("gateway", _command("gateway"), environment, next(probes), next(probes))
 
 
 def _command(role: str) -> list[str]:
@@ -191,31 +237,3 @@ def _text(value: object) -> str:
     if isinstance(value, list):
         return ",".join(value)
     return str(value) if isinstance(value, str | Path) else json.dumps(value)
-
-
-def _serving(port: int, service: str) -> bool:
-    with grpc.insecure_channel(f"{LOOPBACK}:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
-        try:
-            reply = health_pb2_grpc.HealthStub(channel).Check(  # type: ignore[attr-defined]
-                health_pb2.HealthCheckRequest(service=service), timeout=PROBE_TIMEOUT_S
-            )
-        except grpc.RpcError:
-            return False
-    return bool(reply.status == health_pb2.HealthCheckResponse.SERVING)
-
-
-def _gateway_answers(settings: ServeSettings, path: str) -> bool:
-    host, port = reachable_host(settings.host), settings.probe_port or settings.port
-    connection = HTTPConnection(host, port, timeout=PROBE_TIMEOUT_S)
-    if settings.ssl_certfile and not settings.probe_port:
-        # It is our own child, its certificate is for a public name, and nothing secret is sent.
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        connection = HTTPSConnection(host, port, timeout=PROBE_TIMEOUT_S, context=context)
-    try:
-        connection.request("GET", path)
-        return connection.getresponse().status == 200
-    except (OSError, HTTPException):
-        return False
-    finally:
-        connection.close()

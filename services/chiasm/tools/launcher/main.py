@@ -6,11 +6,13 @@ import signal
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from typing import IO, cast
 
 from pydantic import SecretStr
 from rich.console import Console
 
+from chiasm.gateway.fleet.models_file import Listed
 from chiasm.gateway.http.https import https_context
 from chiasm.gateway.prompt.model import ServedModel
 from chiasm.gateway.tenants import Tenants
@@ -24,6 +26,7 @@ from chiasm.runtime.telemetry.log_writer import log_writer
 from chiasm.tools.launcher import children
 from chiasm.tools.launcher.engine_check import check_in_new_process, check_split, wait_for_check_by
 from chiasm.tools.launcher.gpus import usable_gpus
+from chiasm.tools.launcher.probes import reachable_host
 from chiasm.tools.launcher.processes import Child, Processes
 from chiasm.tools.launcher.settings import ServeSettings
 from chiasm.wire.rpc.tls import PeerTls
@@ -40,7 +43,8 @@ NO_REDIS = (
 console = Console(file=cast(IO[str], log_writer()), markup=False, highlight=False, soft_wrap=True)
 
 
-def serve(settings: ServeSettings) -> None:
+def serve(models: Sequence[Listed[ServeSettings]]) -> None:
+    settings = models[0].settings  # for what all models share
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     with ExitStack() as cleanup, suppress(KeyboardInterrupt):
@@ -48,10 +52,10 @@ def serve(settings: ServeSettings) -> None:
         listen(settings.host, settings.port).close()
         for read_files in (Tenants, https_context, PeerTls.of):  # before the long wait
             read_files(settings)
-        settings = _download(settings)
+        models = [replace(listed, settings=_download(listed.settings)) for listed in models]
         show = _show if settings.log_format == "text" else _show_bare
         with closing(Processes(show)) as processes:
-            _run(settings, processes)
+            _run(models, processes)
 
 
 def _download(settings: ServeSettings) -> ServeSettings:
@@ -81,22 +85,24 @@ def _download(settings: ServeSettings) -> ServeSettings:
     return settings.model_copy(update=changes)
 
 
-def _run(settings: ServeSettings, processes: Processes) -> None:
-    caches = []
-    if settings.redis_url is None and settings.encoders:
+def _run(models: Sequence[Listed[ServeSettings]], processes: Processes) -> None:
+    settings, caches = models[0].settings, []
+    shared: dict[str, object] = {"peer_tls_dir": children.private_peers(settings, processes.folder)}
+    if settings.redis_url is None and any(listed.settings.encoders for listed in models):
         if program := children.find_redis_server():
             redis, url = children.private_redis(program, processes.folder, settings.redis_maxmemory)
             caches.append(redis)
-            settings = settings.model_copy(update={"redis_url": SecretStr(url)})
+            shared["redis_url"] = SecretStr(url)
         else:
             console.print(NO_REDIS)
-    settings = children.with_private_peers(settings, processes.folder)
-    waves = children.services(settings, usable_gpus(settings), processes.folder)
+    models = [replace(m, settings=m.settings.model_copy(update=shared)) for m in models]
+    gpus = max((usable_gpus(listed.settings) for listed in models), key=len)
+    waves = children.services(models, gpus, processes.folder)
     first_wave = [*caches, *waves[0]]
     with processes.holding_output():  # so that a refusal of the arguments is the only message
         for child in first_wave:
             processes.start(child)
-        _check_engine_args(settings, first_wave)
+        _check_engine_args(models, first_wave)
     _wait_until_ready(processes, first_wave)
     for wave in waves[1:]:
         for child in wave:
@@ -112,12 +118,14 @@ def _run(settings: ServeSettings, processes: Processes) -> None:
     processes.stop(processes.running, EXIT_ALLOWANCE_S)
 
 
-def _check_engine_args(settings: ServeSettings, started: Sequence[Child]) -> None:
+def _check_engine_args(models: Sequence[Listed[ServeSettings]], started: Sequence[Child]) -> None:
     decoders = [child for child in started if child.name.startswith("decoder")]
     if not decoders:  # on GPUs, they wait for the encoders
-        check_in_new_process(settings.engine_args)
-    elif settings.engine_args.strip():
-        wait_for_check_by(decoders[0])
+        for listed in models:
+            check_in_new_process(listed.settings.engine_args)
+    elif any(listed.settings.engine_args.strip() for listed in models):
+        for decoder in decoders:
+            wait_for_check_by(decoder)
 
 
 def _wait_until_ready(processes: Processes, starting: Sequence[Child]) -> None:
@@ -164,7 +172,7 @@ def _show_bare(name: str, line: str) -> None:
 
 def _welcome(settings: ServeSettings) -> str:
     scheme = "https" if settings.ssl_certfile else "http"
-    url = f"{scheme}://{join_address(children.reachable_host(settings.host), settings.port)}"
+    url = f"{scheme}://{join_address(reachable_host(settings.host), settings.port)}"
     request = {
         "model": settings.served_model_name[0],
         "messages": [{"role": "user", "content": "What is the capital of France?"}],

@@ -31,5 +31,9 @@ class ServeSettings(DecoderOptions, EncoderOptions, PreprocessorOptions, Gateway
         return self.decoders + self.prefillers
 
     @property
+    def num_workers(self) -> int:
+        return self.num_engines * self.workers_per_decoder
+
+    @property
     def workers_per_decoder(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size

@@ -65,7 +65,7 @@ class Server:
     @property
     def takes(self) -> list[str]:
         """The kinds of media that the model takes. A server that does not say is sent images."""
-        return list(self.card.get("input_modalities", ["image"]))
+        return list(self.card.get("input_modalities") or ["image"])
 
     def ask(
         self, messages: Sequence[Json], headers: Mapping[str, str] | None = None, **fields: Any

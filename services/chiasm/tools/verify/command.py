@@ -13,11 +13,18 @@ from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.models.registry import is_tuned
 from chiasm.runtime.errors import StartupError
 from chiasm.runtime.host.installation import require_torch
-from chiasm.tools.options import ApiKey, EncoderImpl, Revision, TrustRemoteCode, encoder_options
+from chiasm.tools.options import (
+    ApiKey,
+    EncoderImpl,
+    Revision,
+    ServedName,
+    TrustRemoteCode,
+    encoder_options,
+)
 from chiasm.tools.verify.against import check_against
 from chiasm.tools.verify.client import Server
 from chiasm.tools.verify.deployment import Deployment
-from chiasm.tools.verify.report import Report
+from chiasm.tools.verify.report import Failure, Report
 
 TRANSFORMERS = "transformers"  # as the value of --against
 
@@ -49,6 +56,7 @@ def verify(
         Option(min=1e-9, help="Largest mean difference of log-probabilities. Defaults by dtype."),
     ] = None,
     api_key: ApiKey = "",
+    served_model_name: ServedName = "",
     against_api_key: Annotated[
         str, Option(envvar="CHIASM_AGAINST_API_KEY", help="API key for --against.")
     ] = "",
@@ -90,8 +98,8 @@ def verify(
         raise StartupError("give a MODEL to check this machine, or --url to check a deployment")
     if tower_flags and not model:
         raise StartupError(f"--{next(iter(tower_flags)).replace('_', '-')} needs a MODEL")
-    if not url and (tolerance or not sight):
-        raise StartupError("--tolerance and --no-sight need --url")
+    if not url and (tolerance or not sight or served_model_name):
+        raise StartupError("--served-model-name, --tolerance and --no-sight need --url")
     if json_file and not os.access(json_file if json_file.exists() else json_file.parent, os.W_OK):
         raise StartupError(f"cannot write {json_file}")
 
@@ -101,7 +109,9 @@ def verify(
         _check_machine(report, options)
     if url:
         with report.attempt("server"):
-            server = Server(url, api_key)
+            server = Server(url, api_key, served_model_name or model or "")
+            if served_model_name not in ("", server.card["id"]):
+                raise Failure(f"{url} does not serve {served_model_name}")
             served = f"{server.card['id']} in {server.card.get('dtype') or 'an unknown dtype'}"
             report.add("server", "info", served)
             Deployment(report, server, tolerance).check(sight=sight)

@@ -22,8 +22,8 @@ TIMEOUT_S = 60
 POLL_INTERVAL_S = 0.2
 
 
-async def download(pool: Pool, folder: Path) -> None:
-    """Waits for as long as no peer of the pool is ready."""
+async def download(pool: Pool, folder: Path) -> str:
+    """Returns the files' commit, if they have one. Waits for as long as no peer is ready."""
     log.info("waiting for a ready %s, to get the model's files from it", pool.role)
     async with pool.running():
         while True:
@@ -35,7 +35,7 @@ async def download(pool: Pool, folder: Path) -> None:
                     continue
                 for name, content in files.items():
                     (folder / name).write_bytes(content)
-                return
+                return peer.description.commit
             await asyncio.sleep(POLL_INTERVAL_S)
 
 

@@ -6,11 +6,13 @@ import re
 from collections import Counter as Tally
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from prometheus_client import Counter, Gauge
+from prometheus_client import REGISTRY, Counter
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from chiasm.runtime.concurrency import TaskGroup, first_of, in_background
 from chiasm.runtime.errors import Overloaded, RequestError, Unavailable
@@ -24,7 +26,6 @@ from chiasm.wire.v1 import peer_pb2
 
 log = logging.getLogger(__name__)
 
-PEERS = Gauge("chiasm_peers", "Known peers: ready, down or mismatched.", ["role", "state"])
 SPILLS = Counter("chiasm_peer_spills", "Calls that a peer refused or lost.", ["role", "cause"])
 
 T = TypeVar("T")
@@ -37,6 +38,37 @@ TLS_FAULT = re.compile("handshake|certificate|peer name", re.IGNORECASE)
 MAX_LOST_PEERS = 3
 
 
+class Owner(NamedTuple):
+    """The labels by which a gateway's metrics tell its models apart."""
+
+    model: str = ""
+    variant: str = ""
+
+
+NO_OWNER = Owner()
+
+
+class _PeerCounts(Collector):
+    """Counts at each scrape, so that a pool's series end with the pool."""
+
+    def __init__(self) -> None:
+        self.pools: list[Pool] = []
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        about, labels = "Known peers: ready, down or mismatched.", ["role", "state", *Owner._fields]
+        gauge = GaugeMetricFamily("chiasm_peers", about, labels=labels)
+        # While a variant takes over from its earlier settings, both have the same peers.
+        for pool in {(pool.role, pool.owner): pool for pool in self.pools[::-1]}.values():
+            states = Tally[str](peer.state for peer in pool.peers())
+            for state in ("ready", "down", "mismatched"):
+                gauge.add_metric([pool.role, state, *pool.owner], states[state])
+        yield gauge
+
+
+_COUNTS = _PeerCounts()
+REGISTRY.register(_COUNTS)
+
+
 class Pool:
     """Holds one channel to each peer, and watches its health."""
 
@@ -46,10 +78,11 @@ class Pool:
         expected: peer_pb2.DescribeResponse,
         alike: Sequence[str] = (),
         tls: PeerTls | None = None,
+        owner: Owner = NO_OWNER,
     ) -> None:
         """A peer is used only if it speaks our protocol, has every field that `expected` sets in
         its description, and agrees on the fields in `alike` with the peers already in use."""
-        self.role = expected.role
+        self.role, self.owner = expected.role, owner
         self._expected: dict[str, object] = {"protocol": PROTOCOL}
         self._expected |= {field.name: value for field, value in expected.ListFields()}
         self._alike = alike
@@ -61,8 +94,17 @@ class Pool:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator["Pool"]:
-        async with in_background(self._follow_sources()):
-            yield self
+        _COUNTS.pools.append(self)
+        try:
+            async with in_background(self._follow_sources()):
+                yield self
+        finally:
+            _COUNTS.pools.remove(self)
+            for peer in self.peers():
+                await peer.channel.close()
+
+    def peers(self) -> list[Peer]:
+        return list(self._peers.values())
 
     def ready(self) -> list[Peer]:
         return list(self._ready)
@@ -141,7 +183,6 @@ class Pool:
                     self._set_state(peer, "down")
                     group.start(peer.retire())
 
-        self._publish()
         async with TaskGroup() as group:
             for index in range(len(self._sources)):
                 group.start(follow(index))
@@ -213,9 +254,3 @@ class Pool:
                 if not self._ready:  # with no peer in use, a mismatched one may now qualify
                     for other in [p for p in self._peers.values() if p.state == "mismatched"]:
                         self._admit(other)
-        self._publish()
-
-    def _publish(self) -> None:
-        states = Tally[str](peer.state for peer in self._peers.values())
-        for state in ("ready", "down", "mismatched"):
-            PEERS.labels(self.role, state).set(states[state])

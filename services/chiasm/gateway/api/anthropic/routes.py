@@ -6,7 +6,6 @@ from typing import Any
 
 from chiasm.gateway.api.anthropic import replies
 from chiasm.gateway.api.anthropic.request import MessagesRequest
-from chiasm.gateway.api.fields import model_name
 from chiasm.gateway.api.responder import Responder
 from chiasm.gateway.pipeline.pipeline import Pipeline
 from chiasm.gateway.result import Delta, Result, Started
@@ -14,11 +13,15 @@ from chiasm.gateway.result import Delta, Result, Started
 
 async def create(pipeline: Pipeline, responder: Responder, body: dict[str, Any]) -> None:
     request = await responder.work_on_body(MessagesRequest.parse, body)
-    name = model_name(pipeline.model, request.model)
     job = await responder.work_on_body(request.job, pipeline.model)
+
+    def message(result: Result) -> dict[str, Any]:
+        origin = {"system_fingerprint": responder.ctx.system_fingerprint}
+        return replies.message(request.model, result) | origin
+
     if not request.stream:
         result = await pipeline.run(job, responder.ctx)
-        await responder.send_built(lambda: replies.message(name, result), result.num_values)
+        await responder.send_built(lambda: message(result), result.num_values)
         return
 
     events = replies.MessageEvents()
@@ -26,7 +29,7 @@ async def create(pipeline: Pipeline, responder: Responder, body: dict[str, Any])
         async for step in steps:
             if isinstance(step, Started):
                 empty = Result(step.prompt_token_ids, [], step.num_cached_tokens)
-                start = {"type": "message_start", "message": replies.message(name, empty)}
+                start = {"type": "message_start", "message": message(empty)}
                 await responder.send_event(start, "message_start")
             elif isinstance(step, Delta):
                 for event in events.of(step.so_far, step.output):
@@ -36,7 +39,6 @@ async def create(pipeline: Pipeline, responder: Responder, body: dict[str, Any])
 async def count_tokens(pipeline: Pipeline, responder: Responder, body: dict[str, Any]) -> None:
     model = pipeline.model
     request = await responder.work_on_body(MessagesRequest.parse, body)
-    model_name(model, request.model)
     prompt = await responder.work_on_body(lambda: request.conversation(model).prompt(model))
     prompt = replace(prompt, cache_salt=request.cache_salt, **request.prompt_fields())
     tokens = await pipeline.token_ids(prompt, responder.ctx)

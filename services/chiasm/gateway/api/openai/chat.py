@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import Field
 
 from chiasm.gateway.api.controls import ChatFields
-from chiasm.gateway.api.fields import Limit, model_name
+from chiasm.gateway.api.fields import Limit
 from chiasm.gateway.api.openai import replies
 from chiasm.gateway.api.openai.messages import Message
 from chiasm.gateway.api.responder import Responder
@@ -48,17 +48,14 @@ class ChatRequest(ChatFields):
 
 async def handle(pipeline: Pipeline, responder: Responder, body: dict[str, Any]) -> None:
     request = await responder.work_on_body(ChatRequest.parse, body)
-    name = model_name(pipeline.model, request.model)
     job = await responder.work_on_body(request.job, pipeline.model)
     if request.stream:
-        await _stream(pipeline, responder, request, job, name)
+        await _stream(pipeline, responder, request, job)
     else:
-        await _answer(pipeline, responder, request, job, name)
+        await _answer(pipeline, responder, request, job)
 
 
-async def _answer(
-    pipeline: Pipeline, responder: Responder, request: ChatRequest, job: Job, name: str
-) -> None:
+async def _answer(pipeline: Pipeline, responder: Responder, request: ChatRequest, job: Job) -> None:
     result = await pipeline.run(job, responder.ctx)
 
     def choice(output: Output) -> dict[str, Any]:
@@ -69,19 +66,22 @@ async def _answer(
         return _choice(request, output) | {"message": message | calls}
 
     def reply() -> dict[str, Any]:
-        fields = replies.head("chatcmpl", "chat.completion", name) | _prompt_ids(request, result)
-        return fields | {
-            "choices": list(map(choice, result.choices)),
-            "usage": replies.usage([result]),
-        }
+        fields = replies.head("chatcmpl", "chat.completion", request.model)
+        return (
+            fields
+            | _prompt_ids(request, result)
+            | {
+                "system_fingerprint": responder.ctx.system_fingerprint,
+                "choices": list(map(choice, result.choices)),
+                "usage": replies.usage([result]),
+            }
+        )
 
     await responder.send_built(reply, result.num_values)
 
 
-async def _stream(
-    pipeline: Pipeline, responder: Responder, request: ChatRequest, job: Job, name: str
-) -> None:
-    fields = replies.head("chatcmpl", "chat.completion.chunk", name)
+async def _stream(pipeline: Pipeline, responder: Responder, request: ChatRequest, job: Job) -> None:
+    fields = replies.head("chatcmpl", "chat.completion.chunk", request.model)
     chunks = replies.Chunks(responder, fields, request.stream_options)
     text_senders: dict[int, Callable[[str], Awaitable[None]] | None] = {}
     has_token_details = request.logprobs or request.return_token_ids

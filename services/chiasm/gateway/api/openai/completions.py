@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import Field
 
 from chiasm.gateway.api.controls import FormatFields
-from chiasm.gateway.api.fields import MAX_CHOICES, check_token_ids, model_name
+from chiasm.gateway.api.fields import MAX_CHOICES, check_token_ids
 from chiasm.gateway.api.openai import replies
 from chiasm.gateway.api.prompt_group import PromptGroup
 from chiasm.gateway.api.responder import Responder
@@ -65,7 +65,7 @@ class CompletionRequest(FormatFields):
 async def handle(pipeline: Pipeline, responder: Responder, body: dict[str, Any]) -> None:
     model = pipeline.model
     request = await responder.work_on_body(CompletionRequest.parse, body)
-    fields = replies.head("cmpl", "text_completion", model_name(model, request.model))
+    fields = replies.head("cmpl", "text_completion", request.model)
     jobs = await responder.work_on_body(request.jobs, model)
     offsets: Counter[int] = Counter()  # characters so far, by choice
 
@@ -90,7 +90,8 @@ async def handle(pipeline: Pipeline, responder: Responder, body: dict[str, Any])
 
         def reply() -> dict[str, Any]:
             choices = [choice(i, r, output) for i, r in enumerate(results) for output in r.choices]
-            return fields | {"choices": choices, "usage": replies.usage(results)}
+            origin = {"system_fingerprint": responder.ctx.system_fingerprint}
+            return fields | origin | {"choices": choices, "usage": replies.usage(results)}
 
         await responder.send_built(reply, sum(result.num_values for result in results))
         return

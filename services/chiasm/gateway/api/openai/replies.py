@@ -47,9 +47,13 @@ class Chunks:
         self, responder: Responder, fields: dict[str, Any], options: StreamOptions
     ) -> None:
         self._exchange = responder
-        self._fields = fields | ({"usage": None} if options.include_usage else {})
+        self._head = fields | ({"usage": None} if options.include_usage else {})
         self._options = options
         self._counting = options.include_usage and options.continuous_usage_stats
+
+    @property
+    def _fields(self) -> dict[str, Any]:
+        return self._head | {"system_fingerprint": self._exchange.ctx.system_fingerprint}
 
     def text_sender(self, choice: dict[str, Any]) -> Callable[[str], Awaitable[None]] | None:
         """A fast sender for chunks that differ only in their text, which `choice` marks with TEXT.

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from chiasm.gateway.api.openai.replies import logprob_entries
 from chiasm.gateway.api.responder import error_body
+from chiasm.gateway.context import RequestContext
 from chiasm.gateway.result import Output, Result
 from chiasm.runtime.errors import RequestError
 
@@ -21,7 +22,8 @@ TEXT_EVENTS = {
 
 
 class ResponseEvents:
-    def __init__(self, fields: dict[str, Any]) -> None:
+    def __init__(self, fields: dict[str, Any], ctx: RequestContext) -> None:
+        self._ctx = ctx
         self._fields = fields | {"error": None, "incomplete_details": None, "usage": None}
         self._numbers = count()
         self._begun = False
@@ -33,6 +35,7 @@ class ResponseEvents:
     def of(self, result: Result, output: Output) -> Iterator[Event]:
         if not self._begun:
             self._begun = True
+            self._fields["system_fingerprint"] = self._ctx.system_fingerprint
             response = self._fields | {"status": "in_progress", "output": []}
             yield self._event("created", response=response)
             yield self._event("in_progress", response=response)

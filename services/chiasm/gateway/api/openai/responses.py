@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import Field, field_validator
 
 from chiasm.gateway.api.controls import ChatFields, read_format
-from chiasm.gateway.api.fields import Fields, Limit, model_name
+from chiasm.gateway.api.fields import Fields, Limit
 from chiasm.gateway.api.openai.messages import CalledFunction, Message, Part, as_parts, read_parts
 from chiasm.gateway.api.openai.response_events import ResponseEvents
 from chiasm.gateway.api.responder import Responder
@@ -81,7 +81,7 @@ class ResponsesRequest(ChatFields):
                 turns.append(turn)
         return turns
 
-    def echo(self, name: str, job: Job) -> dict[str, Any]:
+    def echo(self, job: Job) -> dict[str, Any]:
         """The part of a response that repeats its request."""
         choice = self.tool_choice
         tools = [tool.get("function") or tool for tool in self.tools]
@@ -90,7 +90,7 @@ class ResponsesRequest(ChatFields):
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": name,
+            "model": self.model,
             "instructions": self.instructions,
             "max_output_tokens": self.max_output_tokens,
             "metadata": self.metadata,
@@ -137,9 +137,8 @@ def _turn(item: dict[str, Any], param: str) -> Turn:
 
 async def handle(pipeline: Pipeline, responder: Responder, body: dict[str, Any]) -> None:
     request = await responder.work_on_body(ResponsesRequest.parse, body)
-    name = model_name(pipeline.model, request.model)
     job = await responder.work_on_body(request.job, pipeline.model)
-    events = ResponseEvents(request.echo(name, job))
+    events = ResponseEvents(request.echo(job), responder.ctx)
 
     if not request.stream:
         result = await pipeline.run(job, responder.ctx)

@@ -25,8 +25,12 @@ const explaining = (message) => (error) => {
   throw error.name === "AbortError" ? error : new Error(message);
 };
 
-export async function describeServer(key) {
-  return (await call("playground/server", key)).json();
+export async function listModels(key) {
+  return (await (await call("v1/models", key)).json()).data;
+}
+
+export async function describeServer(key, model) {
+  return (await call(`playground/server?${new URLSearchParams({ model })}`, key)).json();
 }
 
 // Gives `reply` its timing, each piece of the answer, and at last its usage and finish reason.

@@ -1,5 +1,6 @@
 // The next question: its text, its files, and the line for errors above them.
 
+import { takes } from "./picker.js";
 import { element, preview, ui } from "./views.js";
 
 let files = [];
@@ -26,6 +27,10 @@ export function restore(question) {
 export async function attach(chosen, maxBodyBytes) {
   const problems = [];
   for (const file of [...chosen]) {
+    if (!takes(kindOf(file))) {
+      problems.push(`${ui.model.value} does not take files like ${file.name}.`);
+      continue;
+    }
     const tooLarge = (file.size * 4) / 3 > maxBodyBytes; // as base64
     const url = !tooLarge && (await readAsUrl(file));
     if (url) show([...files, { name: file.name, url, kind: kindOf(file) }]);
@@ -36,7 +41,7 @@ export async function attach(chosen, maxBodyBytes) {
 
 function kindOf({ type }) {
   if (type === "application/pdf") return "pdf";
-  return type.startsWith("video/") ? "video" : "image";
+  return ["video", "audio"].find((kind) => type.startsWith(`${kind}/`)) ?? "image";
 }
 
 function readAsUrl(file) {

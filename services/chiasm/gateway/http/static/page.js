@@ -1,9 +1,10 @@
 // The conversation, and what the controls do to it.
 
-import { chat, describeServer } from "./api.js";
+import { chat, describeServer, listModels } from "./api.js";
 import * as composer from "./composer.js";
+import * as picker from "./picker.js";
 import { asCurl, asPython, requestBody } from "./requests.js";
-import { Reply, element, question, scrollToEnd, ui } from "./views.js";
+import { Reply, question, scrollToEnd, ui } from "./views.js";
 
 const RECONNECT_MS = 2000;
 
@@ -12,26 +13,33 @@ let server = {};
 let detailChosen = false;
 let running = null; // the AbortController of the answer under way
 let reconnecting;
+let numConnects = 0;
 
 const key = () => ui.key.value.trim();
 const settings = () => ({ model: ui.model.value, temperature: server.temperature, detail: ui.detail.value });
 
-// Tries again until the server has an encoder, since the usual detail depends on its device.
+// Tries again while a model is down, or the chosen one has no encoder, on whose device the usual
+// detail depends.
 async function connect() {
   clearTimeout(reconnecting);
+  const attempt = ++numConnects;
+  let isComplete = false;
   try {
-    server = await describeServer(key());
+    const models = await listModels(key());
+    if (attempt !== numConnects) return; // the user has chosen again meanwhile
+    picker.show(models);
+    const described = await describeServer(key(), ui.model.value);
+    if (attempt !== numConnects) return;
+    server = described;
+    ui.connection.textContent = "";
+    if (!detailChosen) ui.detail.value = server.encoder_device === "cpu" ? "low" : "auto";
+    isComplete = models.every((model) => model.ready) && (server.encoder_device || !picker.takes("image"));
   } catch (error) {
+    if (attempt !== numConnects) return;
     ui.connection.textContent = error.message;
-    if (error.cause !== 401) reconnecting = setTimeout(connect, RECONNECT_MS);
-    return;
+    isComplete = error.cause === 401;
   }
-  ui.connection.textContent = "";
-  const chosen = ui.model.value;
-  const names = [server.model, ...server.adapters];
-  ui.model.replaceChildren(...names.map((name) => element("option", { value: name, selected: name === chosen }, name)));
-  if (!detailChosen) ui.detail.value = server.encoder_device === "cpu" ? "low" : "auto";
-  if (!server.encoder_device) reconnecting = setTimeout(connect, RECONNECT_MS);
+  if (!isComplete) reconnecting = setTimeout(connect, RECONNECT_MS);
 }
 
 const asTurn = ({ text, files }) => ({ text: text || ui.text.placeholder, files });
@@ -110,6 +118,10 @@ ui.files.onchange = async () => {
 };
 ui.detail.onchange = () => (detailChosen = true);
 ui.key.onchange = connect;
+ui.model.onchange = () => {
+  picker.fitControls();
+  connect();
+};
 window.onbeforeunload = (event) => {
   if (turns.length || running) event.preventDefault(); // the browser then asks
 };

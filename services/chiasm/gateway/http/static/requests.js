@@ -3,6 +3,7 @@
 const PARTS = {
   image: (url, detail) => ({ type: "image_url", image_url: { url, detail } }),
   video: (url, detail) => ({ type: "video_url", video_url: { url, detail } }),
+  audio: (url) => ({ type: "audio_url", audio_url: { url } }),
   pdf: (url, detail) => ({ type: "file", file: { file_data: url, detail } }),
 };
 

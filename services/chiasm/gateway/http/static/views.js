@@ -23,7 +23,7 @@ export function element(tag, properties = {}, ...children) {
 export function preview({ name, url, kind }, ...extras) {
   const figure = element("figure", {}, element("figcaption", {}, name, ...extras));
   if (kind === "pdf") return figure;
-  const media = kind === "video" ? element("video", { src: url, controls: true }) : element("img", { src: url, alt: "" });
+  const media = kind !== "image" ? element(kind, { src: url, controls: true }) : element("img", { src: url, alt: "" });
   media.onerror = () => media.remove(); // the server reads formats that a browser cannot show
   figure.prepend(media);
   return figure;

@@ -1,0 +1,1 @@
+"""The models behind one gateway, and the choice among them."""
