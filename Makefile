@@ -84,7 +84,7 @@ bench: setup
 
 bench-stages: setup
 	@scripts/get-redis
-	for stage in towers preprocessing resizers video overhead large_body; do $(BIN)/python -m benchmarks.$$stage || exit; done
+	for stage in towers preprocessing resizers video overhead fleet large_body; do $(BIN)/python -m benchmarks.$$stage || exit; done
 
 # A conversation of 100 screenshots, with embeddings of 39 MB.
 bench-scale: setup

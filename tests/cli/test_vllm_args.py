@@ -80,7 +80,7 @@ def parse(monkeypatch):
             build_app("serve"), ["serve", *shlex.split(line)], catch_exceptions=False
         )
         assert result.exit_code == 0, result.output
-        return seen[0]
+        return seen[0][0].settings
 
     return settings_of
 

@@ -198,7 +198,8 @@ class Gateway(Process, Metrics):
         self.url = f"http://127.0.0.1:{self.port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
         self.http = httpx.Client(base_url=self.url, timeout=300)
-        command = [program, self.command, self.model, *flags(port=self.port, **options)]
+        models = [] if "models" in options else [self.model]
+        command = [program, self.command, *models, *flags(port=self.port, **options)]
         super().__init__(command, env)
 
     def is_ready(self):

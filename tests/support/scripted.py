@@ -30,7 +30,8 @@ class ScriptedDecoder:
 
     def __init__(self, model, /, max_model_len=8192, tls_dir=None, **description):
         self._tls_dir, self.pause_s = tls_dir, 0
-        checkpoint = Checkpoint(str(model))
+        self.model = str(model)
+        checkpoint = Checkpoint(self.model)
         family = load_family(checkpoint)
         vocabulary = load_vocabulary(checkpoint, family)
         self.tokenizer = Tokenizer.from_str(vocabulary.tokenizer_json)
@@ -111,25 +112,35 @@ class ScriptedDecoder:
         if then:
             await then()
 
-    def __enter__(self):
+    async def _serve(self, stop):
         @asynccontextmanager
         async def load():
             yield Service(self._description, self._handle, model_files=self._model_files)
 
-        async def serve():
-            contract = pb.DESCRIPTOR.services_by_name["DecoderService"]
-            settings = Settings(host=self.host, shutdown_timeout=0, peer_tls_dir=self._tls_dir)
-            server = RpcServer("decoder", contract, settings, self.port)
-            await server.run(load(), self._stop)
+        contract = pb.DESCRIPTOR.services_by_name["DecoderService"]
+        settings = Settings(host=self.host, shutdown_timeout=0, peer_tls_dir=self._tls_dir)
+        await RpcServer("decoder", contract, settings, self.port).run(load(), stop)
 
-        self._loop, self._stop = asyncio.new_event_loop(), asyncio.Event()
-        self._thread = threading.Thread(target=self._loop.run_until_complete, args=[serve()])
-        self._thread.start()
+    @staticmethod
+    @contextmanager
+    def together(decoders):
+        """Runs them on one thread."""
+        loop, stop = asyncio.new_event_loop(), asyncio.Event()
+        serving = gather(decoder._serve(stop) for decoder in decoders)
+        (thread := threading.Thread(target=loop.run_until_complete, args=[serving])).start()
+        try:
+            yield
+        finally:
+            loop.call_soon_threadsafe(stop.set)
+            thread.join()
+
+    def __enter__(self):
+        self._running = self.together([self])
+        self._running.__enter__()
         return self
 
     def __exit__(self, *failure):
-        self._loop.call_soon_threadsafe(self._stop.set)
-        self._thread.join()
+        self._running.__exit__(None, None, None)
 
 
 def _without_prefix(pre_tokenizer):

@@ -4,6 +4,7 @@ import mimetypes
 import re
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import pytest
 from playwright.sync_api import expect
@@ -12,8 +13,10 @@ from chiasm.runtime.errors import Overloaded, Unavailable
 from tests.support.browser import opened
 from tests.support.clips import Video
 from tests.support.documents import pdf
+from tests.support.fleet import FleetGateway, entry
 from tests.support.photos import file_of, noise, user
 from tests.support.processes import Gateway, wait_until
+from tests.support.scripted import ScriptedDecoder
 
 pytestmark = pytest.mark.browser
 expect.set_options(timeout=30_000)
@@ -198,7 +201,7 @@ def test_a_change_of_detail_holds_for_earlier_pictures_and_a_reload_asks_first(s
 
 def test_a_page_that_opens_before_the_server_is_up_recovers(smol):
     with opened(smol.url) as page:
-        page.route("**/playground/server", lambda route: route.abort(), times=1)
+        page.route("**/v1/models", lambda route: route.abort(), times=1)
         page.reload()
         expect(page.locator("#connection")).to_have_text("The server cannot be reached.")
         expect(page.locator("#model")).to_have_value(smol.model)
@@ -246,17 +249,27 @@ def test_a_pdf_is_read_and_the_copied_code_sends_the_same_request(smol, tmp_path
             assert smol.decoder.prompt == sent
 
 
-def test_an_adapter_can_be_picked(smol):
-    with opened(smol.url) as page:
-        described = smol.http.get("/playground/server").json()
-        assert described["adapters"] == []
-        described["adapters"] = ["invoices"]
-        page.route("**/playground/server", lambda route: route.fulfill(json=described))
-        page.reload()
+def test_the_picker_knows_what_each_model_takes(smol, tiny, tmp_path):
+    aria = tiny("aria")  # which takes no video
+    with ExitStack() as running:
+        decoders = [ScriptedDecoder(smol.model, adapters=["invoices"]), ScriptedDecoder(aria)]
+        seeing, other = map(running.enter_context, decoders)
+        media = {"preprocessor_peers": smol.preprocessor.address}
+        models = [entry(seeing, "chat", **media), entry(other, "starting")]
+        gateway = running.enter_context(FleetGateway(tmp_path, models)).wait_for("chat")
+        page = running.enter_context(opened(gateway.url))
+        expect(page.locator("#model option")).to_have_text(
+            ["chat (pictures, clips)", "starting (not ready)", "invoices (pictures, clips)"]
+        )
+        choose(page, ("note.mp3", b"ID3"))
+        expect(page.locator("#error")).to_have_text("chat does not take files like note.mp3.")
+        page.select_option("#model", "starting")
+        expect(page.locator("#attach")).to_be_enabled()
+        expect(page.locator("#files")).to_have_attribute("accept", "image/*,.heic,.pdf")
         page.select_option("#model", "invoices")
-        with page.expect_request(CHAT_URL) as request:
-            ask(page, "Hello")
-        assert request.value.post_data_json["model"] == "invoices"
+        ask(page, "Hello")
+        expect(page.locator(".assistant .text")).to_have_text("ok")
+        assert seeing.starts[-1].adapter == "invoices"
 
 
 def another_gateway(smol, **options):

@@ -2,10 +2,6 @@
 
 import base64
 import json
-import os
-import secrets
-import shlex
-import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,40 +9,26 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.chart import CHART
-from tests.support.kubernetes import tool
 from tests.support.photos import file_of, photo
 from tests.support.processes import wait_until
+from tests.system.cluster.namespace import OURS, Namespace
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1800)]
 
-NAMESPACE = f"chiasm-test-{secrets.token_hex(3)}"
-OURS = "--selector app.kubernetes.io/instance=chiasm"
 CAT = base64.b64encode(file_of(photo("chelsea"), "JPEG")).decode()
 
-
-def run(line, *more, **options):
-    program, *words = line.split()
-    command = [tool(program), "--namespace", NAMESPACE, *words, *map(str, more)]
-    result = subprocess.run(command, capture_output=True, text=True, **options)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+namespace = Namespace()
+run, pods_of = namespace.run, namespace.pods_of
 
 
 def helm(line):
-    files = ["-f", CHART / "values-cpu.yaml", "-f", Path(__file__).with_name("values.yaml")]
-    own = shlex.split(os.environ["CHIASM_TEST_HELM_ARGS"])
-    return run(f"helm {line} chiasm", CHART, *files, "--set", f"test.imageBase64={CAT}", *own)
-
-
-def pods_of(*components):
-    selector = f"{OURS},app.kubernetes.io/component in ({','.join(components)})"
-    items = json.loads(run("kubectl get pods -o json", *selector.split(" ", 1)))["items"]
-    return {item["metadata"]["name"]: item for item in items}
+    tenants = ["--set", "tenantsSecret.name=tenants"]
+    return namespace.helm(line, *tenants, "--set", f"test.imageBase64={CAT}")
 
 
 def metric(pod, port, name):
-    page = run(f"kubectl get --raw /api/v1/namespaces/{NAMESPACE}/pods/{pod}:{port}/proxy/metrics")
+    path = f"/api/v1/namespaces/{namespace.name}/pods/{pod}:{port}/proxy/metrics"
+    page = run(f"kubectl get --raw {path}")
     families = text_string_to_metric_families(page)
     return sum(s.value for family in families for s in family.samples if s.name == name)
 
@@ -88,15 +70,10 @@ def set_tenants_key(key):
 
 @pytest.fixture(scope="module", autouse=True)
 def release():
-    run(f"kubectl create namespace {NAMESPACE}")
-    try:
-        run(f"kubectl label namespace {NAMESPACE} pod-security.kubernetes.io/enforce=restricted")
+    with namespace.created():
         set_tenants_key("first")
         helm("install --wait --timeout 15m")
         yield
-    finally:
-        print(run("kubectl get pods,events"))
-        run(f"kubectl delete namespace {NAMESPACE}")
 
 
 def test_helm_test_sees_a_cat():

@@ -5,7 +5,6 @@ preprocessor: { cpu: 0.05, memory: 2Gi }
 encoder: { cpu: 0.1, memory: 2Gi }
 decoder: { cpu: 0.1 }
 redis: { cpu: 0.05, memory: 128Mi }
-tenantsSecret: { name: tenants }
 test: { question: "What animal is this?", expect: '\bcat\b' }
 loadtest:
   args: [--scenario, repeats, --detail, low, --image-size, 320x240, --output-tokens, "4",

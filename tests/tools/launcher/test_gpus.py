@@ -1,10 +1,14 @@
 """Only the arithmetic, and a stand-in for NVIDIA's library: none of this has met a GPU."""
 
+import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
 import pynvml
 import pytest
 
+from chiasm.gateway.fleet.models_file import Listed
 from chiasm.runtime.errors import StartupError
 from chiasm.runtime.host import nvidia
 from chiasm.runtime.host.machine import free_port
@@ -14,9 +18,14 @@ from chiasm.tools.launcher.settings import ServeSettings
 from tests.support.processes import flags, run_chiasm, users_environment
 
 
-def started(gpus, **options):
+def started(gpus, *models, **options):
     """Each wave's GPU services, with the GPUs that each sees and its share of them."""
     shares = ("CHIASM_ENCODER_GPU_MEMORY_FRACTION", "CHIASM_GPU_MEMORY_UTILIZATION")
+    listed = [
+        Listed(ServeSettings(**options, **own), str(n)) for n, own in enumerate(models or [{}])
+    ]
+    with TemporaryDirectory() as folder:
+        waves = children.services(listed, list(gpus), Path(folder))
     return [
         {
             child.name: (child.environment["CUDA_VISIBLE_DEVICES"], float(child.environment[share]))
@@ -24,7 +33,7 @@ def started(gpus, **options):
             for share in shares
             if share in child.environment
         }
-        for wave in children.services(ServeSettings(**options), list(gpus))
+        for wave in waves
     ]
 
 
@@ -97,6 +106,35 @@ def test_a_card_that_is_in_use_is_refused(card):
     with pytest.raises(StartupError, match=r"8\.8 of 79\.6 GiB free"):
         started("0")
     assert started("0", gpu_memory_utilization=0.05)[1] == {"decoder": ("0", 0.05)}
+
+
+def test_models_get_gpus_of_their_own_and_start_together():
+    assert started("0123", {"tensor_parallel_size": 2}, {"encoders": 1})[:2] == [
+        {"encoder of 0": ("2", 0.1), "encoder of 1": ("3", 0.1)},
+        {"decoder of 0": ("0,1,2", 0.82), "decoder of 1": ("3", 0.82)},
+    ]
+
+
+def test_models_share_a_card_by_their_weights_or_are_told_what_it_lacks(card, tmp_path):
+    def model(gibibytes, **options):
+        (folder := tmp_path / str(gibibytes)).mkdir(exist_ok=True)
+        (folder / "config.json").write_text("{}")
+        index = {"metadata": {"total_size": gibibytes * 2**30}, "weight_map": {}}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        return {"model": str(folder), **options}
+
+    card(free=81920, total=81920)
+    # Of 80 GiB, 6.4 are reserved, 8 the encoder's, 1.8 three contexts' and 42 weights. Each engine
+    # gets half of the other 21.8.
+    assert started("0", model(40), model(2, encoders=1, encoder_device="cpu"))[1:3] == [
+        {"decoder of 0": ("0", 0.636)},
+        {"decoder of 1": ("0", 0.161)},
+    ]
+    assert started("0", model(40), model(2, gpu_memory_utilization=0.05))[2] == {
+        "decoder of 1": ("0", 0.05)
+    }
+    with pytest.raises(StartupError, match=r"need 2 GPUs, and do not fit on 1: GPU 0 lacks 16\.8"):
+        started("0", model(40), model(30))
 
 
 def test_an_old_driver_is_named(card):

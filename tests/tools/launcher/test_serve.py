@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
+from chiasm.gateway.fleet.models_file import Listed
 from chiasm.runtime.settings import DEFAULT_MODEL
 from chiasm.tools.launcher import children, main
 from chiasm.tools.launcher.settings import ServeSettings
@@ -45,10 +46,13 @@ def test_a_bad_setting_is_named_as_flag_and_variable(monkeypatch):
     assert "--max-body-bytes (CHIASM_MAX_BODY_BYTES)" in one_line(run_chiasm("gateway"))
 
 
-def test_every_service_gets_one_commit_and_those_that_parse_input_no_token(smolvlm, monkeypatch):
+def test_every_service_gets_one_commit_and_those_that_parse_input_no_token(
+    smolvlm, monkeypatch, tmp_path
+):
     monkeypatch.setenv("HF_TOKEN", "secret")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    (wave,) = children.services(main._download(ServeSettings(model=DEFAULT_MODEL)), [])
+    listed = Listed(main._download(ServeSettings(model=DEFAULT_MODEL)))
+    (wave,) = children.services([listed], [], tmp_path)
     assert {child.environment["CHIASM_MODEL"] for child in wave} == {str(smolvlm)}
     assert {child.name for child in wave if "HF_TOKEN" in child.environment} == {
         "encoder",

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from chiasm.gateway.fleet.models_file import Listed
 from chiasm.runtime.host.cores import LOCK_FILE
 from chiasm.runtime.host.machine import num_cores
 from chiasm.tools.launcher import children
@@ -69,6 +70,6 @@ def test_an_engine_spins_only_while_no_encoder_works_and_again_once_one_has_died
 def test_serve_names_a_lock_only_when_its_threads_outnumber_the_cores(tmp_path, threads, shared):
     assert num_cores() >= 2
     settings = ServeSettings(encoder_threads=threads, decoder_threads=threads)
-    (wave,) = children.services(settings, [], tmp_path)
+    (wave,) = children.services([Listed(settings)], [], tmp_path)
     named = {child.name for child in wave if LOCK_FILE in child.environment}
     assert named == ({"decoder", "encoder", "preprocessor"} if shared else set())
