@@ -73,9 +73,8 @@ def main():
     for shape in shapes:
         ratio = statistics.median(one[shape] / one[1, 1] for one in rounds)
         times = ratios.spread([one[shape] for one in rounds])
-        print(
-            f"| {shape[0]} | {shape[0] * shape[1]} | {times} | {ratio:.2f} | {memory[shape] >> 20} |"
-        )
+        counts = f"{shape[0]} | {shape[0] * shape[1]}"
+        print(f"| {counts} | {times} | {ratio:.2f} | {memory[shape] >> 20} |")
 
 
 if __name__ == "__main__":

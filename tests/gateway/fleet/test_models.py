@@ -3,9 +3,8 @@
 import asyncio
 import json
 import re
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from threading import Event
 
 import pytest
 
@@ -106,11 +105,10 @@ def test_a_tenant_sees_only_its_own_models(fleet):
 
 
 def test_a_model_that_hangs_with_every_place_taken_leaves_room_for_another(fleet):
-    released, stuck = Event(), fleet.decoders["chat"]
+    released, stuck = Future(), fleet.decoders["chat"]
 
     async def hang():
-        while not released.is_set():
-            await asyncio.sleep(0.02)
+        await asyncio.wrap_future(released)
         raise ConnectionAbortedError
 
     stuck.says("a", then=hang)
@@ -122,7 +120,7 @@ def test_a_model_that_hangs_with_every_place_taken_leaves_room_for_another(fleet
             assert post(fleet, "chat").status_code == 429
             assert post(fleet, "ocr").status_code == 200
         finally:
-            released.set()
+            released.set_result(None)
 
 
 def test_metrics_and_the_log_tell_models_apart(fleet):
