@@ -52,9 +52,11 @@ def test_an_index_cannot_name_a_file_outside_its_folder(tmp_path):
     [
         (["q_proj"], r"vision_model.*in the vision tower or projector; merge it"),
         (r".*modality_projection\.proj", "in the vision tower or projector; merge it"),
+        (["lm_head"], "lm_head, which the engine cannot adapt; merge it"),
+        (["embed_tokens"], "embed_tokens, which the engine cannot adapt; merge it"),
     ],
 )
-def test_an_adapter_that_touches_the_tower_is_refused(tiny, tmp_path, targets, message):
+def test_an_adapter_that_the_engine_would_skip_is_refused(tiny, tmp_path, targets, message):
     model = transformers.AutoModelForImageTextToText.from_pretrained(tiny("smolvlm"))
     write_adapter(model, tmp_path, targets)
     with pytest.raises(StartupError, match=message):

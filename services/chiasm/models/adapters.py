@@ -11,6 +11,8 @@ from chiasm.runtime.errors import StartupError
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MERGE = "merge it into the model with PEFT's merge_and_unload(), and serve that"
+# vLLM skips these with a warning, and when told not to, differs from PEFT or fails.
+VOCABULARY_LAYERS = ("lm_head", "embed_tokens")
 LAYER_OF = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.base_layer)?\.lora_(?:embedding_)?[AB]\b")
 
 
@@ -51,6 +53,9 @@ def _load(name: str, files: ModelFiles, family: NativeFamily | None) -> Adapter:
             whole = tensor.removeprefix("base_model.model.")
             in_tower = family is not None and not family.language.short_name(whole)
             raise refusal(name, tensor, in_tower=in_tower)
+    for layer in sorted(layers):
+        if layer.endswith(VOCABULARY_LAYERS):
+            raise refusal(name, layer, in_tower=False)
     if family:
         adaptable = _adaptable_layers(family)
         for layer in sorted(layers):
@@ -69,7 +74,7 @@ def refusal(adapter: str, layer: str, *, in_tower: bool) -> StartupError:
 def _adaptable_layers(family: NativeFamily) -> set[str | None]:
     """The layers that an adapter may change, by their short names, each ending in a dot."""
     language = family.language
-    return {"lm_head."} | {  # a tied head is not among the tensors
+    return {
         language.short_name(name.rpartition(".")[0] + ".")
         for name, shape in language.tensors().items()
         if len(shape) > 1 and not any(part in name for part in language.unadaptable)

@@ -8,6 +8,7 @@ from threading import Event
 
 import pytest
 
+from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.runtime.errors import Unavailable
 from tests.support.fleet import FleetGateway, entry
 from tests.support.photos import noise, user
@@ -178,16 +179,16 @@ def test_a_list_that_cannot_be_read_changes_nothing(rollout):
 def test_decoders_that_move_to_another_commit_bring_its_template(rollout, tmp_path):
     first, second = (rollout.decoder("own", commit=commit) for commit in "ab")
     template = tmp_path / "chat_template.jinja"
-    template.write_text("Changed: {{ messages[0].content[0].text }}")
+    template.write_text("Changed: " + Checkpoint(first.model).chat_template())
     second._model_files = [*(f for f in second._model_files if "template" not in f.name), template]
     with first:
         rollout.lists(rollout.entry(first, decoder_peers=f"{first.address},{second.address}"))
-        wait_until(lambda: rollout.variants().keys() == {"own"})
+        wait_until(lambda: {n: v["ready"] for n, v in rollout.variants().items()} == {"own": True})
         assert rollout.says(*HELLO) == "own"
 
     def sends_the_new_prompt():
         reply = rollout.http.post(CHAT, json={"messages": HELLO})
-        return reply.is_success and second.prompt.endswith("Changed: Hello")
+        return reply.is_success and "Changed: " in second.prompt
 
     with second:
         wait_until(sends_the_new_prompt)

@@ -116,8 +116,11 @@ def test_qwen_with_tied_embeddings_and_an_adapter(family, layers, tmp_path):
         assert_matches(reply, base, PARTS)
 
 
-@pytest.mark.large
-@pytest.mark.parametrize("family", ["kimi-vl", "kimi-k2.5", "aria"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "family",
+    ["kimi-vl", *(pytest.param(f, marks=pytest.mark.large) for f in ("kimi-k2.5", "aria"))],
+)
 def test_a_model_with_experts_and_an_adapter(tiny, family, tmp_path):
     adapted = REFERENCES[family](tiny(family))
     write_adapter(adapted.model, tmp_path, r".*language_model.*\.(q|o)_proj")

@@ -31,7 +31,8 @@ def create_model(self: Any, vllm_config: Any, model_config: Any, prefix: str = "
         return _create_whole(self, vllm_config, model_config, prefix)
 
     with _telling_the_decoder(model_config.model):
-        model = _create_whole(self, vllm_config, model_config, prefix)
+        with _plain_experts(vllm_config.lora_config, ours):
+            model = _create_whole(self, vllm_config, model_config, prefix)
         for name in getattr(model, "_tower_model_names", ()):
             leave_out(model, name)
         layers = Layers(model)
@@ -60,6 +61,21 @@ def _check_adapters(layers: Layers, ours: Notes) -> None:
             is_known = ".experts" in name or layers.layer_of(tensor) is not None
             if layers.is_for_encoders(tensor) or not is_known or name.endswith(UNADAPTABLE):
                 raise adapters.refusal(adapter, name, in_tower=layers.is_for_encoders(tensor))
+
+
+@contextmanager
+def _plain_experts(lora_config: Any, ours: Notes) -> Iterator[None]:
+    """With any adapter, vLLM would build experts that can take one. Few of its kernels can, and
+    none on a CPU. So unless an adapter changes them, they are built as if it targeted no layer."""
+    layers = [name for names in ours.adapters.values() for name in names]
+    if not layers or lora_config.target_modules or any(".experts" in name for name in layers):
+        yield
+        return
+    lora_config.target_modules = ["no_layer"]
+    try:
+        yield
+    finally:
+        lora_config.target_modules = None
 
 
 @contextmanager
