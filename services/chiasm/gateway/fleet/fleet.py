@@ -9,20 +9,21 @@ from functools import partial
 
 from chiasm.gateway.fleet.models_file import Listed, gateway_models
 from chiasm.gateway.fleet.router import Router
-from chiasm.gateway.fleet.variant import Variant, freeze_garbage
+from chiasm.gateway.fleet.variant import Variant
 from chiasm.gateway.settings import GatewaySettings
 from chiasm.models.from_peers import own_checkpoint
 from chiasm.models.registry import is_tuned
 from chiasm.runtime.concurrency import TaskGroup, in_background
 from chiasm.runtime.errors import Unavailable
+from chiasm.runtime.host.allocator import collect_and_freeze
 from chiasm.runtime.watched import Watched
 
 log = logging.getLogger(__name__)
 
 CHECK_INTERVAL_S = 0.5
 # A new gateway takes traffic once it has every model that is up. One counts as down when nothing
-# has been loaded for SETTLE_S.
-SETTLE_S = 5
+# has been loaded for SETTLE_S. No model may hold the gateway up for longer than MAX_START_S.
+SETTLE_S, MAX_START_S = 5, 120
 
 
 class OneModel:
@@ -55,7 +56,7 @@ class Fleet:
         self._file = Watched("models", [settings.models], parse)
         self.router = Router()
         self._running: dict[Variant, asyncio.Task[None]] = {}
-        self._has_settled = False
+        self._started, self._has_settled = time.monotonic(), False
 
     def check_ready(self) -> None:
         """No model's outage counts, since the gateway must go on serving the others."""
@@ -98,9 +99,9 @@ class Fleet:
                 group.start(_retire(variant, self._running.pop(variant)))
 
     def _is_settled(self) -> bool:
-        if all(variant.is_ready for variant in self._running):
-            return True
         now = time.monotonic()
+        if all(variant.is_ready for variant in self._running) or now - self._started > MAX_START_S:
+            return True
         return all(
             variant.has_failed or now - (variant.waiting_since or now) > SETTLE_S
             for variant in self._running
@@ -118,4 +119,4 @@ async def _retire(variant: Variant, running: asyncio.Task[None]) -> None:
     running.cancel()
     await asyncio.wait([running])
     del running  # its traceback holds the model
-    freeze_garbage()
+    collect_and_freeze()

@@ -1,11 +1,12 @@
 """One variant's life in a gateway: getting its files, following its pools, and draining."""
 
 import asyncio
-import gc
 import logging
 import time
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, nullcontext
+from functools import partial
 
 from chiasm.gateway.fleet.models_file import Listed
 from chiasm.gateway.pipeline.pipeline import Pipeline
@@ -16,6 +17,7 @@ from chiasm.models.from_peers import open_checkpoint, own_checkpoint
 from chiasm.models.identity import expected_weights
 from chiasm.runtime.concurrency import InFlight
 from chiasm.runtime.errors import StartupError, Unavailable
+from chiasm.runtime.host.allocator import collect_and_freeze
 from chiasm.wire.rpc.pool import Owner, Pool
 from chiasm.wire.rpc.tls import PeerTls
 from chiasm.wire.v1.peer_pb2 import DescribeResponse
@@ -23,6 +25,8 @@ from chiasm.wire.v1.peer_pb2 import DescribeResponse
 log = logging.getLogger(__name__)
 
 RETRY_INTERVAL_S = 10
+# One model at a time, since loading a tokenizer takes several times the memory that it keeps.
+_loader = ThreadPoolExecutor(1, "model-loader")
 
 
 class Variant:
@@ -62,12 +66,13 @@ class Variant:
         """Runs it beside other models, which its failure must not end."""
         while True:
             try:
+                self.waiting_since = None
                 await self.run(await own_checkpoint(self.listed.settings))
             except StartupError as error:
                 log.error("cannot serve %s: %s", self.listed.id, error)
             except Exception:
                 log.exception("cannot serve %s", self.listed.id)
-            self.has_failed, self.waiting_since = True, self.waiting_since or time.monotonic()
+            self.has_failed = True
             await asyncio.sleep(RETRY_INTERVAL_S)
 
     async def run(self, own: Checkpoint | None) -> None:
@@ -76,7 +81,7 @@ class Variant:
         async with self._pools(model, weights) as self.pipeline:
             self.has_failed, self.waiting_since = False, time.monotonic()
             self.has_loaded.set()
-            freeze_garbage()
+            collect_and_freeze()
             try:
                 await asyncio.Future()
             finally:
@@ -86,10 +91,12 @@ class Variant:
         """The model, and the part of a decoder's description that shows it to hold the weights."""
         settings = self.listed.settings
         weights = DescribeResponse(model=settings.model, revision=settings.revision or "")
+        self.waiting_since = time.monotonic()
         source = ("decoder", settings.decoder_peers, self.owner)
         async with open_checkpoint(settings, own, *source) as checkpoint:
             self.waiting_since, self._commit = None, checkpoint.peers_commit
-            model = await asyncio.to_thread(ServedModel.load, settings, checkpoint)
+            load = partial(ServedModel.load, settings, checkpoint)
+            model = await asyncio.get_running_loop().run_in_executor(_loader, load)
         if own:
             weights = await asyncio.to_thread(expected_weights, own)
         return model, weights
@@ -123,11 +130,3 @@ class Variant:
             prefillers.running() if prefillers else nullcontext(),
         ):
             yield Pipeline(model, preprocessors, decoders, prefillers)
-
-
-def freeze_garbage() -> None:
-    """Without freezing, each full collection walks the libraries' objects and stalls streams. What
-    was frozen before is collected first, or a model that has gone would stay in memory."""
-    gc.unfreeze()
-    gc.collect()
-    gc.freeze()

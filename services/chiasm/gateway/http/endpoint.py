@@ -18,7 +18,6 @@ from chiasm.gateway.http.headers import INLINE
 from chiasm.gateway.http.middleware import tenant_of
 from chiasm.gateway.http.responder import ClientGone, HttpResponder
 from chiasm.gateway.pipeline.pipeline import Pipeline
-from chiasm.gateway.tenants import Tenant
 from chiasm.runtime.concurrency import in_background
 from chiasm.runtime.errors import InvalidRequest, RequestError, Unavailable
 from chiasm.runtime.telemetry import traces
@@ -60,7 +59,7 @@ class Endpoint:
         try:
             with admission.lifecycle.working(), admission.admit(ctx.tenant) as place:
                 body = await responder.read_json()
-                variants = self._variants(body, ctx.tenant)
+                variants = await self._variants(responder, body)
                 ctx.owner = variants[0].owner
                 with (
                     admission.of_model(ctx.tenant, ctx.owner.model, place, ctx.held_bytes)
@@ -79,14 +78,15 @@ class Endpoint:
             return RequestError("The gateway failed; see its log.")
         return None
 
-    def _variants(self, body: dict[str, Any], tenant: Tenant) -> list[Variant]:
+    async def _variants(self, responder: HttpResponder, body: dict[str, Any]) -> list[Variant]:
         """Those that may serve the body's model, the best first. Writes its name into the body."""
         if not isinstance(asked := body.get("model"), str | None):
             raise InvalidRequest("model: Input should be a valid string.", "model")
-        body["model"], variants = self.router.find(asked or "", tenant)
+        body["model"], variants = self.router.find(asked or "", responder.ctx.tenant)
         if len(variants) == 1:
             return variants
-        return self.router.ranked(body["model"], variants, conversation_key(body))
+        key = await responder.work_on_body(conversation_key, body)
+        return self.router.ranked(body["model"], variants, key)
 
     async def _answer(
         self, variants: list[Variant], responder: HttpResponder, body: dict[str, Any]

@@ -23,6 +23,16 @@ def trim_when_idle() -> None:
         threading.Thread(target=_keep_trimming, args=[trim], name="trim", daemon=True).start()
 
 
+def collect_and_freeze() -> None:
+    """For when much has been loaded or dropped. Without freezing, each full collection would walk
+    it all and stall streams. What was frozen before may be garbage now."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def _keep_trimming(trim: Callable[[int], int]) -> None:
     collected_at = time.process_time()
     while True:
