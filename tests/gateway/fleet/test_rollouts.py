@@ -145,6 +145,13 @@ def _peers(gateway):
     return [sample for sample in gateway.metrics() if sample.name == "chiasm_peers"]
 
 
+def test_entries_that_were_replaced_do_not_pile_up_while_preprocessors_are_down(rollout):
+    for name in ("first", "second"):
+        rollout.lists(entry(rollout.old, "lone", id=name, model_from_peers=True))
+        rollout.wait_for(name)
+    wait_until(lambda: {s.labels["variant"] for s in _peers(rollout)} == {"second"})
+
+
 def test_a_stream_outlives_its_entry(rollout):
     rollout.weighs(old=1)
     rollout.old.says(" one" * 40)

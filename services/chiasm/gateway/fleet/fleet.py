@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -88,10 +88,7 @@ class Fleet:
                 self._running[variant] = group.start(variant.keep_running())
             variants.append(variant)
 
-        # A variant that has left the list serves its names until their new variants can.
-        names = {name for variant in variants for name in variant.listed.names}
-        names -= {name for v in variants if v.is_ready for name in v.listed.names}
-        outgoing = [v for v in unlisted if v.has_decoder and not names.isdisjoint(v.listed.names)]
+        outgoing = [variant for variant in unlisted if _is_still_needed(variant, variants)]
         self.router.update(variants, outgoing)
         for variant in unlisted:
             if variant not in outgoing:
@@ -112,6 +109,15 @@ def _fits(variant: Variant, listed: Listed[GatewaySettings]) -> bool:
     running = variant.listed
     is_same = running is listed or (running.id == listed.id and running.settings == listed.settings)
     return is_same and not variant.is_outdated
+
+
+def _is_still_needed(unlisted: Variant, listed: Sequence[Variant]) -> bool:
+    """A variant that has left the list serves a name until one on the list can do as much."""
+    for name in unlisted.listed.names:
+        heirs = [(v.is_ready, v.has_decoder) for v in listed if name in v.listed.names]
+        if heirs and max(heirs) < (unlisted.is_ready, unlisted.has_decoder):
+            return True
+    return False
 
 
 async def _retire(variant: Variant, running: asyncio.Task[None]) -> None:
