@@ -12,7 +12,7 @@ PROBE = """
 import sys, httpx
 from tests.support.replies import CHAT
 from tests.support.photos import noise, user
-from tests.support.processes import Gateway, Service
+from tests.support.processes import Gateway, Service, wait_until
 from tests.support.scripted import ScriptedDecoder
 
 model, both = sys.argv[1], {"env": {"CHIASM_HOST": "::"}}
@@ -25,8 +25,10 @@ with encoder, preprocessor, ScriptedDecoder(model) as decoder:
             service.wait_ready()  # which it asks over IPv4
             for host in ("127.0.0.1", "[::1]"):
                 httpx.get(f"http://{host}:{service.metrics_port}/metrics").raise_for_status()
+        wait_until(lambda: preprocessor.metric("chiasm_peers", state="ready"))
         body = {"messages": [user(noise((64, 64)), detail="low")]}
         reply = httpx.post(f"http://[::1]:{gateway.port}{CHAT}", json=body, timeout=60)
+        assert reply.is_success, reply.text
         print(reply.json()["choices"][0]["message"]["content"])
 """
 

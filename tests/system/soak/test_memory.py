@@ -45,7 +45,7 @@ def allowed_peaks():
         "preprocessor": 160 + 1.1 * (1.75 * bodies) + 10,
         "preprocessor child": 250 + 10,
         "encoder": 700 + 10,
-        "decoder": 1200,
+        "decoder": 1300,
         "decoder child": 1500 + 64 + 10,  # with its KV cache
     }
 

@@ -29,7 +29,8 @@ def failures(monkeypatch):
 
     def run(model, dtype="float32"):
         report = Report()
-        checkpoint.check_checkpoint(report, EncoderOptions(model=str(model), dtype=dtype))
+        options = EncoderOptions(model=str(model), dtype=dtype)
+        checkpoint.check_checkpoint(report, Checkpoint(str(model)), options)
         assert [check.name for check in report.checks if check.result != "info"] == CHECKS
         return report.failed
 
