@@ -64,6 +64,8 @@ async def load(options: DecoderSettings) -> AsyncIterator[Service]:
             await engine.warm_up()
             description = await asyncio.to_thread(model.description)
             description.max_model_len = engine.max_model_len
+            if engine.pooling:
+                description.pooling.CopyFrom(engine.pooling)
             description.takes_transfers = options.role == "decode"
             description.adapters.extend(adapter.name for adapter in model.adapters)
             service = DecoderService(model, description, engine, stager, options)

@@ -77,7 +77,19 @@ class DecoderService:
                 await held.enter_async_context(in_background(gateway.run()))
             size = len(start.token_ids) * 16
             prompt = await in_thread_if_large(size, engine_prompt, start, units, self._family)
-            await self._generate(stream, start, prompt, call.id, gateway, prefill, lark)
+            if self._engine.pooling:
+                await self._pool(stream, start, prompt, call.id)
+            else:
+                await self._generate(stream, start, prompt, call.id, gateway, prefill, lark)
+
+    async def _pool(
+        self, stream: Stream, start: pb.GenerateStart, prompt: Any, call_id: str
+    ) -> None:
+        place = self._order.place(current_tenant.get(), len(start.token_ids))
+        parts = await self._engine.pool(prompt, start.pooling, call_id, start.adapter, round(place))
+        self._order.note_begun(place)
+        for part in parts:
+            await stream.write(pb.GenerateResponse(pooled=part))
 
     async def _grammar(self, stream: Stream, tag: str) -> str:
         """The structural tag as a Lark grammar. Empty if there is no tag."""
@@ -146,6 +158,8 @@ class DecoderService:
             await gather(map(generate, range(num_choices)))
 
     def _check_role(self, start: pb.GenerateStart) -> None:
+        if start.HasField("pooling") != bool(self._engine.pooling):
+            raise InvalidRequest("A pooling model takes calls with pooling, and others without.")
         if start.prefill_only != (self._options.role == "prefill"):
             raise InvalidRequest("A prefiller takes calls with prefill_only, and a decoder others.")
         if start.prefill_only and (start.num_choices > 1 or start.sampling.max_tokens != 1):

@@ -1,6 +1,7 @@
 """What the gateway notes of a request as it runs."""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -28,12 +29,14 @@ class RequestContext:
     unenforced: Sequence[str] = ()  # schema keywords that the grammar does not enforce
     tenant: Tenant = field(default_factory=Tenant)
     results: dict[object, Result] = field(default_factory=dict)  # each prompt's result so far
+    pooled_tokens: Counter[str] = field(default_factory=Counter)  # prompt and cached
     owner: Owner = NO_OWNER  # the model and the variant that serve it
     system_fingerprint: str | None = None  # of the weights, from when a decoder is chosen
 
     def start_over(self) -> None:
         """Forgets the usage of an attempt whose answer nobody gets."""
         self.results.clear()
+        self.pooled_tokens.clear()
         self.num_cached_units = self.num_encoded_units = self.num_inline_units = 0
 
     def spent(self, stage: str, seconds: float) -> None:

@@ -1,11 +1,11 @@
 """What an API asks of the pipeline: a `Job`, and its parts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from chiasm.models.markup import ReasoningFormat, ToolFormat
-from chiasm.wire.v1.decoder_pb2 import Sampling
+from chiasm.wire.v1.decoder_pb2 import PoolingOptions, Sampling
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Prompt:
     add_special_tokens: bool = False
     param: str = "messages"
     page_break: str = ""  # what the template writes between two images
+    second: str | None = None  # with this, `content` is the first text of a tokenizer's pair
 
 
 @dataclass(frozen=True)
@@ -89,3 +90,17 @@ class Job:
     # If true, a token limit beyond the context is no error: the answer ends with the context.
     clamp_max_tokens: bool = False
     ignored: Sequence[str] = ()  # the request's hints that this model cannot use
+
+
+@dataclass(frozen=True)
+class PoolJob:
+    """One input to embed, or one pair to score."""
+
+    # Given the most tokens that its texts may have, or None for all, returns the prompt and how
+    # many they have. The media is always the same.
+    write: Callable[[int | None], tuple[Prompt, int]]
+    options: PoolingOptions
+    model: str = ""
+    param: str = "input"  # its field in the client's request
+    truncate_to: int | None = None  # None refuses a prompt that is too long
+    is_long: bool = False  # whether `write` should run in a thread

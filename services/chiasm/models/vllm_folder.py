@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from chiasm.models.checkpoint.files import SMALL_FILES, Checkpoint
+from chiasm.models.checkpoint.modules import module_files
 from chiasm.models.checkpoint.quantization import MODELOPT_CONFIG
 from chiasm.models.family import NativeFamily, published_tokenizer
 from chiasm.models.registry import is_tuned, known_family
@@ -62,7 +63,7 @@ def write_vllm_folder(
             written = _plain_tokenizer(checkpoint, family)
     if family and (tuned or "text_config" in (family.language.engine_config or {})):
         config = _without(family.language.engine_config or config, "auto_map")
-    if family and tuned:
+    if family and tuned and not is_classifier(checkpoint.config.get("architectures")):
         config["architectures"] = [family.language.architecture]
     if not quantized:
         config = _without(config, "quantization_config")
@@ -73,6 +74,15 @@ def write_vllm_folder(
     for path in (path for pattern in SMALL_FILES for path in checkpoint.folder.glob(pattern)):
         if path.name not in left_out and not (folder / path.name).exists():
             (folder / path.name).symlink_to(path)
+    for name in module_files(checkpoint):
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(checkpoint.folder / name, folder / name)  # vLLM refuses a link here
+
+
+def is_classifier(architectures: Any) -> bool:
+    """Whether vLLM would give the model a head that scores, as a reranker has."""
+    names = architectures if isinstance(architectures, list) else []
+    return any(str(name).endswith("ForSequenceClassification") for name in names)
 
 
 def _plain_tokenizer(checkpoint: Checkpoint, family: NativeFamily) -> dict[str, str]:

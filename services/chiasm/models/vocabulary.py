@@ -6,6 +6,7 @@ from tokenizers import Tokenizer
 
 from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.models.family import Family
+from chiasm.models.generic.profile import GenericFamily
 from chiasm.runtime.errors import StartupError
 
 
@@ -41,6 +42,8 @@ def load_vocabulary(checkpoint: Checkpoint, family: Family) -> Vocabulary:
         configured = config.get("eos_token_id")
         end_ids += configured if isinstance(configured, list) else [configured]
     known = tuple(dict.fromkeys(token_id for token_id in end_ids if token_id is not None))
+    if not known and isinstance(family, GenericFamily) and not family.profile.generates:
+        return Vocabulary(tokenizer_json, special_tokens, (), "")
     if not known:
         raise StartupError(f"{checkpoint.name} names no end token")
     return Vocabulary(tokenizer_json, special_tokens, known, tokenizer.id_to_token(known[0]))

@@ -49,31 +49,28 @@ def ask(
         int, Option(envvar="CHIASM_MAX_TOKENS", help="Most tokens in the answer.")
     ] = 64,
 ) -> None:
-    """Ask a running gateway about pictures, PDFs or clips."""
+    """Ask a running gateway about pictures, PDFs or clips. An embedder or a reranker sorts them."""
     api, given = f"{url.rstrip('/').removesuffix('/v1')}/v1", [*(image or ()), *(files or ())]
-    if not given and _takes_images(api, api_key, served_model_name):
+    cards = _call(f"{api}/models", api_key)["data"]
+    card: dict[str, Any] = next((c for c in cards if served_model_name in ("", c["id"])), {})
+    if not given and "image" in (card.get("input_modalities") or ()):
         given = [os.environ.get("CHIASM_IMAGE") or data_url(_red_circle(), "image/png")]
-    locations = _expand_folders(given)
+    locations = list(_expand_folders(given))
     parts = [_part(location, detail) for location in locations]
-    message = {"role": "user", "content": [*parts, {"type": "text", "text": question}]}
-    body = {
-        "messages": [message],
-        "temperature": 0,
-        "max_tokens": max_tokens,
-        "reasoning_effort": "none",
-    } | ({"model": served_model_name} if served_model_name else {})
-    answer = (
-        _call(f"{api}/chat/completions", api_key, body)["choices"][0]["message"]["content"] or ""
-    )
+    body: dict[str, Any] = {"model": served_model_name} if served_model_name else {}
+    if card.get("task") in (None, "generate"):
+        message = {"role": "user", "content": [*parts, {"type": "text", "text": question}]}
+        body |= {"messages": [message], "temperature": 0, "max_tokens": max_tokens}
+        reply = _call(f"{api}/chat/completions", api_key, body | {"reasoning_effort": "none"})
+        answer = reply["choices"][0]["message"]["content"] or ""
+    else:
+        body |= {"query": question, "documents": parts or [question]}
+        names = [location[:100] for location in locations or [question]]
+        results = _call(f"{api}/rerank", api_key, body)["results"]
+        answer = "\n".join(f"{r['relevance_score']:.4f} {names[r['index']]}" for r in results)
     print(answer.strip())
     if not answer.strip() or not re.search(expect, answer, re.IGNORECASE):
         raise StartupError(f"the answer does not hold {expect or 'any text'}")
-
-
-def _takes_images(api: str, api_key: str, name: str) -> bool:
-    cards = _call(f"{api}/models", api_key)["data"]
-    card: dict[str, Any] = next((card for card in cards if name in ("", card["id"])), {})
-    return "image" in (card.get("input_modalities") or ())
 
 
 def _call(route: str, api_key: str, body: object = None) -> Any:

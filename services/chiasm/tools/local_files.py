@@ -13,8 +13,8 @@ from chiasm.runtime.errors import StartupError
 
 URL = re.compile(r"\s*(data:|https?://)", re.IGNORECASE)
 # The keys under which any API's request nests content parts, and those that hold a part's media.
-NESTED = ("messages", "input", "content", "output", "file")
-MEDIA = ("image_url", "video_url", "audio_url", "file_url")
+NESTED = ("messages", "input", "content", "output", "file", "query", "queries", "documents")
+MEDIA = ("image_url", "video_url", "audio_url", "file_url", "image")
 
 
 def as_url(place: str) -> str:
@@ -65,6 +65,8 @@ def embed_files(node: Any, read: Callable[[str], bytes]) -> None:
         return place if URL.match(place) else data_url(read(place))
 
     for part in node if isinstance(node, list) else [node]:
+        if isinstance(part, list):  # one of several conversations to embed
+            embed_files(part, read)
         if not isinstance(part, dict) or part.get("type") == "tool_use":
             continue
         for name in part.keys() & {*MEDIA, "source"}:

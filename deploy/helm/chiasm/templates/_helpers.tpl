@@ -59,7 +59,7 @@ matchExpressions:
 
 {{/* What an Ingress or an HTTPRoute lets through, with spaces between. */}}
 {{- define "chiasm.publicPaths" -}}
-/v1 /tokenize /detokenize /version /openapi.json /playground /
+/v1 /v2/rerank /rerank /score /tokenize /detokenize /version /openapi.json /playground /
 {{- end }}
 
 {{- define "chiasm.port" -}}

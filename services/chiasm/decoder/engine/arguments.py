@@ -32,6 +32,11 @@ from chiasm.runtime.settings import engine_fraction
 # vLLM sizes batches for the device only in this context: on an H100, four times its fallback.
 AS_A_SERVER = UsageContext.OPENAI_API_SERVER
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM has buffers for
+# These make a model an embedder or a reranker, and belong to the whole of it.
+HEAD_OVERRIDES = (
+    *("architectures", "classifier_from_token", "is_original_qwen3_reranker"),
+    *("is_matryoshka", "matryoshka_dimensions"),
+)
 USUAL_MAX_LORAS = 4  # adapters in one batch
 
 
@@ -67,6 +72,10 @@ def build_engine_args(
     elif misplaced := given & {"trust-remote-code", "tool-call-parser"}:
         raise StartupError(f"give --{min(misplaced)} to Chiasm itself, and not in --engine-args")
     model = args.create_model_config()
+    if model.runner_type == "pooling" and options.role != "both":
+        raise StartupError("a pooling model only reads prompts, so it has no use for prefillers")
+    if model.runner_type == "pooling" and args.data_parallel_size > 1:
+        raise StartupError("for a pooling model, run more decoders in place of data parallelism")
     spread_ranks(args, has_experts=model.is_moe)
     if model.is_mm_prefix_lm and args.long_prefill_token_threshold:
         raise StartupError(
@@ -106,8 +115,9 @@ def _override_language_model(args: AsyncEngineArgs, family: NativeFamily) -> Non
     if args.hf_overrides and isinstance(args.hf_overrides, dict):
         overrides = args.hf_overrides | args.hf_overrides.pop("text_config", {})
         overrides.pop("text_config", None)
+        of_head = {name: overrides.pop(name) for name in HEAD_OVERRIDES if name in overrides}
         is_flat = "text_config" not in (family.language.engine_config or {"text_config": {}})
-        args.hf_overrides = overrides if is_flat else {"text_config": overrides}
+        args.hf_overrides = (overrides if is_flat else {"text_config": overrides}) | of_head
 
 
 def _make_room_for(adapters: Sequence[Adapter], args: AsyncEngineArgs, given: set[str]) -> None:

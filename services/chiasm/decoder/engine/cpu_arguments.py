@@ -38,7 +38,9 @@ def adapt_to_cpu(args: AsyncEngineArgs, options: DecoderSettings, model: Any) ->
     else:
         # With the default, a short repeated prompt reuses nothing.
         args.block_size = args.block_size or 32
-        args.long_prefill_token_threshold = args.long_prefill_token_threshold or CPU_PREFILL_STEP
+        if model.runner_type == "generate":  # other models have no streams to keep moving
+            step = args.long_prefill_token_threshold or CPU_PREFILL_STEP
+            args.long_prefill_token_threshold = step
     if args.kv_cache_memory_bytes is None:
         args.kv_cache_memory_bytes = _cpu_kv_cache_bytes(args, model)
     # The engine's processes start later and inherit these variables.

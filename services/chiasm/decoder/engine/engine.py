@@ -21,6 +21,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from chiasm.decoder.cluster.nodes import num_local_ranks
 from chiasm.decoder.engine.arguments import AS_A_SERVER
+from chiasm.decoder.engine.pooling import describe_pooling, pooled_messages, pooling_params
 from chiasm.decoder.grammar.lark import refusal
 from chiasm.decoder.plugin import notes
 from chiasm.decoder.plugin.connector import StagingSettings
@@ -32,6 +33,7 @@ from chiasm.runtime.errors import InvalidRequest, RequestError, StartupError, Un
 from chiasm.runtime.tenancy import current_tenant
 from chiasm.runtime.watchdog import unless_stalled
 from chiasm.wire.v1 import decoder_pb2 as pb
+from chiasm.wire.v1.peer_pb2 import PoolingModel
 
 log = logging.getLogger(__name__)
 
@@ -80,8 +82,12 @@ class Engine:
         key = digest(*compute_env_and_config_hashes(config)[:2])
         log.info("the engine's compile key is %s", key.hex()[:10])
         self.staging_capacity = StagingSettings.of(config).capacity
+        self.pooling: PoolingModel | None = None
 
     async def warm_up(self) -> None:
+        if self._llm.model_config.runner_type == "pooling":
+            tasks = await self._llm.get_supported_tasks()
+            self.pooling = describe_pooling(self._llm.model_config, tasks)
         # Load the adapters now: one that failed to load during a request would kill the engine.
         for name, adapter in self._adapters.items():
             try:
@@ -90,11 +96,14 @@ class Engine:
                 raise StartupError(f"vLLM did not load the adapter {name}: {error}") from None
 
     async def try_text(self) -> None:
-        """Has the model write a token. One that needs its tower for that dies here."""
-        sampling = pb.Sampling(max_tokens=1, temperature=0)
+        """Has the model read a token. One that needs its tower for that dies here."""
+        prompt, sampling = tokens_input([0]), pb.Sampling(max_tokens=1, temperature=0)
         try:
-            async for _ in self.generate(tokens_input([0]), sampling, "start", 0):
-                pass
+            if self.pooling:
+                await self.pool(prompt, pb.PoolingOptions(), "start")
+            else:
+                async for _ in self.generate(prompt, sampling, "start", 0):
+                    pass
         except RequestError:
             raise StartupError(
                 "the language model does not run without its tower; see the log"
@@ -140,6 +149,31 @@ class Engine:
             raise InvalidRequest(str(error)) from None
         except EngineDeadError:
             raise Unavailable("The decoder's engine has died.") from None
+
+    async def pool(
+        self,
+        prompt: Any,
+        options: pb.PoolingOptions,
+        call_id: str,
+        adapter: str = "",
+        place: int = 0,
+    ) -> Iterator[pb.Pooled]:
+        """Embeds or scores a prompt. The other arguments are as for `generate`."""
+        assert self.pooling
+        takes_types = "token_type_ids" in self._llm.get_tokenizer().model_input_names
+        num_tokens = len(prompt["prompt_token_ids"])
+        params = pooling_params(self.pooling.task, options, num_tokens, takes_types=takes_types)
+        params.extra_kwargs |= {TENANT: astuple(current_tenant.get())}
+        lora = self._adapters[adapter] if adapter else None
+        try:
+            outputs = self._llm.encode(prompt, params, f"{call_id}-0", lora, priority=place)
+            async with aclosing(outputs):
+                *_, last = [output async for output in outputs]
+        except VLLMClientError as error:
+            raise InvalidRequest(str(error)) from None
+        except EngineDeadError:
+            raise Unavailable("The decoder's engine has died.") from None
+        return pooled_messages(last)
 
     async def watch(self, stall_timeout_s: float = 30) -> None:
         """Raises when the engine dies or hangs. A live engine answers a probe between steps."""

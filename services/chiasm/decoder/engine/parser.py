@@ -18,6 +18,7 @@ from chiasm.decoder.engine.vllm_flags import (
     read_flags,
     without_unneeded,
 )
+from chiasm.models.vllm_folder import is_classifier
 from chiasm.runtime.errors import StartupError
 
 UNKNOWN = "neither Chiasm nor vLLM's engine has this flag"
@@ -86,6 +87,8 @@ def _refused_values(given: Namespace, untouched: Namespace) -> list[str]:
         note_unneeded("structured-outputs-config", "llguidance enforces Chiasm's grammars")
     if isinstance(given.hf_overrides, dict):
         fixed = given.hf_overrides.keys() & {"vision_config", "architectures", "model_type"}
+        if is_classifier(given.hf_overrides.get("architectures")):  # it only adds a head
+            fixed.remove("architectures")
         problems += [f"--hf-overrides: it reaches only the language model, not {k}" for k in fixed]
     return problems
 

@@ -56,8 +56,6 @@ UNNEEDED_OPTIONS = _table(
 )
 # Values that match what Chiasm does anyway, so that a flag with one is dropped, not refused.
 USUAL_VALUES: dict[str, Sequence[Any]] = {
-    "runner": ["auto", "generate"],
-    "convert": ["auto", "none"],
     "tokenizer-mode": ["auto", "hf"],
     "config-format": ["auto", "hf"],
     "model-impl": ["auto", "vllm"],
@@ -74,7 +72,7 @@ REFUSED = _table(
         "outside --engine-args; a gateway takes --max-images, --max-videos and --max-audios",
         "tokenizer tokenizer-revision tokenizer-mode skip-tokenizer-init hf-config-path "
         "config-format": "the checkpoint's own files are used; serve a folder that has yours",
-        "runner convert pooler-config io-processor-plugin": "only generation is served",
+        "io-processor-plugin": "the gateway reads the requests",
         "model-impl model-class-overrides enable-mm-embeds ec-transfer-config ec-manager-config "
         "ec-events-config mm-encoder-only": "loading embeddings from the encoders depends on it",
         "enable-prompt-embeds": "requests cannot carry embeddings",

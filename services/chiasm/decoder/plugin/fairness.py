@@ -2,8 +2,9 @@
 
 import time
 from bisect import insort
+from collections.abc import Mapping
 from itertools import chain, islice
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 from vllm.v1.core.sched.request_queue import SchedulingPolicy, TalliedRequestQueue
@@ -74,5 +75,13 @@ class FairScheduler(Scheduler):
         return self._num_pauses.get(request, 0) < MAX_PAUSES and self.could_begin(request)
 
 
+def notes_on(request: Request) -> Mapping[str, Any]:
+    """What the decoder has told the scheduler of a request."""
+    params = request.sampling_params
+    return cast(
+        Mapping[str, Any], params.extra_args if params else request.pooling_params.extra_kwargs
+    )
+
+
 def _tenant_of(request: Request) -> TenantShare:
-    return TenantShare(*request.sampling_params.extra_args[TENANT])
+    return TenantShare(*notes_on(request)[TENANT])

@@ -16,7 +16,7 @@ from vllm.v1.request import Request, RequestStatus
 
 from chiasm.decoder.plugin.claims import Claims
 from chiasm.decoder.plugin.connector import Load, StagingSettings
-from chiasm.decoder.plugin.fairness import FairScheduler
+from chiasm.decoder.plugin.fairness import FairScheduler, notes_on
 from chiasm.decoder.plugin.grammar import Grammars
 from chiasm.decoder.plugin.window import Claim, Demand
 from chiasm.decoder.staging.engine_link import GRAMMAR_BACKEND, MAX_UNCACHED
@@ -37,7 +37,8 @@ def build_scheduler(*, vllm_config: VllmConfig, **arguments: Any) -> Any:
         base = resolve_obj_by_qualname(custom_class)
     log.info("Spans are loaded on demand in %s", base.__name__)
     manager = arguments["structured_output_manager"]  # vLLM has no setting for a backend of ours
-    manager.backends[GRAMMAR_BACKEND] = Grammars(vllm_config, manager.tokenizer)
+    if vllm_config.model_config.runner_type == "generate":
+        manager.backends[GRAMMAR_BACKEND] = Grammars(vllm_config, manager.tokenizer)
     return type(base.__name__, (OnDemandScheduler, base), {})(vllm_config=vllm_config, **arguments)
 
 
@@ -81,7 +82,7 @@ class OnDemandScheduler(FairScheduler):
         self.ec_connector.load_of = self._load_of
 
     def add_request(self, request: Request) -> None:
-        max_uncached = request.sampling_params.extra_args.get(MAX_UNCACHED)
+        max_uncached = notes_on(request).get(MAX_UNCACHED)
         num_cached = self.kv_cache_manager.get_num_cached_tokens
         if max_uncached and request.num_tokens - num_cached(request) > max_uncached:
             self._claims.decline(request.request_id)  # its service then aborts it

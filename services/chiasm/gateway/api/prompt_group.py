@@ -21,8 +21,15 @@ class PromptGroup(Generic[T]):
         self._num_running = 0
         self._one_ended = asyncio.Event()
 
-    async def run_all(self, count: int) -> list[T]:
-        return await gather(map(self._run_one, range(count)))
+    async def run_all(self, count: int, at_once: int | None = None) -> list[T]:
+        numbers, results = iter(range(count)), {}
+
+        async def work() -> None:
+            for number in numbers:
+                results[number] = await self._run_one(number)
+
+        await gather(work() for _ in range(min(count, at_once or count)))
+        return [results[number] for number in range(count)]
 
     async def _run_one(self, number: int) -> T:
         while True:

@@ -78,8 +78,8 @@ def conversation_key(body: Mapping[str, Any]) -> bytes:
     else the first message of the user."""
     start = body.get("prompt_cache_key") or body.get("messages") or body.get("input")
     if isinstance(start, list):
-        start = next((m for m in start if isinstance(m, dict) and m.get("role") == "user"), None)
-    texts = _texts(start or body.get("prompt"))
+        start = next((m for m in start if isinstance(m, dict) and m.get("role") == "user"), start)
+    texts = _texts(start or [body.get(name) for name in ("prompt", "query", "queries")])
     parts = (text for _, text in zip(range(MAX_KEY_PARTS), texts, strict=False))
     return digest(*(f"{len(t)}{t[:KEY_END_CHARS]}{t[-KEY_END_CHARS:]}" for t in parts))
 

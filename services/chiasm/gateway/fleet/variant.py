@@ -113,7 +113,7 @@ class Variant:
                 role=role, config_id=model.config_id, tokenizer_id=model.tokenizer_id
             )
             expected.MergeFrom(weights)
-            return Pool(peers, expected, ("fingerprint", "weights_id"), tls, self.owner)
+            return Pool(peers, expected, ("fingerprint", "weights_id", "pooling"), tls, self.owner)
 
         takes_media = model.family.takes_media
         if takes_media and not settings.preprocessor_peers:

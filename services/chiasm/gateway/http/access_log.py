@@ -21,6 +21,7 @@ def note_request(scope: Scope, route: str, status: int, outcome: str, ctx: Reque
         "cached": sum(result.num_cached_tokens for result in ctx.results.values()),
         "completion": sum(result.num_completion_tokens for result in ctx.results.values()),
     }
+    tokens = {kind: count + ctx.pooled_tokens[kind] for kind, count in tokens.items()}
     metrics.REQUESTS.labels(route, status, outcome, *ctx.owner).inc()
     metrics.REQUEST_SECONDS.labels(route, *ctx.owner).observe(seconds)
     metrics.TENANT_REQUESTS.labels(tenant, status, model).inc()

@@ -12,9 +12,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from chiasm import __version__
-from chiasm.gateway.api import tokenize
-from chiasm.gateway.api.anthropic import routes as anthropic
-from chiasm.gateway.api.openai import chat, completions, responses
+from chiasm.gateway.api.routes import WORK_ROUTES
 from chiasm.gateway.fleet.fleet import Fleet, OneModel
 from chiasm.gateway.http import playground
 from chiasm.gateway.http.admission import Admission
@@ -24,16 +22,6 @@ from chiasm.gateway.http.openapi import openapi_document
 from chiasm.gateway.http.responder import error_format, error_response
 from chiasm.gateway.http.scrape import scrape
 from chiasm.runtime.errors import NotFound, RequestError
-
-WORK_ROUTES = {
-    "/v1/chat/completions": chat.handle,
-    "/v1/responses": responses.handle,
-    "/v1/completions": completions.handle,
-    "/v1/messages": anthropic.create,
-    "/v1/messages/count_tokens": anthropic.count_tokens,
-    "/tokenize": tokenize.handle,
-    "/detokenize": tokenize.detokenize,
-}
 
 
 def build_app(fleet: Fleet | OneModel, admission: Admission) -> ASGIApp:

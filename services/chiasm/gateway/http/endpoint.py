@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
+from chiasm.gateway.api.routes import check_route
 from chiasm.gateway.context import RequestContext
 from chiasm.gateway.fleet.router import Router, conversation_key
 from chiasm.gateway.fleet.variant import Variant
@@ -108,5 +109,6 @@ class Endpoint:
         self, variant: Variant, responder: HttpResponder, body: dict[str, Any]
     ) -> None:
         responder.ctx.owner = variant.owner
+        check_route(self.route, body["model"], variant.loaded().task)
         with variant.requests:
             await self.handler(variant.loaded(), responder, body)

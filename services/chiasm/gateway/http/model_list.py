@@ -51,6 +51,7 @@ def describe(name: str, variants: Sequence[Variant]) -> dict[str, Any]:
         "input_modalities": [k for k in kinds[0] if all(k in own for own in kinds)]
         if kinds
         else None,
+        "task": next((variant.loaded().task for variant in decoders), None),
         "max_model_len": min((d.max_model_len for d in decoders.values()), default=None),
         "dtype": "+".join(sorted({d.dtype for d in decoders.values()})) or None,
         "weights_id": "+".join(sorted({d.weights_id for d in decoders.values()})) or None,

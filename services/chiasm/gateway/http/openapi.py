@@ -1,6 +1,6 @@
 """/openapi.json. Request bodies come from the classes that parse them, so the two cannot differ."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
@@ -10,14 +10,23 @@ from chiasm.gateway.api.anthropic.request import MessagesRequest
 from chiasm.gateway.api.openai.chat import ChatRequest
 from chiasm.gateway.api.openai.completions import CompletionRequest
 from chiasm.gateway.api.openai.responses import ResponsesRequest
+from chiasm.gateway.api.pooling.embeddings import EmbeddingRequest
+from chiasm.gateway.api.pooling.scores import RerankRequest, ScoreRequest
 from chiasm.gateway.api.tokenize import DetokenizeRequest
 
-POSTS: dict[str, tuple[str, list[type[BaseModel]]]] = {
+Post: TypeAlias = tuple[str, list[type[BaseModel]]]  # a summary, and the bodies that it takes
+
+RERANK: Post = ("Sort documents by their relevance to a query", [RerankRequest])
+SCORE: Post = ("Score pairs of a query and a document", [ScoreRequest])
+POSTS: dict[str, Post] = {
     "/v1/chat/completions": ("Chat, in OpenAI's format", [ChatRequest]),
     "/v1/responses": ("Chat, in OpenAI's responses format", [ResponsesRequest]),
     "/v1/completions": ("Continue raw text or token ids", [CompletionRequest]),
     "/v1/messages": ("Chat, in Anthropic's format", [MessagesRequest]),
     "/v1/messages/count_tokens": ("Count a message request's tokens", [MessagesRequest]),
+    "/v1/embeddings": ("Embed texts, images or pages", [EmbeddingRequest]),
+    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), RERANK),
+    **dict.fromkeys(("/score", "/v1/score"), SCORE),
     "/tokenize": ("A request's token ids", [ChatRequest, CompletionRequest]),
     "/detokenize": ("The text of token ids", [DetokenizeRequest]),
 }

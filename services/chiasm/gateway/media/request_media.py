@@ -97,6 +97,11 @@ class RequestMedia:
         self._tasks.start(self._encode_lost())
 
     @property
+    def fingerprint(self) -> str:
+        """That under which the units are encoded."""
+        return self._decoder.fingerprint
+
+    @property
     def affinity(self) -> bytes:
         """A hash of what the conversation's later turns will also begin with."""
         prompt = self._prompt

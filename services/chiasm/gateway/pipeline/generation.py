@@ -11,6 +11,7 @@ from chiasm.gateway.media.request_media import RequestMedia
 from chiasm.gateway.media.sender import EmbeddingSender, Stream
 from chiasm.gateway.output.choice import ChoiceReader
 from chiasm.gateway.pipeline.prefill import Prefillers
+from chiasm.gateway.pipeline.start import start_message
 from chiasm.gateway.pipeline.timer import TokenTimer
 from chiasm.gateway.prompt.model import ServedModel
 from chiasm.gateway.request import Job
@@ -19,12 +20,10 @@ from chiasm.models.prompt.splice import PromptTokens
 from chiasm.runtime.concurrency import Tasks
 from chiasm.runtime.digest import digest
 from chiasm.runtime.errors import Overloaded, RequestError, Unavailable
-from chiasm.wire.messages import splice_message
 from chiasm.wire.rpc.peer import Peer
 from chiasm.wire.rpc.pool import Owner, Pool
 from chiasm.wire.rpc.ranking import Ranking
 from chiasm.wire.rpc.streams import open_stream
-from chiasm.wire.types import Grid
 from chiasm.wire.v1 import decoder_pb2 as pb
 from chiasm.wire.v1.decoder_pb2_grpc import DecoderServiceStub
 from chiasm.wire.v1.peer_pb2 import DescribeResponse
@@ -52,7 +51,6 @@ class Generation:
     job: Job
     tokens: PromptTokens
     media: RequestMedia
-    fingerprint: str
     ctx: RequestContext
     # Whether Deltas are yielded. If not, the client sees nothing of a retry on another decoder.
     streamed: bool
@@ -133,32 +131,12 @@ class Generation:
                 yield stream, tasks
 
     def _start(self) -> pb.GenerateStart:
-        start = pb.GenerateStart(
-            token_ids=self.tokens.token_ids,
-            fingerprint=self.fingerprint,
-            cache_salt=self.job.prompt.cache_salt,
-            sampling=self.job.sampling.message(),
-            num_choices=self.job.num_choices,
-            affinity=self.media.affinity,
-            parser_json=self.job.output.parser_json,
-            adapter="" if self.job.model in self.model.names else self.job.model,
-        )
+        job = self.job
+        start = start_message(self.model, job.model, job.prompt, self.tokens, self.media, self.ctx)
+        start.sampling.CopyFrom(job.sampling.message())
+        start.num_choices, start.parser_json = job.num_choices, job.output.parser_json
         if limit := self.model.max_new_tokens:
             start.sampling.max_tokens = min(start.sampling.max_tokens or limit, limit)
-        keys = (key for item in self.media.items for key in item.unit_keys)
-        places = zip(keys, self.tokens.spans, self.tokens.units, strict=True)
-        for key, (offset, num_rows), shape in places:
-            grid = Grid(0, 0) if shape.splice else self.model.family.media.grid(shape)
-            start.spans.add(
-                unit_key=key,
-                offset=offset,
-                num_rows=num_rows,
-                grid_rows=grid.rows,
-                grid_columns=grid.columns,
-                splice=splice_message(shape.splice),
-                inline=self.ctx.wants_inline or key in self.media.inline,
-                encoding=self.media.is_encoding(key),
-            )
         return start
 
     async def _send_transfer(self, stream: Stream, decoder: Peer) -> None:
@@ -202,7 +180,9 @@ class Generation:
 
 def system_fingerprint(owner: Owner, decoder: DescribeResponse) -> str:
     """The variant's id, and a hash of its weights, dtype and tokenizer."""
-    held = digest(decoder.weights_id, decoder.fingerprint, decoder.tokenizer_id)
+    held = digest(
+        decoder.weights_id, decoder.fingerprint, decoder.tokenizer_id, decoder.pooling.settings_id
+    )
     return f"{owner.variant}-{held.hex()[:10]}"
 
 

@@ -1,5 +1,6 @@
 """A request's way through the services: plan, tokenise, generate."""
 
+import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
@@ -12,11 +13,13 @@ from grpc.aio import AioRpcError
 from chiasm.gateway.context import RequestContext
 from chiasm.gateway.media.request_media import RequestMedia
 from chiasm.gateway.pipeline.generation import Generation
+from chiasm.gateway.pipeline.pooling import Rows, pool_on
 from chiasm.gateway.pipeline.prefill import Prefillers
+from chiasm.gateway.pipeline.start import start_message
 from chiasm.gateway.prompt.model import ServedModel
 from chiasm.gateway.prompt.text_files import with_text_files
-from chiasm.gateway.prompt.tokens import check_fit, tokenize
-from chiasm.gateway.request import Job, Prompt
+from chiasm.gateway.prompt.tokens import check_fit, check_pooling_fit, tokenize
+from chiasm.gateway.request import Job, PoolJob, Prompt
 from chiasm.gateway.result import Event, Finished, Result
 from chiasm.models.prompt.splice import PromptTokens
 from chiasm.runtime.concurrency import in_thread_if
@@ -72,7 +75,7 @@ class Pipeline:
             check_fit(prompt, tokens, answer_tokens, decoder.max_model_len)
             await media.cut()
             num_tokens = len(tokens.token_ids)
-            needs = (job, decoder, media.affinity)
+            needs = (job.model, decoder, media.affinity)
             ranked = partial(self._ranked, self._decoders, *needs, num_tokens + answer_tokens)
             if not ranked() and self._is_adapter(job.model):
                 raise Unavailable(f"No decoder that is ready has the adapter {job.model}.")
@@ -80,9 +83,7 @@ class Pipeline:
             if self._prefillers and num_tokens > self._model.options.max_decoder_prefill_tokens:
                 best = partial(self._ranked, self._prefillers, *needs, num_tokens + 1)
                 prefillers = Prefillers(self._prefillers, best)
-            generation = Generation(
-                self.model, job, tokens, media, decoder.fingerprint, ctx, streamed, prefillers
-            )
+            generation = Generation(self.model, job, tokens, media, ctx, streamed, prefillers)
             async with aclosing(generation.events(self._decoders, ranked)) as events:
                 async for event in events:
                     yield event
@@ -94,6 +95,40 @@ class Pipeline:
                 if isinstance(event, Finished):
                     result = event.result
         return result
+
+    async def pool(self, job: PoolJob, ctx: RequestContext) -> Rows:
+        """Embeds or scores one input."""
+        decoder = self._longest_context()
+        context = decoder.max_model_len
+        room = budget = job.truncate_to and min(job.truncate_to, context)
+
+        async def write() -> tuple[Prompt, int]:
+            prompt, num_text_tokens = await in_thread_if(job.is_long, job.write, budget)
+            return _salted(prompt, ctx), num_text_tokens
+
+        prompt, num_text_tokens = await write()
+        async with self._media(prompt, decoder, ctx) as media:
+            layouts = await media.plan()
+            tokens = await self._tokenize(prompt, layouts, context)
+            # Only the client's texts are cut, so the template and the media stay whole.
+            while room and 0 < (excess := len(tokens.token_ids) - room) < num_text_tokens:
+                budget = num_text_tokens - excess
+                prompt, num_text_tokens = await write()
+                tokens = await self._tokenize(prompt, layouts, context)
+            check_pooling_fit(prompt, tokens, room or context)
+            await media.cut()
+            began = time.perf_counter()
+            start = start_message(self._model, job.model, prompt, tokens, media, ctx)
+            start.pooling.CopyFrom(job.options)
+            if tokens.second_start is not None:
+                start.pooling.second_start = tokens.second_start
+            needs = (job.model, decoder, media.affinity, len(tokens.token_ids))
+            rows = await self._decoders.call(
+                partial(self._ranked, self._decoders, *needs),
+                partial(pool_on, start=start, media=media, ctx=ctx),
+            )
+            media.note_prefilled(began, None)
+        return rows
 
     async def token_ids(self, prompt: Prompt, ctx: RequestContext) -> list[int]:
         """The prompt's tokens, from files' headers alone: nothing is decoded or encoded."""
@@ -124,6 +159,12 @@ class Pipeline:
         up = [peer.description for peer in self._decoders.peers() if peer.state != "down"]
         commits = {d.commit for d in up if d.model == self._model.options.model}
         return bool(commits) and commit not in commits
+
+    @property
+    def task(self) -> str | None:
+        """ "generate", or a pooling model's task. None while no decoder is ready."""
+        ready = self._decoders.ready()
+        return (ready[0].description.pooling.task or "generate") if ready else None
 
     def decoder_description(self) -> DescribeResponse:
         """Describes the decoder with the shortest context, whose limits hold for them all."""
@@ -161,7 +202,8 @@ class Pipeline:
             counts["image" if item.kind == "document" else item.kind] += len(layout.units)
         self._model.family.media.check_count("image", counts["image"])
         self._model.family.media.check_mix(+counts)
-        size = len(prompt.content) + sum(len(text) for item in layouts for text in item.texts)
+        size = len(prompt.content) + len(prompt.second or "")
+        size += sum(len(text) for item in layouts for text in item.texts)
         arguments = (prompt, layouts, self.model.tokenizer, self.model.family.chat, context)
         return await in_thread_if(size > LONG_PROMPT_CHARS, tokenize, *arguments)
 
@@ -169,14 +211,14 @@ class Pipeline:
         return bool(name) and name not in self._model.names
 
     def _ranked(
-        self, pool: Pool, job: Job, like: DescribeResponse, affinity: bytes, num_tokens: int
+        self, pool: Pool, name: str, like: DescribeResponse, affinity: bytes, num_tokens: int
     ) -> list[Peer]:
-        """The engines with the job's adapter and room for the tokens. First the one that holds the
+        """The engines with the name's adapter and room for the tokens. First the one that holds the
         conversation's prefix, unless it is far the busiest or the slowest."""
         peers = [peer for peer in pool.ready() if peer.description.max_model_len >= num_tokens]
         peers = [peer for peer in peers if peer.description.fingerprint == like.fingerprint]
-        if self._is_adapter(job.model):
-            peers = [peer for peer in peers if job.model in peer.description.adapters]
+        if self._is_adapter(name):
+            peers = [peer for peer in peers if name in peer.description.adapters]
         if len(peers) < 2:
             return peers
         limit = crowded_above([peer.calls.count for peer in peers])

@@ -46,7 +46,7 @@ def render(
         first = int(turns[0].role == "system")  # an agent has trimmed its history
         turns = [*turns[:first], Turn("user", []), *turns[first:]]
     media = _media(turns)
-    _check_media(model, media)
+    check_media(model, media)
     messages = [_message(model, turn) for turn in turns]
     if continuing:
         # Cut the text at a random sentinel, which drops whatever closes the last turn.
@@ -112,7 +112,7 @@ def _media(turns: Sequence[Turn]) -> tuple[Media, ...]:
     )
 
 
-def _check_media(model: ServedModel, media: Sequence[Media]) -> None:
+def check_media(model: ServedModel, media: Sequence[Media]) -> None:
     options = model.options
     limits: dict[Kind, int] = {
         "image": options.max_images,

@@ -8,6 +8,7 @@ from chiasm.models import identity
 from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.models.family import Family
 from chiasm.models.markup import ReasoningFormat
+from chiasm.models.prompt.score_template import ScoreTemplate, is_score_template
 from chiasm.models.prompt.template import ChatTemplate, read_template
 from chiasm.models.prompt.tokenizer import MarkingTokenizer
 from chiasm.models.registry import REASONING_FORMATS, load_family
@@ -38,6 +39,7 @@ class ServedModel:
     tokenizer_id: str
     options: GatewayOptions
     max_new_tokens: int | None = None
+    score_template: ScoreTemplate | None = None
     adapters: tuple[str, ...] = ()  # the LoRA adapters that the decoders report
     knows_all_adapters: bool = True  # false while a decoder that is down may have others
 
@@ -50,7 +52,10 @@ class ServedModel:
         tokenizer = MarkingTokenizer(
             vocabulary.tokenizer_json, (chat.placeholder, *chat.control_tokens)
         )
-        template = read_template(checkpoint, options.chat_template)
+        template, score_template = read_template(checkpoint, options.chat_template), None
+        if is_score_template(template):
+            score_template = ScoreTemplate(template, tokenizer, vocabulary.special_tokens)
+            template = read_template(checkpoint)  # which tells what goes around an image
         defaults = load_generation_defaults(checkpoint, options)
         formats = {"auto": chat.reasoning, "none": None, **REASONING_FORMATS}
         if chat.reasoning_parser:
@@ -72,6 +77,7 @@ class ServedModel:
             tokenizer_id=identity.tokenizer_id(checkpoint, family),
             options=options,
             max_new_tokens=defaults.max_new_tokens,
+            score_template=score_template,
         )
         model._check_request_defaults()
         return model

@@ -19,8 +19,11 @@ def tokenize(
 ) -> PromptTokens:
     if not isinstance(prompt.content, str):
         return PromptTokens(prompt.content, [])
-    if tokenizer.surely_exceeds(prompt.content, context):
+    if tokenizer.surely_exceeds(prompt.content + (prompt.second or ""), context):
         raise too_long(prompt, context, f"the prompt has over {2 * context}")
+    if prompt.second is not None:
+        ids, second_start = tokenizer.encode_pair(prompt.content, prompt.second)
+        return PromptTokens(ids, [], second_start=second_start)
     if not layouts:
         ids = tokenizer.encode(prompt.content, add_special_tokens=prompt.add_special_tokens)
         return PromptTokens(ids, [])
@@ -47,6 +50,19 @@ def check_fit(prompt: Prompt, tokens: PromptTokens, wanted: int, context: int) -
             context,
             f"the request needs {len(tokens.token_ids) + wanted}: {len(tokens.token_ids)} "
             f"in the prompt ({media} of them for media) and {wanted} for the answer",
+        )
+
+
+def check_pooling_fit(prompt: Prompt, tokens: PromptTokens, room: int) -> None:
+    if not tokens.token_ids:
+        raise InvalidRequest("It is empty.", prompt.param)
+    if len(tokens.token_ids) > room:
+        media = sum(num_rows for _, num_rows in tokens.spans)
+        raise InvalidRequest(
+            f"It has {len(tokens.token_ids)} tokens ({media} of them for media), and the limit is "
+            f"{room}. truncate_prompt_tokens: -1 cuts text to fit.",
+            prompt.param,
+            "context_length_exceeded",
         )
 
 

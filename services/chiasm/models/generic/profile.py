@@ -35,6 +35,7 @@ class Profile(BaseModel):
     architecture: str
     config_id: str = ""  # a hash of this, of the model's settings and of the libraries' versions
     vocab_size: int
+    generates: bool = True  # unless the decoders are told to pool
     control_tokens: list[str]  # those that the tokenizer does not mark as special
     media: dict[str, Modality] = {}
     refused: dict[str, str] = {}  # why other kinds of media failed the proof

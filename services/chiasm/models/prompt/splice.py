@@ -13,6 +13,7 @@ class PromptTokens:
     token_ids: list[int]
     spans: list[tuple[int, int]]  # each unit's offset and rows
     units: list[UnitShape] = field(default_factory=list)
+    second_start: int | None = None  # in a pair of texts, the position of the second
 
 
 def splice(

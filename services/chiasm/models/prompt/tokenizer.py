@@ -18,6 +18,7 @@ from chiasm.models.family import UNIT
 from chiasm.runtime.errors import StartupError
 
 SLICE_CHARS = 65536
+MAX_CHARS_PER_TOKEN = 32  # on average over a text
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -26,8 +27,8 @@ class MarkingTokenizer:
 
     def __init__(self, tokenizer_json: str, control_tokens: Iterable[str] = ()) -> None:
         spec = json.loads(tokenizer_json)
-        if spec["model"].get("type") not in ("BPE", "Unigram"):
-            raise StartupError("only BPE and Unigram tokenizers are supported")
+        if spec["model"].get("type") not in ("BPE", "Unigram", "WordPiece"):
+            raise StartupError("only BPE, Unigram and WordPiece tokenizers are supported")
         added = spec["added_tokens"]
         self.special_ids = frozenset(token["id"] for token in added if token["special"])
         self._bytes = _token_bytes(spec)
@@ -66,6 +67,22 @@ class MarkingTokenizer:
         # The batch call is the one that releases the GIL.
         (encoding,) = self._tokenizer.encode_batch_fast([text], False, add_special_tokens)
         return list(encoding.ids)
+
+    def encode_pair(self, first: str, second: str) -> tuple[list[int], int]:
+        """The ids, with the special tokens of a pair, and where the second text's type begins."""
+        (encoding,) = self._tokenizer.encode_batch_fast([(first, second)])
+        return list(encoding.ids), [*encoding.type_ids, 1].index(1)
+
+    def cut(self, text: str, num_tokens: int, *, keep_end: bool = False) -> tuple[str, int]:
+        """The text's start or end that has at most this many tokens, and how many it has."""
+        room = num_tokens * MAX_CHARS_PER_TOKEN  # since tokenising a huge text takes gigabytes
+        text = text[max(0, len(text) - room) :] if keep_end else text[:room]
+        (encoding,) = self._tokenizer.encode_batch([text], add_special_tokens=False)
+        if len(offsets := encoding.offsets) <= num_tokens:
+            return text, len(offsets)
+        if keep_end:
+            return text[offsets[-num_tokens][0] :], num_tokens
+        return text[: offsets[num_tokens - 1][1]], num_tokens
 
     def decode(self, token_ids: list[int]) -> str:
         known = [token_id for token_id in token_ids if token_id in self._bytes]  # not UNIT's
@@ -115,7 +132,8 @@ def _rename_tokens(spec: dict[str, Any], names: dict[str, str]) -> None:
         model["vocab"] = [(names.get(token, token), score) for token, score in model["vocab"]]
         return
     model["vocab"] = {names.get(token, token): i for token, i in model["vocab"].items()}
-    pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
-    model["merges"] = [(a, b) for a, b in pairs if names.keys().isdisjoint((a, b, a + b))]
+    if model["type"] == "BPE":
+        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+        model["merges"] = [(a, b) for a, b in pairs if names.keys().isdisjoint((a, b, a + b))]
     if model.get("unk_token"):
         model["unk_token"] = names.get(model["unk_token"], model["unk_token"])

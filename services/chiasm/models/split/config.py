@@ -53,8 +53,6 @@ def engineless_args(
 
 def check_kind(config: Any) -> None:
     """Takes a ModelConfig."""
-    if config.runner_type != "generate":
-        raise ValueError("it does not generate text, and only generation is served")
     if config.is_encoder_decoder:
         raise ValueError("it reads media by cross-attention, for which vLLM takes no embeddings")
 

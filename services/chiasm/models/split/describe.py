@@ -59,6 +59,7 @@ def describe(checkpoint: Checkpoint, config: Any, parsers: Parsers | None = None
     profile = Profile(
         architecture=config.architectures[0],
         vocab_size=config.get_vocab_size(),
+        generates=config.runner_type == "generate",
         control_tokens=sorted(token for token in added if token in template),
     )
     if processor:

@@ -9,7 +9,15 @@ from typing import Any
 from chiasm.runtime.digest import digest
 from chiasm.runtime.errors import StartupError
 
-ROUTES = ("/v1/chat/completions", "/v1/responses", "/v1/completions", "/v1/messages")
+ROUTES = (
+    "/v1/chat/completions",
+    "/v1/responses",
+    "/v1/completions",
+    "/v1/messages",
+    "/v1/embeddings",
+    "/v1/rerank",
+    "/v1/score",
+)
 FORMAT_VERSION = 2  # of the output; version 1 does not say what an answer was made from
 
 

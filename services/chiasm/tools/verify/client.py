@@ -74,6 +74,10 @@ class Server:
             counts = re.findall(r"([\w-]+);desc=(\d+)", reply.headers.get("server-timing", ""))
             return Answer(_read_json(reply), {name: int(count) for name, count in counts})
 
+    def post(self, route: str, body: Json, headers: Mapping[str, str] | None = None) -> Json:
+        with self._open(route, {"model": self.card["id"]} | body, headers) as reply:
+            return _read_json(reply)
+
     def stream(self, messages: Sequence[Json], **fields: Any) -> Answer:
         """Streams an answer, and joins its chunks."""
         body = self._body(messages, fields | {"stream": True})

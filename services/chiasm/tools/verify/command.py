@@ -24,6 +24,7 @@ from chiasm.tools.options import (
 from chiasm.tools.verify.against import check_against
 from chiasm.tools.verify.client import Server
 from chiasm.tools.verify.deployment import Deployment
+from chiasm.tools.verify.pooling import check_pooling
 from chiasm.tools.verify.report import Failure, Report
 
 TRANSFORMERS = "transformers"  # as the value of --against
@@ -45,7 +46,8 @@ def verify(
         bool,
         Option(
             envvar="CHIASM_SIGHT",
-            help="Require the model to read two drawn signs. Turn it off for random weights.",
+            help="Require the model to read two drawn signs, or a reranker to find an answer. "
+            "Turn it off for random weights.",
         ),
     ] = True,
     json_file: Annotated[
@@ -114,7 +116,12 @@ def verify(
                 raise Failure(f"{url} does not serve {served_model_name}")
             served = f"{server.card['id']} in {server.card.get('dtype') or 'an unknown dtype'}"
             report.add("server", "info", served)
-            Deployment(report, server, tolerance).check(sight=sight)
+            if server.card.get("task") in (None, "generate"):
+                Deployment(report, server, tolerance).check(sight=sight)
+            elif against:
+                raise Failure("--against compares answers, and this model does not generate")
+            else:
+                check_pooling(report, server, tolerance, sense=sight)
             if against == TRANSFORMERS:
                 with report.attempt("transformers"):
                     from chiasm.tools.verify.answers import check_answers

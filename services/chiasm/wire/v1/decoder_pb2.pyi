@@ -94,6 +94,7 @@ class GenerateStart(_message.Message):
     MAX_UNCACHED_TOKENS_FIELD_NUMBER: _builtins.int
     PREFILL_ONLY_FIELD_NUMBER: _builtins.int
     PARSER_JSON_FIELD_NUMBER: _builtins.int
+    POOLING_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.str
     """The fingerprint under which the spans were encoded."""
     cache_salt: _builtins.str
@@ -117,6 +118,10 @@ class GenerateStart(_message.Message):
 
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
+    @_builtins.property
+    def pooling(self) -> Global___PoolingOptions:
+        """For a pooling model, in place of `sampling`."""
+
     def __init__(
         self,
         *,
@@ -131,14 +136,81 @@ class GenerateStart(_message.Message):
         max_uncached_tokens: _builtins.int = ...,
         prefill_only: _builtins.bool = ...,
         parser_json: _builtins.str = ...,
+        pooling: Global___PoolingOptions | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pooling", b"pooling", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "affinity", b"affinity", "cache_salt", b"cache_salt", "fingerprint", b"fingerprint", "max_uncached_tokens", b"max_uncached_tokens", "num_choices", b"num_choices", "parser_json", b"parser_json", "prefill_only", b"prefill_only", "sampling", b"sampling", "spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "affinity", b"affinity", "cache_salt", b"cache_salt", "fingerprint", b"fingerprint", "max_uncached_tokens", b"max_uncached_tokens", "num_choices", b"num_choices", "parser_json", b"parser_json", "pooling", b"pooling", "prefill_only", b"prefill_only", "sampling", b"sampling", "spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GenerateStart: _TypeAlias = GenerateStart  # noqa: Y015
+
+@_typing.final
+class PoolingOptions(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIMENSIONS_FIELD_NUMBER: _builtins.int
+    USE_ACTIVATION_FIELD_NUMBER: _builtins.int
+    SECOND_START_FIELD_NUMBER: _builtins.int
+    dimensions: _builtins.int
+    """0 for the model's own."""
+    use_activation: _builtins.bool
+    """Whether to normalise an embedding, or apply a score's activation. Unset: as the model says."""
+    second_start: _builtins.int
+    """For a pair of texts: the position of the second one's first token."""
+    def __init__(
+        self,
+        *,
+        dimensions: _builtins.int = ...,
+        use_activation: _builtins.bool | None = ...,
+        second_start: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_second_start", b"_second_start", "_use_activation", b"_use_activation", "second_start", b"second_start", "use_activation", b"use_activation"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_second_start", b"_second_start", "_use_activation", b"_use_activation", "dimensions", b"dimensions", "second_start", b"second_start", "use_activation", b"use_activation"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__second_start: _TypeAlias = _typing.Literal["second_start"]  # noqa: Y015
+    _WhichOneofArgType__second_start: _TypeAlias = _typing.Literal["_second_start", b"_second_start"]  # noqa: Y015
+    _WhichOneofReturnType__use_activation: _TypeAlias = _typing.Literal["use_activation"]  # noqa: Y015
+    _WhichOneofArgType__use_activation: _TypeAlias = _typing.Literal["_use_activation", b"_use_activation"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__second_start) -> _WhichOneofReturnType__second_start | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__use_activation) -> _WhichOneofReturnType__use_activation | None: ...
+
+Global___PoolingOptions: _TypeAlias = PoolingOptions  # noqa: Y015
+
+@_typing.final
+class Pooled(_message.Message):
+    """The next rows of a pooling model's output: a score, an embedding, or one for each token."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VALUES_FIELD_NUMBER: _builtins.int
+    WIDTH_FIELD_NUMBER: _builtins.int
+    IS_LAST_FIELD_NUMBER: _builtins.int
+    NUM_CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    values: _builtins.bytes
+    """Little-endian float32."""
+    width: _builtins.int
+    is_last: _builtins.bool
+    num_cached_tokens: _builtins.int
+    def __init__(
+        self,
+        *,
+        values: _builtins.bytes = ...,
+        width: _builtins.int = ...,
+        is_last: _builtins.bool = ...,
+        num_cached_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_last", b"is_last", "num_cached_tokens", b"num_cached_tokens", "values", b"values", "width", b"width"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pooled: _TypeAlias = Pooled  # noqa: Y015
 
 @_typing.final
 class Transfer(_message.Message):
@@ -366,6 +438,7 @@ class GenerateResponse(_message.Message):
     FAILURE_FIELD_NUMBER: _builtins.int
     UNENFORCED_FIELD_NUMBER: _builtins.int
     PREFILL_WANTED_FIELD_NUMBER: _builtins.int
+    POOLED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def missing(self) -> Global___Missing: ...
     @_builtins.property
@@ -380,6 +453,8 @@ class GenerateResponse(_message.Message):
 
     @_builtins.property
     def prefill_wanted(self) -> Global___PrefillWanted: ...
+    @_builtins.property
+    def pooled(self) -> Global___Pooled: ...
     def __init__(
         self,
         *,
@@ -389,12 +464,13 @@ class GenerateResponse(_message.Message):
         failure: _common_pb2.Failure | None = ...,
         unenforced: Global___Unenforced | None = ...,
         prefill_wanted: Global___PrefillWanted | None = ...,
+        pooled: Global___Pooled | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "missing", b"missing", "prefill_wanted", b"prefill_wanted", "step", b"step", "tokens", b"tokens", "unenforced", b"unenforced", "wanted", b"wanted"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "missing", b"missing", "pooled", b"pooled", "prefill_wanted", b"prefill_wanted", "step", b"step", "tokens", b"tokens", "unenforced", b"unenforced", "wanted", b"wanted"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "missing", b"missing", "prefill_wanted", b"prefill_wanted", "step", b"step", "tokens", b"tokens", "unenforced", b"unenforced", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "missing", b"missing", "pooled", b"pooled", "prefill_wanted", b"prefill_wanted", "step", b"step", "tokens", b"tokens", "unenforced", b"unenforced", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["missing", "tokens", "wanted", "failure", "unenforced", "prefill_wanted"]  # noqa: Y015
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["missing", "tokens", "wanted", "failure", "unenforced", "prefill_wanted", "pooled"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 

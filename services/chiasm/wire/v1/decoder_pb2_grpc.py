@@ -56,6 +56,7 @@ class DecoderServiceServicer:
         With `max_uncached_tokens`, if the prefix cache leaves more than that to compute:
         server: prefill_wanted
         caller: transfer, which it gets from a prefiller by a call with `prefill_only`
+        A pooling model sends `pooled` in place of tokens, until one is the last.
         The caller cancels the call to stop early.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -43,6 +43,7 @@ class DecoderServiceStub:
     With `max_uncached_tokens`, if the prefix cache leaves more than that to compute:
       server: prefill_wanted
       caller: transfer, which it gets from a prefiller by a call with `prefill_only`
+    A pooling model sends `pooled` in place of tokens, until one is the last.
     The caller cancels the call to stop early.
     """
 
@@ -61,6 +62,7 @@ class DecoderServiceAsyncStub(DecoderServiceStub):
     With `max_uncached_tokens`, if the prefix cache leaves more than that to compute:
       server: prefill_wanted
       caller: transfer, which it gets from a prefiller by a call with `prefill_only`
+    A pooling model sends `pooled` in place of tokens, until one is the last.
     The caller cancels the call to stop early.
     """
 
@@ -82,6 +84,7 @@ class DecoderServiceServicer(metaclass=_abc_1.ABCMeta):
         With `max_uncached_tokens`, if the prefix cache leaves more than that to compute:
           server: prefill_wanted
           caller: transfer, which it gets from a prefiller by a call with `prefill_only`
+        A pooling model sends `pooled` in place of tokens, until one is the last.
         The caller cancels the call to stop early.
         """
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x63hiasm/v1/peer.proto\x12\tchiasm.v1\"\x11\n\x0f\x44\x65scribeRequest\"\xea\x02\n\x10\x44\x65scribeResponse\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x11\n\tconfig_id\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\x14\n\x0ctokenizer_id\x18\x05 \x01(\t\x12\x12\n\nweights_id\x18\x06 \x01(\t\x12\x15\n\rmax_model_len\x18\x07 \x01(\r\x12\x18\n\x10max_queued_bytes\x18\x08 \x01(\x04\x12\x13\n\x0binstance_id\x18\t \x01(\t\x12\x16\n\x0e\x65ncoder_device\x18\n \x01(\t\x12\x10\n\x08\x61\x64\x61pters\x18\x0c \x03(\t\x12\x17\n\x0ftakes_transfers\x18\r \x01(\x08\x12\x10\n\x08protocol\x18\x0e \x01(\r\x12\r\n\x05model\x18\x0f \x01(\t\x12\x10\n\x08revision\x18\x10 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x11 \x01(\t\x12\x15\n\rcheckpoint_id\x18\x12 \x01(\tJ\x04\x08\x0b\x10\x0c\"\x13\n\x11ModelFilesRequest\"0\n\x12ModelFilesResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x32\x9f\x01\n\x0bPeerService\x12\x43\n\x08\x44\x65scribe\x12\x1a.chiasm.v1.DescribeRequest\x1a\x1b.chiasm.v1.DescribeResponse\x12K\n\nModelFiles\x12\x1c.chiasm.v1.ModelFilesRequest\x1a\x1d.chiasm.v1.ModelFilesResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x63hiasm/v1/peer.proto\x12\tchiasm.v1\"\x11\n\x0f\x44\x65scribeRequest\"\x94\x03\n\x10\x44\x65scribeResponse\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x11\n\tconfig_id\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\x14\n\x0ctokenizer_id\x18\x05 \x01(\t\x12\x12\n\nweights_id\x18\x06 \x01(\t\x12\x15\n\rmax_model_len\x18\x07 \x01(\r\x12\x18\n\x10max_queued_bytes\x18\x08 \x01(\x04\x12\x13\n\x0binstance_id\x18\t \x01(\t\x12\x16\n\x0e\x65ncoder_device\x18\n \x01(\t\x12\x10\n\x08\x61\x64\x61pters\x18\x0c \x03(\t\x12\x17\n\x0ftakes_transfers\x18\r \x01(\x08\x12\x10\n\x08protocol\x18\x0e \x01(\r\x12\r\n\x05model\x18\x0f \x01(\t\x12\x10\n\x08revision\x18\x10 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x11 \x01(\t\x12\x15\n\rcheckpoint_id\x18\x12 \x01(\t\x12(\n\x07pooling\x18\x13 \x01(\x0b\x32\x17.chiasm.v1.PoolingModelJ\x04\x08\x0b\x10\x0c\"r\n\x0cPoolingModel\x12\x0c\n\x04task\x18\x01 \x01(\t\x12\x13\n\x0btakes_pairs\x18\x02 \x01(\x08\x12\x16\n\x0eneeds_template\x18\x03 \x01(\x08\x12\x12\n\nlowercases\x18\x04 \x01(\x08\x12\x13\n\x0bsettings_id\x18\x05 \x01(\t\"\x13\n\x11ModelFilesRequest\"0\n\x12ModelFilesResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x32\x9f\x01\n\x0bPeerService\x12\x43\n\x08\x44\x65scribe\x12\x1a.chiasm.v1.DescribeRequest\x1a\x1b.chiasm.v1.DescribeResponse\x12K\n\nModelFiles\x12\x1c.chiasm.v1.ModelFilesRequest\x1a\x1d.chiasm.v1.ModelFilesResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,11 +34,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DESCRIBEREQUEST']._serialized_start=35
   _globals['_DESCRIBEREQUEST']._serialized_end=52
   _globals['_DESCRIBERESPONSE']._serialized_start=55
-  _globals['_DESCRIBERESPONSE']._serialized_end=417
-  _globals['_MODELFILESREQUEST']._serialized_start=419
-  _globals['_MODELFILESREQUEST']._serialized_end=438
-  _globals['_MODELFILESRESPONSE']._serialized_start=440
-  _globals['_MODELFILESRESPONSE']._serialized_end=488
-  _globals['_PEERSERVICE']._serialized_start=491
-  _globals['_PEERSERVICE']._serialized_end=650
+  _globals['_DESCRIBERESPONSE']._serialized_end=459
+  _globals['_POOLINGMODEL']._serialized_start=461
+  _globals['_POOLINGMODEL']._serialized_end=575
+  _globals['_MODELFILESREQUEST']._serialized_start=577
+  _globals['_MODELFILESREQUEST']._serialized_end=596
+  _globals['_MODELFILESRESPONSE']._serialized_start=598
+  _globals['_MODELFILESRESPONSE']._serialized_end=646
+  _globals['_PEERSERVICE']._serialized_start=649
+  _globals['_PEERSERVICE']._serialized_end=808
 # @@protoc_insertion_point(module_scope)

@@ -54,6 +54,7 @@ class DescribeResponse(_message.Message):
     REVISION_FIELD_NUMBER: _builtins.int
     COMMIT_FIELD_NUMBER: _builtins.int
     CHECKPOINT_ID_FIELD_NUMBER: _builtins.int
+    POOLING_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """"preprocessor", "encoder", "prefiller" or "decoder". A prefiller has a decoder's fields."""
     config_id: _builtins.str
@@ -89,6 +90,10 @@ class DescribeResponse(_message.Message):
     def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Decoders: the names of their LoRA adapters."""
 
+    @_builtins.property
+    def pooling(self) -> Global___PoolingModel:
+        """Decoders of a model that does not generate."""
+
     def __init__(
         self,
         *,
@@ -109,14 +114,51 @@ class DescribeResponse(_message.Message):
         revision: _builtins.str = ...,
         commit: _builtins.str = ...,
         checkpoint_id: _builtins.str = ...,
+        pooling: Global___PoolingModel | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pooling", b"pooling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "checkpoint_id", b"checkpoint_id", "commit", b"commit", "config_id", b"config_id", "dtype", b"dtype", "encoder_device", b"encoder_device", "fingerprint", b"fingerprint", "instance_id", b"instance_id", "max_model_len", b"max_model_len", "max_queued_bytes", b"max_queued_bytes", "model", b"model", "protocol", b"protocol", "revision", b"revision", "role", b"role", "takes_transfers", b"takes_transfers", "tokenizer_id", b"tokenizer_id", "weights_id", b"weights_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "checkpoint_id", b"checkpoint_id", "commit", b"commit", "config_id", b"config_id", "dtype", b"dtype", "encoder_device", b"encoder_device", "fingerprint", b"fingerprint", "instance_id", b"instance_id", "max_model_len", b"max_model_len", "max_queued_bytes", b"max_queued_bytes", "model", b"model", "pooling", b"pooling", "protocol", b"protocol", "revision", b"revision", "role", b"role", "takes_transfers", b"takes_transfers", "tokenizer_id", b"tokenizer_id", "weights_id", b"weights_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DescribeResponse: _TypeAlias = DescribeResponse  # noqa: Y015
+
+@_typing.final
+class PoolingModel(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASK_FIELD_NUMBER: _builtins.int
+    TAKES_PAIRS_FIELD_NUMBER: _builtins.int
+    NEEDS_TEMPLATE_FIELD_NUMBER: _builtins.int
+    LOWERCASES_FIELD_NUMBER: _builtins.int
+    SETTINGS_ID_FIELD_NUMBER: _builtins.int
+    task: _builtins.str
+    """vLLM's name: "embed", "token_embed" or "classify"."""
+    takes_pairs: _builtins.bool
+    """Without a template, a query and a document are a pair to the tokenizer, and not just joined."""
+    needs_template: _builtins.bool
+    """Its scores mean nothing without the prompt that it was trained on."""
+    lowercases: _builtins.bool
+    """Text must be in lower case."""
+    settings_id: _builtins.str
+    """Hash of how it pools."""
+    def __init__(
+        self,
+        *,
+        task: _builtins.str = ...,
+        takes_pairs: _builtins.bool = ...,
+        needs_template: _builtins.bool = ...,
+        lowercases: _builtins.bool = ...,
+        settings_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lowercases", b"lowercases", "needs_template", b"needs_template", "settings_id", b"settings_id", "takes_pairs", b"takes_pairs", "task", b"task"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PoolingModel: _TypeAlias = PoolingModel  # noqa: Y015
 
 @_typing.final
 class ModelFilesRequest(_message.Message):

@@ -1,7 +1,7 @@
 """Paged and latent attention, against a sum over keys that is written out for each query."""
 
 import random
-from itertools import accumulate
+from itertools import accumulate, pairwise, product
 from types import SimpleNamespace
 
 import pytest
@@ -86,6 +86,22 @@ def test_a_mixed_step(layer, dtype, tolerance, padding, monkeypatch):
                 query = queries[index][position, head]
                 expected.append(plain(query, k, v, layer.scale, layer.soft_cap))
     assert (out[:-1].flatten(0, 1) - torch.stack(expected)).abs().max() < tolerance
+
+
+@pytest.mark.parametrize("window", [0, 3])
+def test_attention_both_ways_stays_within_each_prompt(window, monkeypatch):
+    monkeypatch.setattr(attention, "QUERIES_AT_ONCE", 5)
+    torch.manual_seed(0)
+    starts, queries = [0, 1, 13, 17], torch.randn(17, HEADS, WIDTH)
+    keys, values, out = *torch.randn(2, 17, KV_HEADS, WIDTH), torch.zeros_like(queries)
+    step = Step(starts, [1, 12, 4], None, None, {})
+    step.attend_both_ways(Layer(0.3, window), queries, keys, values, out)
+    for start, end in pairwise(starts):
+        for position, head in product(range(start, end), range(HEADS)):
+            seen = [p for p in range(start, end) if not window or abs(p - position) < window]
+            k, v = (x[seen, head // (HEADS // KV_HEADS)] for x in (keys, values))
+            expected = plain(queries[position, head], k, v, 0.3)
+            assert (out[position, head] - expected).abs().max() < 1e-5
 
 
 def test_latent_attention_reads_prompts():

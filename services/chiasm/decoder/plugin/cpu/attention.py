@@ -1,9 +1,10 @@
-"""Causal attention over a paged KV cache, which is [blocks, heads, tokens, key and value]."""
+"""Attention over a paged KV cache, which is [blocks, heads, tokens, key and value]."""
 
 import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -53,7 +54,10 @@ class Step:
         block_table: Tensor,
         slot_mapping: Tensor,  # each token's place in the cache, or -1 for none
         images: dict[int, Ranges],  # by sequence; their tokens attend both ways
+        *,
+        is_causal: bool = True,
     ) -> None:
+        self.is_causal = is_causal
         self._starts, self._lengths = starts, lengths
         self._block_table, self._slots, self._images = block_table, slot_mapping, images
         self._plans: dict[object, tuple[list[_Prompt], list[_Answers]]] = {}
@@ -86,6 +90,20 @@ class Step:
                 out.copy_(mixed)
             else:
                 out.index_copy_(0, group.tokens, mixed)
+
+    def attend_both_ways(
+        self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor
+    ) -> None:
+        """For a model such as BERT, which reads each prompt in one step and has no cache."""
+        for start, end in pairwise(self._starts):
+            entries = torch.cat([keys[start:end], values[start:end]], -1).transpose(0, 1)[None]
+            for first in range(start, end, QUERIES_AT_ONCE):
+                last, mask = min(end, first + QUERIES_AT_ONCE), None
+                if layer.window:
+                    apart = (torch.arange(first, last)[:, None] - torch.arange(start, end)).abs()
+                    mask = torch.where(apart < layer.window, 0, -torch.inf).to(queries.dtype)
+                mixed = _mix(layer, queries[first:last].transpose(0, 1)[None], entries, mask)
+                out[first:last] = mixed[0].transpose(0, 1)
 
     def _plan(
         self, window: int, cache: Tensor, num_tokens: int

@@ -19,14 +19,13 @@ class Builder(AttentionMetadataBuilder):
         self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False, **_: Any
     ) -> Step:
         batch = common_attn_metadata
-        if batch.causal is not True:
-            raise Unsupported("attention that is not causal")
         return Step(
             batch.query_start_loc[: batch.num_reqs + 1].tolist(),
             batch.seq_lens[: batch.num_reqs].tolist(),
             batch.block_table_tensor,
             batch.slot_mapping[: batch.num_actual_tokens],
             batch.mm_req_doc_ranges or {},
+            is_causal=batch.causal is True,
         )
 
 
@@ -47,13 +46,14 @@ class Attention(AttentionImpl):
     ) -> None:
         if alibi_slopes is not None:
             raise Unsupported("attention with ALiBi")
-        if attn_type != AttentionType.DECODER:
+        if attn_type not in (AttentionType.DECODER, AttentionType.ENCODER_ONLY):
             raise Unsupported(f"attention of the type {attn_type}")
         if others := [name for name, value in options.items() if value is not None]:
             raise Unsupported(f"attention with {' and '.join(others)}")  # such as sinks
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads, head_size
         self.scale, self.kv_cache_dtype = float(scale), kv_cache_dtype
         self.sliding_window, self.logits_soft_cap = sliding_window or 0, logits_soft_cap or 0
+        self._looks_both_ways = attn_type == AttentionType.ENCODER_ONLY
         self._owns_cache = kv_sharing_target_layer_name is None
 
     def forward(
@@ -69,9 +69,14 @@ class Attention(AttentionImpl):
     ) -> Tensor:
         if attn_metadata is None:  # a profiling run
             return output.zero_()
+        settings = Layer(self.scale, self.sliding_window, self.logits_soft_cap, layer.use_mm_prefix)
+        if self._looks_both_ways:
+            attn_metadata.attend_both_ways(settings, query, key, value, output)
+            return output
+        if not attn_metadata.is_causal:
+            raise Unsupported("attention over a cache that is not causal")
         if self._owns_cache:
             attn_metadata.store(key, value, kv_cache)
-        settings = Layer(self.scale, self.sliding_window, self.logits_soft_cap, layer.use_mm_prefix)
         attn_metadata.attend(settings, query, kv_cache, output)
         return output
 

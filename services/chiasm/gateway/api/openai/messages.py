@@ -56,7 +56,7 @@ class File(Fields):
             )
         return Media(
             "document",
-            _as_url(url) if self.file_data else url,
+            as_url(url) if self.file_data else url,
             self.detail == "low",
             param,
             pages=self.pages,
@@ -100,7 +100,7 @@ class Part(File):
         if self.audio_url and self.type in ("audio_url", "input_audio", "audio", ""):
             return Media("audio", self.audio_url.url, False, param)
         if self.input_audio and self.type in ("input_audio", "audio", ""):
-            return Media("audio", _as_url(self.input_audio.data), False, param)
+            return Media("audio", as_url(self.input_audio.data), False, param)
         if self.type in ("file", "input_file"):
             beside = self.model_dump(include={"pages", "detail"}, exclude_unset=True)
             document = (self.file or self).model_copy(update=beside).document(param)
@@ -115,7 +115,7 @@ class Part(File):
         )
 
 
-def _as_url(data: str) -> str:
+def as_url(data: str) -> str:
     """A URL as it is, and bare base64 as a data URL."""
     return data if ":" in data[:80] else joined(["data:;base64,", data])
 

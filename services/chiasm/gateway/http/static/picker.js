@@ -15,7 +15,10 @@ const chosenKinds = () => kindsOf(models.find(({ id }) => id === ui.model.value)
 
 export const takes = (kind) => chosenKinds().includes(kind === "pdf" ? "image" : kind);
 
+const chats = (model) => (model.task ?? "generate") === "generate";
+
 function label(model) {
+  if (!chats(model)) return `${model.id} (does not chat)`;
   if (!model.ready) return `${model.id} (not ready)`;
   return `${model.id} (${kindsOf(model).map((kind) => KINDS[kind].word).join(", ") || "text only"})`;
 }
@@ -23,8 +26,9 @@ function label(model) {
 export function show(listed) {
   if (listed.map(label).join() === models.map(label).join()) return; // or an open list would close
   models = listed;
-  const chosen = models.find(({ id }) => id === ui.model.value) ?? models.find(({ ready }) => ready);
-  const option = (model) => element("option", { value: model.id, selected: model === chosen }, label(model));
+  const chosen = models.find(({ id }) => id === ui.model.value) ?? models.find((model) => model.ready && chats(model));
+  const option = (model) =>
+    element("option", { value: model.id, selected: model === chosen, disabled: !chats(model) }, label(model));
   ui.model.replaceChildren(...models.map(option));
   fitControls();
 }
