@@ -31,6 +31,7 @@ redis: setup
 	@scripts/get-valkey
 
 tools: redis
+	@scripts/get-stores
 	@scripts/get-kubernetes-tools
 	@scripts/get-chromium
 
