@@ -1,5 +1,6 @@
 import functools
 import os
+import tempfile
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,6 +21,8 @@ pytest_plugins = ["tests.parallel"]
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # Some tests use vLLM's layers and parser in this process. `processes` keeps it from children.
 os.environ[CPU_OPERATORS] = "1"
+# `chiasm serve` must not keep the tests' files among the user's own.
+os.environ["XDG_DATA_HOME"] = (_data_home := tempfile.TemporaryDirectory()).name
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -87,3 +87,17 @@ def test_every_service_listens_on_both_address_families():
     for role in ("gateway", "preprocessor", "encoder", "decoder"):
         assert accepted(containers(documents)[role]).host == "::"
     assert of_kind(documents, "Service")["gateway"]["spec"]["ipFamilyPolicy"] == "PreferDualStack"
+
+
+def test_storage_is_shared_or_off():
+    gateway = accepted(containers(render())["gateway"])
+    assert not (gateway.data_dir or gateway.database_url or gateway.object_store_url)
+    found = containers(render(values=EVERYTHING_ON))
+    assert accepted(found["gateway"]).database_url
+    assert [name for name, container in found.items() if "envFrom" in container] == ["gateway"]
+    for values, complaint in (
+        ({"storage": {"objectStoreUrl": "s3://bucket"}}, "Set both"),
+        ({"gateway": {"extraArgs": ["--data-dir", "/tmp"]}}, "files of its own"),
+    ):
+        result = helm("template chiasm", "values.yaml", values, "--kube-version", "1.34.0")
+        assert complaint in result.stderr

@@ -36,6 +36,11 @@ EVERYTHING_ON = {
         "tokenSecret": {"name": "hub"},
         "cacheClaim": "models",
     },
+    "storage": {
+        "databaseUrlSecret": {"name": "database"},
+        "objectStoreUrl": "s3://bucket/chiasm",
+        "credentialsSecret": "bucket",
+    },
     "otlpTracesEndpoint": "http://collector:4317",
     "ingress": {"enabled": True, "host": "chiasm.example.com", "tlsSecret": "tls"},
     "httpRoute": {

@@ -192,14 +192,14 @@ class Service(Process, Metrics):
 class Gateway(Process, Metrics):
     command = "gateway"
 
-    def __init__(self, model, env=None, program=CHIASM, **options):
+    def __init__(self, model, env=None, program=CHIASM, prefix=(), **options):
         self.model = str(model)
         self.port = self.metrics_port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
         self.http = httpx.Client(base_url=self.url, timeout=300)
         models = [] if "models" in options else [self.model]
-        command = [program, self.command, *models, *flags(port=self.port, **options)]
+        command = [*prefix, program, self.command, *models, *flags(port=self.port, **options)]
         super().__init__(command, env)
 
     def is_ready(self):

@@ -19,6 +19,7 @@ from chiasm.runtime.host.machine import free_port
 from chiasm.runtime.settings import Settings
 from chiasm.runtime.telemetry.logs import request_id
 from chiasm.runtime.telemetry.traces import outgoing_headers
+from chiasm.runtime.tenancy import current_tenant
 from chiasm.wire.rpc.server import RpcServer, Service
 from chiasm.wire.v1 import decoder_pb2 as pb
 from chiasm.wire.v1.peer_pb2 import DescribeResponse
@@ -70,6 +71,7 @@ class ScriptedDecoder:
     async def _handle(self, stream):
         start = (await stream.read("start")).start
         self.starts.append(start)
+        self.tenant = current_tenant.get()
         self.headers = {"x-request-id": request_id.get()} | outgoing_headers()
         first, self._num_choices = self._num_choices, self._num_choices + start.num_choices
         scripts = [self._scripts[n % len(self._scripts)] for n in range(first, self._num_choices)]

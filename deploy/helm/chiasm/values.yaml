@@ -222,6 +222,12 @@ redis:
   externalUrl: ""
   externalUrlSecret: { name: "", key: url }
 
+# For files and batches. Without both a database and a bucket, storage is off.
+storage:
+  databaseUrlSecret: { name: "", key: url } # postgresql://...
+  objectStoreUrl: "" # s3://BUCKET/PREFIX
+  credentialsSecret: "" # with AWS_* variables; or give gateway.serviceAccountName a cloud identity
+
 service:
   type: ClusterIP
   port: 8000

@@ -5,7 +5,7 @@ from chiasm.wire.types import UnitShape
 
 # Part of every Redis key. Raise it when an entry's format changes, or when the same file or
 # pixels would give another result.
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 def unit_key(fingerprint: str, salt: str, shape: UnitShape, pixels: memoryview) -> bytes:
@@ -13,5 +13,6 @@ def unit_key(fingerprint: str, salt: str, shape: UnitShape, pixels: memoryview) 
     return digest("unit", fingerprint, salt, size, shape.recipe, pixels)
 
 
-def source_key(fingerprint: str, salt: str, options: str, file: bytes) -> bytes:
-    return digest("source", fingerprint, salt, options, file)
+def source_key(fingerprint: str, salt: str, options: str, file_hash: bytes) -> bytes:
+    """By the file's hash, so that a stored file can be recognised without being read."""
+    return digest("source", fingerprint, salt, options, file_hash)

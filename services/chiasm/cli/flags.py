@@ -24,10 +24,11 @@ HEADINGS = {
     "EncoderOptions": "Encoders",
     "DecoderOptions": "Decoders",
     "RoleSettings": "Prefill and decode apart",
+    "StorageSettings": "Storage",
     "CacheSettings": "Embedding cache",
 }
 # Security settings, for which an empty value is an error rather than "off".
-GUARDS = ("api_key", "tenants", "ssl_certfile", "peer_tls_dir")
+GUARDS = ("api_key", "tenants", "ssl_certfile", "peer_tls_dir", "database_url")
 ENGINE_NOTE = (
     "Any flag of vLLM's engine may be given as it is, such as --max-num-seqs 64. "
     "--config reads flags from a YAML file."

@@ -117,11 +117,14 @@ class Batcher:
 
     def _next_batch(self) -> list[_Waiting]:
         batch: list[_Waiting] = []
-        room = self._max_patches
+        room, is_batch_work = self._max_patches, False
         while self._line:
             tenant = self._line[0]
             request_id, queue = next(iter(tenant.queues.items()))
-            if batch and queue[0].num_patches > room:
+            if not batch:
+                is_batch_work = tenant.share.is_batch
+            # Live units do not wait for those of /v1/batches, which would share their pass.
+            elif queue[0].num_patches > room or tenant.share.is_batch != is_batch_work:
                 break
             batch.append(queue.popleft())
             room -= batch[-1].num_patches

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from chiasm.gateway import metrics
 from chiasm.gateway.result import Result
+from chiasm.gateway.stored_files import StoredFiles
 from chiasm.gateway.tenants import Tenant
 from chiasm.runtime.budget import Lease
 from chiasm.wire.rpc.pool import NO_OWNER, Owner
@@ -28,6 +29,8 @@ class RequestContext:
     ignored: Sequence[str] = ()  # the request's hints that this model cannot use
     unenforced: Sequence[str] = ()  # schema keywords that the grammar does not enforce
     tenant: Tenant = field(default_factory=Tenant)
+    is_batch: bool = False  # a batch waits by design, so it stays out of the times
+    files: StoredFiles = field(default_factory=StoredFiles)
     results: dict[object, Result] = field(default_factory=dict)  # each prompt's result so far
     pooled_tokens: Counter[str] = field(default_factory=Counter)  # prompt and cached
     owner: Owner = NO_OWNER  # the model and the variant that serve it
@@ -41,4 +44,5 @@ class RequestContext:
 
     def spent(self, stage: str, seconds: float) -> None:
         self.stage_seconds[stage] = self.stage_seconds.get(stage, 0) + seconds
-        metrics.STAGE_SECONDS.labels(stage, *self.owner).observe(seconds)
+        if not self.is_batch:
+            metrics.STAGE_SECONDS.labels(stage, *self.owner).observe(seconds)

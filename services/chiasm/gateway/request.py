@@ -17,6 +17,8 @@ class Media:
     answered: bool = False  # an assistant turn follows it
     pages: str = ""  # as in "1-3,7"; empty for all
     options: Mapping[str, Any] = field(default_factory=dict)  # on top of the prompt's
+    file_id: str = ""  # in place of a URL
+    filename: str = ""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Prompt:
     add_special_tokens: bool = False
     param: str = "messages"
     page_break: str = ""  # what the template writes between two images
+    numbered_page_break: str = ""  # the same with "{page}" in it, if documents' pages are labelled
     second: str | None = None  # with this, `content` is the first text of a tokenizer's pair
 
 

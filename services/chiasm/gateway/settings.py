@@ -14,6 +14,7 @@ from chiasm.runtime.settings import (
     NamingSettings,
     Port,
     ReasoningSettings,
+    StorageSettings,
     WeightlessSettings,
 )
 
@@ -28,6 +29,7 @@ MODEL_SETTINGS = (
     "chat_template",
     "default_chat_template_kwargs",
     "resizer",
+    "label_pages",
     "generation_config",
     "override_generation_config",
     "max_images",
@@ -38,7 +40,7 @@ MODEL_SETTINGS = (
 PEER_SETTINGS = ("preprocessor_peers", "decoder_peers", "prefiller_peers", "merge_metrics")
 
 
-class GatewayOptions(MediaSettings, NamingSettings, ReasoningSettings):
+class GatewayOptions(MediaSettings, NamingSettings, ReasoningSettings, StorageSettings):
     port: Port = Field(8000, description="HTTP port.")
     models: Path | None = Field(
         None,
@@ -84,6 +86,11 @@ class GatewayOptions(MediaSettings, NamingSettings, ReasoningSettings):
         description="Library that resizes images and video frames. The fast one's pixels are "
         "nearly Pillow's.",
     )
+    label_pages: Literal["auto", "on", "off"] = Field(
+        "auto",
+        description="Whether the model sees documents' names and page numbers: on, off, or auto "
+        "(on, except for architectures that are made for OCR, and Docling).",
+    )
     generation_config: str = Field(
         "auto",
         description="Source of sampling defaults: auto (the checkpoint), vllm (vLLM's own), or a "
@@ -120,6 +127,19 @@ class GatewayOptions(MediaSettings, NamingSettings, ReasoningSettings):
         ByteSize(2 * GIB),
         description="Most bytes of bodies, replies and inline embeddings that a gateway holds. It "
         "refuses more.",
+    )
+    max_file_bytes: Bytes = Field(ByteSize(512 * MIB), description="Largest file to store.")
+    max_storage_requests: int = Field(
+        64, gt=0, description="Most requests for files and batches that a gateway serves at once."
+    )
+    max_upload_bytes: Bytes = Field(
+        ByteSize(4 * GIB),
+        description="Most bytes of uploads that a gateway holds in temporary files.",
+    )
+    batch_concurrency: int = Field(
+        64,
+        ge=0,
+        description="Lines of batches that a gateway answers at once. With 0 it takes none.",
     )
     client_timeout: float = Field(
         120,

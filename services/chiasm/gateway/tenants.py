@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, StringConstraints
 
 from chiasm.gateway.settings import GatewayOptions
 from chiasm.runtime.digest import digest
@@ -25,6 +25,11 @@ class Tenant:
     max_requests: int | None = None
     cache_group: str = ""  # empty where there are no tenants to keep apart
     models: frozenset[str] | None = None  # the names that it may use; None for all
+    max_storage_bytes: int | None = None
+
+    def quota(self, options: GatewayOptions) -> int:
+        own = self.max_storage_bytes
+        return int(options.max_storage_bytes if own is None else own)
 
     def may_use(self, name: str) -> bool:
         return self.models is None or name in self.models
@@ -41,6 +46,7 @@ class _Entry(BaseModel):
     keys: list[Key]
     weight: float = Field(1, ge=0.001, le=1000)
     max_requests: int | None = Field(None, gt=0)
+    max_storage_bytes: ByteSize | None = None
     shares_cache_with: list[Name] | None = None
     models: list[str] = []  # not optional: an empty `models:` must not open them all
 
@@ -56,6 +62,7 @@ class Keys:
 
     def __init__(self, keys: Iterable[tuple[str, Tenant]]) -> None:
         self._tenants = {digest(key): tenant for key, tenant in keys}
+        self.by_name = {tenant.share.name: tenant for tenant in self._tenants.values()}
 
     def find(self, key: bytes) -> Tenant | None:
         return self._tenants.get(digest(key))
@@ -71,6 +78,12 @@ class Tenants:
     def find(self, key: bytes) -> Tenant | None:
         return (self._file.current() if self._file else self._plain).find(key)
 
+    def named(self, name: str) -> Tenant | None:
+        """None for a tenant that has no key here."""
+        if self._file:
+            return self._file.current().by_name.get(name)
+        return Tenant() if name == DEFAULT_SHARE.name else None
+
 
 def parse_tenants(file: bytes, plain_keys: Sequence[str] = ()) -> Keys:
     """Parses the --tenants file. Raises ValueError, whose message quotes no key."""
@@ -85,7 +98,8 @@ def parse_tenants(file: bytes, plain_keys: Sequence[str] = ()) -> Keys:
     for entry in entries:
         group = "\n".join(sorted(groups[entry.name]))
         models = frozenset(entry.models) if "models" in entry.model_fields_set else None
-        tenant = Tenant(TenantShare(entry.name, entry.weight), entry.max_requests, group, models)
+        share = TenantShare(entry.name, entry.weight)
+        tenant = Tenant(share, entry.max_requests, group, models, entry.max_storage_bytes)
         for key in entry.keys:
             if (other := tenants.setdefault(key, tenant)) != tenant:
                 raise ValueError(f"{other.share.name} and {entry.name} have the same key")

@@ -27,7 +27,7 @@ class PreprocessorService:
             await _admit(self._requests, 1, call),
             await _admit(self._media_bytes, url_bytes, call) as lease,
         ):
-            items = await load(call, await stream.read_bytes("url_chunk", url_bytes), lease)
+            items = await load(call, await stream.read_bytes("url_chunk", url_bytes), stream, lease)
             layouts = map(messages.layout_message, await plan(call, items))
             await stream.write(pb.PrepareResponse(plan=pb.PreparePlan(layouts=layouts)))
             await stream.read("proceed")

@@ -61,6 +61,11 @@ class MediaChanged(RequestError):
     default_code = "media_changed"
 
 
+class Conflict(RequestError):
+    http_status = 409
+    default_code = "conflict"
+
+
 class TooLarge(RequestError):
     http_status = 413
     default_code = "request_too_large"
@@ -86,3 +91,9 @@ class Unavailable(RequestError):
 
 class UpstreamUnavailable(Unavailable):
     """A service timed out waiting for another one, so trying its other replicas would not help."""
+
+
+class StorageUnavailable(UpstreamUnavailable):
+    """The database or the object store is down or full. Nothing has been changed."""
+
+    default_code = "storage_unavailable"

@@ -141,6 +141,25 @@ class CacheSettings(Settings):
     )
 
 
+class StorageSettings(Settings):
+    storage: bool = Field(True, description="Keep files and batches, if there is a place for them.")
+    data_dir: Path | None = Field(
+        None,
+        description="Folder for a SQLite database and the files' bytes. For chiasm serve it "
+        "defaults to chiasm in XDG_DATA_HOME, or in ~/.local/share.",
+    )
+    database_url: SecretStr | None = Field(
+        None, description="postgresql:// URL of a database that all gateways share."
+    )
+    object_store_url: str | None = Field(
+        None,
+        description="s3://BUCKET/PREFIX for the files' bytes, with the usual AWS_* variables.",
+    )
+    max_storage_bytes: Bytes = Field(
+        ByteSize(20 * GIB), description="Most that a tenant may store, unless it has its own limit."
+    )
+
+
 class MediaSettings(Settings):
     mm_processor_kwargs: JsonObject = Field(
         {},

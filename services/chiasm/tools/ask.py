@@ -64,7 +64,7 @@ def ask(
         reply = _call(f"{api}/chat/completions", api_key, body | {"reasoning_effort": "none"})
         answer = reply["choices"][0]["message"]["content"] or ""
     else:
-        body |= {"query": question, "documents": parts or [question]}
+        body |= {"query": question, "documents": [*parts] if parts else [{"text": question}]}
         names = [location[:100] for location in locations or [question]]
         results = _call(f"{api}/rerank", api_key, body)["results"]
         answer = "\n".join(f"{r['relevance_score']:.4f} {names[r['index']]}" for r in results)
@@ -115,7 +115,11 @@ def _part(location: str, detail: str) -> dict[str, object]:
         return {"type": "audio_url", "audio_url": {"url": as_url(location)}}
     if name.lower().endswith(IMAGES) or location.startswith("data:image"):
         return {"type": "image_url", "image_url": {"url": as_url(location), "detail": detail}}
-    return {"type": "file", "file": {"file_url": as_url(location), "detail": detail}}
+    shown = "" if location.startswith("data:") else Path(name).name
+    return {
+        "type": "file",
+        "file": {"file_url": as_url(location), "filename": shown, "detail": detail},
+    }
 
 
 def _red_circle() -> bytes:

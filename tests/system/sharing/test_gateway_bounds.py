@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from chiasm.gateway.http.body import parse_body
+from chiasm.gateway.api.body import parse_body
 from chiasm.runtime.errors import InvalidRequest
 from tests.support.processes import Gateway, wait_until
 from tests.support.replies import CHAT, HELLO, error_of

@@ -33,6 +33,11 @@
   for: 10m
   severity: warning
   summary: A {{ $labels.service }} cannot use Redis, so every image is encoded anew.
+- alert: ChiasmStorageDown
+  expr: max(chiasm_storage_up{SERIES}) == 0
+  for: 5m
+  severity: warning
+  summary: No gateway reaches the database or the bucket, so files and batches get 503.
 - alert: ChiasmCacheTooSmall
   expr: sum(rate(chiasm_decoder_units_total{SERIES,origin="repaired"}[15m])) > 0.1
   for: 15m

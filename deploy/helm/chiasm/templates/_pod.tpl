@@ -79,6 +79,7 @@ spec:
         {{- end }}
         {{- if eq $role "gateway" }}
         {{- include "chiasm.secretVariable" (list "CHIASM_API_KEY" (include "chiasm.apiKey" $root | fromJson)) | nindent 8 }}
+        {{- include "chiasm.secretVariable" (list "CHIASM_DATABASE_URL" (($values.storage).databaseUrlSecret | default dict)) | nindent 8 }}
         {{- else }}
         {{- include "chiasm.secretVariable" (list "CHIASM_REDIS_URL" $values.redis.externalUrlSecret) | nindent 8 }}
         {{- include "chiasm.secretVariable" (list "CHIASM_REDIS_PASSWORD" (include "chiasm.redisPassword" $root | fromJson)) | nindent 8 }}
@@ -86,6 +87,9 @@ spec:
         {{- range $pool.extraEnv }}
         - {{ toJson . }}
         {{- end }}
+      {{- if and (eq $role "gateway") ($values.storage).credentialsSecret }}
+      envFrom: [{ secretRef: { name: {{ quote $values.storage.credentialsSecret }} } }]
+      {{- end }}
       ports:
         {{- if eq $role "gateway" }}
         - { name: http, containerPort: {{ $port }} }

@@ -72,6 +72,14 @@ DECODER_PEERS: {{ include "chiasm.peers" (list $root "decoder") }}
 PREFILLER_PEERS: {{ include "chiasm.peers" (list $root "prefill") }}
 {{- end }}
 {{- end }}
+{{- $storage := $values.storage | default dict }}
+{{- if ne (empty ($storage.databaseUrlSecret).name) (empty $storage.objectStoreUrl) }}
+{{- fail "Set both storage.databaseUrlSecret and storage.objectStoreUrl, or neither." }}
+{{- end }}
+{{- if regexMatch "--data.dir" (join " " $pool.extraArgs) }}
+{{- fail "With --data-dir, each gateway would have files of its own. Set the values under storage." }}
+{{- end }}
+OBJECT_STORE_URL: {{ $storage.objectStoreUrl | quote }}
 MAX_HELD_BYTES: {{ $held }}MiB
 MAX_BODY_BYTES: {{ min 128 $held }}MiB
 {{- else if include "chiasm.ownRedis" $root }}

@@ -13,7 +13,7 @@ from vllm.v1.request import Request
 
 from chiasm.decoder.plugin.shares import Shares
 from chiasm.decoder.staging.engine_link import TENANT
-from chiasm.runtime.tenancy import TenantShare
+from chiasm.runtime.tenancy import BATCH_PLACE, TenantShare
 
 # How many sequences may be paused for one request. More would not help if, say, it waits for an
 # adapter's slot, and each pause may cost a prefill.
@@ -27,9 +27,11 @@ class FairScheduler(Scheduler):
         self._num_pauses: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
         self._next_in_line: Request | None = None  # was owed a place, and ready, at the last step
         self._had_tokens_to_spare = True
+        self._may_have_batches = self._batches_rest = self._has_rested_in_vain = False
 
     def add_request(self, request: Request) -> None:
         super().add_request(request)
+        self._may_have_batches |= _is_batch(request)
         # Sort by priority here, since vLLM's priority policy would also change whom it preempts.
         if self.policy == SchedulingPolicy.FCFS:
             for queue in (self.waiting, self.async_kv_waiting):
@@ -40,11 +42,34 @@ class FairScheduler(Scheduler):
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         if self.waiting or self.kv_holding_waiting:
             self._make_room()
+        awaited = self._put_batches_last() if self._may_have_batches else set()
+        # Batches rest while a live prompt is read. If it has not moved, it may be waiting for them.
+        self._batches_rest = bool(awaited) and not self._has_rested_in_vain
         output = super().schedule(*args, **kwargs)
+        has_moved = not awaited.isdisjoint(output.num_scheduled_tokens)
+        self._has_rested_in_vain, self._batches_rest = self._batches_rest and not has_moved, False
         self._had_tokens_to_spare = (
             output.total_num_scheduled_tokens < self.max_num_scheduled_tokens
         )
         return output
+
+    def _put_batches_last(self) -> set[str]:
+        """vLLM gives a step's tokens to the first sequences, and preempts the last. Returns the ids
+        of live requests that wait for their first token."""
+        self.running.sort(key=_is_batch)
+        front = [*self.running, *self.kv_holding_waiting, *islice(self.waiting, MAX_TRIED)]
+        self._may_have_batches = bool(self.waiting) or any(map(_is_batch, front))
+        return {
+            request.request_id
+            for request in front
+            if request.num_computed_tokens < request.num_prompt_tokens and not _is_batch(request)
+        }
+
+    def _ec_transfer_pending(self, request: Request, *args: Any, **kwargs: Any) -> bool:
+        """vLLM leaves a request out of a step if this is true."""
+        if self._batches_rest and _is_batch(request):
+            return True
+        return bool(super()._ec_transfer_pending(request, *args, **kwargs))
 
     def could_begin(self, request: Request) -> bool:
         """Whether a waiting request lacks nothing but room."""
@@ -85,3 +110,7 @@ def notes_on(request: Request) -> Mapping[str, Any]:
 
 def _tenant_of(request: Request) -> TenantShare:
     return TenantShare(*notes_on(request)[TENANT])
+
+
+def _is_batch(request: Request) -> bool:
+    return bool(request.priority >= BATCH_PLACE)

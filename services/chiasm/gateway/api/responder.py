@@ -9,6 +9,8 @@ from chiasm.gateway.context import RequestContext
 from chiasm.runtime.errors import RequestError
 
 T = TypeVar("T")
+LARGE_BODY_BYTES = 16 * 1024  # a larger body is parsed in a thread
+LARGE_REPLY_VALUES = 2600  # a reply with more JSON values is built in a thread
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
@@ -16,6 +18,7 @@ to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=
 
 class Responder(Protocol):
     ctx: RequestContext
+    has_sent_events: bool
     # Makes the event that reports a failure after a stream has begun.
     error_event: Callable[[RequestError], dict[str, Any]]
 

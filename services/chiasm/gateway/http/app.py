@@ -1,7 +1,7 @@
 """The routes."""
 
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
@@ -13,22 +13,26 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from chiasm import __version__
 from chiasm.gateway.api.routes import WORK_ROUTES
+from chiasm.gateway.dispatch import Dispatcher
 from chiasm.gateway.fleet.fleet import Fleet, OneModel
 from chiasm.gateway.http import playground
-from chiasm.gateway.http.admission import Admission
 from chiasm.gateway.http.endpoint import Endpoint
 from chiasm.gateway.http.model_list import model_routes
 from chiasm.gateway.http.openapi import openapi_document
 from chiasm.gateway.http.responder import error_format, error_response
 from chiasm.gateway.http.scrape import scrape
+from chiasm.gateway.stored_files import NO_STORAGE
 from chiasm.runtime.errors import NotFound, RequestError
 
+if TYPE_CHECKING:
+    from chiasm.storage.storage import Storage
 
-def build_app(fleet: Fleet | OneModel, admission: Admission) -> ASGIApp:
-    router = fleet.router
-    endpoints = {
-        path: Endpoint(path, handler, router, admission) for path, handler in WORK_ROUTES.items()
-    }
+
+def build_app(
+    fleet: Fleet | OneModel, dispatcher: Dispatcher, storage: "Storage | None"
+) -> ASGIApp:
+    router, admission = fleet.router, dispatcher.admission
+    endpoints = {path: Endpoint(path, dispatcher, storage) for path in WORK_ROUTES}
     cached_openapi = cache(openapi_document)
 
     async def version(request: Request) -> Response:
@@ -56,6 +60,7 @@ def build_app(fleet: Fleet | OneModel, admission: Admission) -> ASGIApp:
         *(Route(path, endpoint, methods=["POST"]) for path, endpoint in endpoints.items()),
         *playground.routes(router),
         *model_routes(router),
+        *_storage_routes(storage, dispatcher),
         Route("/version", version),
         Route("/openapi.json", openapi),
         Route("/health", health),
@@ -71,6 +76,22 @@ def build_app(fleet: Fleet | OneModel, admission: Admission) -> ASGIApp:
         await target(scope, receive, send)
 
     return dispatch
+
+
+def _storage_routes(storage: "Storage | None", dispatcher: Dispatcher) -> list[Route]:
+    async def refuse(request: Request) -> Response:
+        raise NotFound(NO_STORAGE, code="no_storage")
+
+    if not storage:
+        paths = ("/v1/files{rest:path}", "/v1/batches{rest:path}")
+        return [Route(path, refuse, methods=["GET", "POST", "DELETE"]) for path in paths]
+    from chiasm.gateway.http.storage import batches, files
+    from chiasm.gateway.http.storage.routes import StorageEndpoint
+
+    return [
+        Route(path, StorageEndpoint(path, handlers, storage, dispatcher), methods=list(handlers))
+        for path, handlers in (files.ROUTES | batches.ROUTES).items()
+    ]
 
 
 async def _report(request: Request, error: Any) -> Response:

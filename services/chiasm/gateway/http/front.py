@@ -12,9 +12,9 @@ from chiasm.gateway.tenants import Tenants
 OPEN_ROUTES = ("/health", "/ready", "/metrics", *playground.FILES)
 
 
-def guarded(app: ASGIApp, options: GatewayOptions) -> ASGIApp:
+def guarded(app: ASGIApp, options: GatewayOptions, tenants: Tenants) -> ASGIApp:
     if options.api_key or options.tenants:
-        app = ApiKeys(app, Tenants(options), OPEN_ROUTES)
+        app = ApiKeys(app, tenants, OPEN_ROUTES)
     elif "*" not in options.allowed_origins:
         is_local = options.host in ("localhost", "::1") or options.host.startswith("127.")
         app = OwnPagesOnly(app, options.allowed_origins, is_local=is_local)
@@ -24,7 +24,7 @@ def guarded(app: ASGIApp, options: GatewayOptions) -> ASGIApp:
         app = CORSMiddleware(
             app,
             allow_origins=options.allowed_origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["x-request-id", "server-timing", "retry-after", IGNORED, UNENFORCED],
         )

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from chiasm.gateway.http.access_log import note_refused_key
+from chiasm.gateway.access_log import note_refused_key
 from chiasm.gateway.http.responder import error_response, is_anthropics
 from chiasm.gateway.tenants import Tenant, Tenants
 from chiasm.runtime.errors import Forbidden, NotFound, Unauthorized

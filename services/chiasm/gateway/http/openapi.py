@@ -1,5 +1,6 @@
 """/openapi.json. Request bodies come from the classes that parse them, so the two cannot differ."""
 
+import re
 from typing import Any, TypeAlias
 
 from pydantic import BaseModel
@@ -7,6 +8,7 @@ from pydantic.json_schema import models_json_schema
 
 from chiasm import __version__
 from chiasm.gateway.api.anthropic.request import MessagesRequest
+from chiasm.gateway.api.batch_request import BatchRequest
 from chiasm.gateway.api.openai.chat import ChatRequest
 from chiasm.gateway.api.openai.completions import CompletionRequest
 from chiasm.gateway.api.openai.responses import ResponsesRequest
@@ -27,6 +29,7 @@ POSTS: dict[str, Post] = {
     "/v1/embeddings": ("Embed texts, images or pages", [EmbeddingRequest]),
     **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), RERANK),
     **dict.fromkeys(("/score", "/v1/score"), SCORE),
+    "/v1/batches": ("Start a batch from a stored file", [BatchRequest]),
     "/tokenize": ("A request's token ids", [ChatRequest, CompletionRequest]),
     "/detokenize": ("The text of token ids", [DetokenizeRequest]),
 }
@@ -34,6 +37,15 @@ GETS = {
     "/v1/models": "The served names and adapters",
     "/v1/models/{name}": "One of them",
     "/version": "Chiasm's version",
+}
+# Routes with no JSON body, by their methods.
+STORAGE = {
+    "/v1/files": {"get": "List files", "post": "Upload a file, as multipart/form-data"},
+    "/v1/files/{id}": {"get": "Describe a file", "delete": "Delete a file"},
+    "/v1/files/{id}/content": {"get": "Download a file"},
+    "/v1/batches": {"get": "List batches"},
+    "/v1/batches/{id}": {"get": "A batch's state"},
+    "/v1/batches/{id}/cancel": {"post": "Cancel a batch"},
 }
 OPEN_GETS = {"/health": "Alive", "/ready": "Able to serve", "/metrics": "Prometheus metrics"}
 RESPONSES = {
@@ -59,8 +71,13 @@ def openapi_document() -> dict[str, Any]:
     for route, summary in (GETS | OPEN_GETS).items():
         security: dict[str, Any] = {"security": []} if route in OPEN_GETS else {}
         paths[route] = {"get": {"summary": summary, "responses": RESPONSES, **security}}
-    name = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
-    paths["/v1/models/{name}"]["parameters"] = [name]
+    for route, methods in STORAGE.items():
+        for method, summary in methods.items():
+            paths.setdefault(route, {})[method] = {"summary": summary, "responses": RESPONSES}
+    for route, item in paths.items():
+        for name in re.findall(r"{(\w+)}", route):
+            text = {"type": "string"}
+            item["parameters"] = [{"name": name, "in": "path", "required": True, "schema": text}]
     return {
         "openapi": "3.1.0",
         "info": {"title": "Chiasm", "version": __version__},

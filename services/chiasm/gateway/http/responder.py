@@ -9,20 +9,18 @@ from typing import Any, TypeVar
 
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from chiasm.gateway.api.anthropic import replies as anthropic
-from chiasm.gateway.api.responder import error_body, to_json
+from chiasm.gateway.api.body import parse_body
+from chiasm.gateway.api.responder import LARGE_BODY_BYTES, LARGE_REPLY_VALUES, error_body, to_json
 from chiasm.gateway.context import RequestContext
-from chiasm.gateway.http.body import parse_body
 from chiasm.gateway.http.headers import reported_headers
 from chiasm.gateway.settings import GatewayOptions
 from chiasm.runtime.concurrency import in_background, in_thread_if
 from chiasm.runtime.errors import InvalidRequest, RequestError, TooLarge
 
 T = TypeVar("T")
-LARGE_BODY_BYTES = 16 * 1024  # a larger body is parsed in a thread
-LARGE_REPLY_VALUES = 2600  # a reply with more JSON values is built in a thread
 STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -43,10 +41,10 @@ def error_headers(error: RequestError) -> dict[str, str]:
 
 
 def is_anthropics(scope: Scope) -> bool:
-    """Whether the request is for Anthropic's API. Both have /v1/models, where a header decides."""
+    """Whether the request is for Anthropic's API. Where both have a route, a header decides."""
     path: str = scope["path"]
     return path.startswith("/v1/messages") or (
-        path.startswith("/v1/models") and "anthropic-version" in Headers(scope=scope)
+        path.startswith(("/v1/models", "/v1/files")) and "anthropic-version" in Headers(scope=scope)
     )
 
 
@@ -171,6 +169,14 @@ class HttpResponder:
                 if error:
                     await self._send_error(error)
                 await self._send_body(b"", more=False)
+        except TimeoutError:
+            raise ClientGone from None
+
+    async def send_in_time(self, message: Message) -> None:
+        """For a response that is not sent through this class."""
+        try:
+            async with asyncio.timeout(self._options.client_timeout):
+                await self._send(message)
         except TimeoutError:
             raise ClientGone from None
 

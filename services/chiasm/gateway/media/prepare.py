@@ -6,10 +6,11 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import TypeAlias
 
 from chiasm.gateway.request import Media
+from chiasm.gateway.stored_files import StoredFiles
 from chiasm.runtime.concurrency import gather
 from chiasm.wire.rpc.peer import Peer
 from chiasm.wire.rpc.pool import Pool
-from chiasm.wire.rpc.streams import CHUNK_BYTES, ClientStream, open_stream
+from chiasm.wire.rpc.streams import CHUNK_BYTES, ClientStream, chunks, open_stream
 from chiasm.wire.v1 import preprocessor_pb2 as pb
 from chiasm.wire.v1.preprocessor_pb2_grpc import PreprocessorServiceStub
 
@@ -25,7 +26,7 @@ KINDS = {
 
 
 async def prepare(
-    pool: Pool, start: pb.PrepareStart, items: Sequence[tuple[Media, bytes]]
+    pool: Pool, start: pb.PrepareStart, items: Sequence[tuple[Media, bytes]], stored: StoredFiles
 ) -> Replies:
     """Yields the call's replies until it is done. The first is the plan, and the preprocessor
     proceeds only when the next is asked for. If it is lost, the replies restart with another's
@@ -36,7 +37,7 @@ async def prepare(
     # An ASCII URL's length in bytes is known without a copy, so it is encoded as it is sent.
     urls = [media.url if media.url.isascii() else media.url.encode() for media, _ in items]
     for (media, source_key), url in zip(items, urls, strict=True):
-        start.items.add(
+        item = start.items.add(
             kind=KINDS[media.kind],
             param=media.param,
             url_bytes=len(url),
@@ -46,6 +47,9 @@ async def prepare(
             pages=media.pages,
             options_json=json.dumps(dict(media.options)) if media.options else "",
         )
+        if media.file_id:
+            content = stored.found[media.file_id].content
+            item.file_hash, item.file_bytes = bytes.fromhex(content.hash), content.num_bytes
 
     def least_busy_first() -> list[Peer]:
         return sorted(pool.ready(), key=lambda peer: (peer.calls.count, random.random()))
@@ -64,11 +68,21 @@ async def prepare(
             # Read during the upload, so that a refusal ends it.
             plan, _ = await gather([stream.read(), _upload(stream, start, urls)])
             assert plan is not None
+            if wanted := plan.files_wanted.file_hashes:
+                plan, _ = await gather([stream.read(), _send_files(stream, stored, wanted)])
+                assert plan is not None
             yield plan
             await stream.write(pb.PrepareRequest(proceed=pb.PrepareProceed()))
             while not (reply := await stream.read()).HasField("done"):
                 yield reply
             return
+
+
+async def _send_files(stream: Stream, stored: StoredFiles, hashes: Sequence[bytes]) -> None:
+    for file_hash in hashes:
+        async for part in stored.read(file_hash):
+            for chunk in chunks(part):
+                await stream.write(pb.PrepareRequest(file_chunk=chunk))
 
 
 async def _upload(stream: Stream, start: pb.PrepareStart, urls: Sequence[str | bytes]) -> None:

@@ -54,7 +54,8 @@ class RequestMedia:
         self._decoder = decoder
         self._ctx = ctx
         self._layouts: list[Layout] = []
-        self._first_call: Replies = prepare(pool, self._start(), [(m, b"") for m in prompt.media])
+        items = [(item, b"") for item in prompt.media]
+        self._first_call: Replies = prepare(pool, self._start(), items, ctx.files)
         self._tasks = Tasks(lambda error: log.error("encoding failed", exc_info=error))
         self._cleanup = AsyncExitStack()
         # The outcome of each unit that this request has had encoded, or is waiting for: an error,
@@ -78,6 +79,7 @@ class RequestMedia:
     async def plan(self) -> list[Layout]:
         """Has the files fetched and measured. No pixel is decoded yet."""
         if self._prompt.media:
+            await self._ctx.files.look_up(self._prompt.media)
             self._layouts = _read_plan(await anext(self._first_call))
         return self._layouts
 
@@ -201,7 +203,8 @@ class RequestMedia:
         retries = Retries(self._pool.role)
         while True:
             try:
-                async with aclosing(prepare(self._pool, self._start(**fields), items)) as replies:
+                call = prepare(self._pool, self._start(**fields), items, self._ctx.files)
+                async with aclosing(call) as replies:
                     async for reply in replies:
                         if reply.HasField("keys"):
                             _check_keys(reply.keys, keys)
@@ -218,6 +221,7 @@ class RequestMedia:
             options_json=json.dumps(dict(self._prompt.media_options)),
             fast_resize=self._fast_resize,
             page_break=self._prompt.page_break,
+            numbered_page_break=self._prompt.numbered_page_break,
             **fields,
         )
 

@@ -79,7 +79,7 @@ class Generation:
         indices = range(self.job.num_choices)
         result = Result(self.tokens.token_ids, [Output(index) for index in indices])
         readers = {index: ChoiceReader(self.model.tokenizer, self.job, index) for index in indices}
-        timer, num_kept_bytes = TokenTimer(self.ctx.owner), 0
+        timer, num_kept_bytes = TokenTimer(self.ctx.owner, is_timed=not self.ctx.is_batch), 0
         self.ctx.system_fingerprint = system_fingerprint(self.ctx.owner, peer.description)
         async with self._open(peer) as (stream, tasks):
             sender = EmbeddingSender(stream, self.media, tasks)
@@ -161,7 +161,8 @@ class Generation:
             work[stage] = min(work[stage], stages[stage])
         kind = "media" if self.tokens.spans else "text"
         seconds = time.perf_counter() - self.ctx.arrived
-        metrics.FIRST_TOKEN_SECONDS.labels(kind, *self.ctx.owner).observe(seconds)
+        if not self.ctx.is_batch:
+            metrics.FIRST_TOKEN_SECONDS.labels(kind, *self.ctx.owner).observe(seconds)
 
     def _charge(self, num_bytes: int) -> None:
         """Counts the reply so far against --max-held-bytes, in steps of CHARGE_STEP_BYTES."""

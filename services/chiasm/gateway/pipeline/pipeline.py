@@ -16,8 +16,8 @@ from chiasm.gateway.pipeline.generation import Generation
 from chiasm.gateway.pipeline.pooling import Rows, pool_on
 from chiasm.gateway.pipeline.prefill import Prefillers
 from chiasm.gateway.pipeline.start import start_message
+from chiasm.gateway.prompt.documents import with_documents, with_page_numbers
 from chiasm.gateway.prompt.model import ServedModel
-from chiasm.gateway.prompt.text_files import with_text_files
 from chiasm.gateway.prompt.tokens import check_fit, check_pooling_fit, tokenize
 from chiasm.gateway.request import Job, PoolJob, Prompt
 from chiasm.gateway.result import Event, Finished, Result
@@ -64,14 +64,14 @@ class Pipeline:
         self, job: Job, ctx: RequestContext, *, streamed: bool = True
     ) -> AsyncGenerator[Event, None]:
         """Runs a job and yields its events. Closing the generator cancels it in every service."""
-        job = replace(job, prompt=_salted(job.prompt, ctx))
+        job = replace(job, prompt=self._labelled(_salted(job.prompt, ctx)))
         prompt, decoder = job.prompt, self._longest_context()
         limit = 0 if job.clamp_max_tokens else job.sampling.max_tokens or 0
         answer_tokens = max(1, limit, job.sampling.min_tokens)
         ctx.ignored = job.ignored
         async with self._media(prompt, decoder, ctx) as media:
             layouts = await media.plan()
-            tokens = await self._tokenize(prompt, layouts, decoder.max_model_len)
+            tokens = await self._tokenize(prompt, layouts, decoder.max_model_len, ctx)
             check_fit(prompt, tokens, answer_tokens, decoder.max_model_len)
             await media.cut()
             num_tokens = len(tokens.token_ids)
@@ -109,12 +109,12 @@ class Pipeline:
         prompt, num_text_tokens = await write()
         async with self._media(prompt, decoder, ctx) as media:
             layouts = await media.plan()
-            tokens = await self._tokenize(prompt, layouts, context)
+            tokens = await self._tokenize(prompt, layouts, context, ctx)
             # Only the client's texts are cut, so the template and the media stay whole.
             while room and 0 < (excess := len(tokens.token_ids) - room) < num_text_tokens:
                 budget = num_text_tokens - excess
                 prompt, num_text_tokens = await write()
-                tokens = await self._tokenize(prompt, layouts, context)
+                tokens = await self._tokenize(prompt, layouts, context, ctx)
             check_pooling_fit(prompt, tokens, room or context)
             await media.cut()
             began = time.perf_counter()
@@ -132,10 +132,10 @@ class Pipeline:
 
     async def token_ids(self, prompt: Prompt, ctx: RequestContext) -> list[int]:
         """The prompt's tokens, from files' headers alone: nothing is decoded or encoded."""
-        prompt, decoder = _salted(prompt, ctx), self._longest_context()
+        prompt, decoder = self._labelled(_salted(prompt, ctx)), self._longest_context()
         async with self._media(prompt, decoder, ctx) as media:
             layouts = await media.plan()
-        return (await self._tokenize(prompt, layouts, decoder.max_model_len)).token_ids
+        return (await self._tokenize(prompt, layouts, decoder.max_model_len, ctx)).token_ids
 
     def check_ready(self) -> None:
         """Raises Unavailable unless a decoder is ready and a preprocessor has been. Losing the
@@ -177,6 +177,10 @@ class Pipeline:
                 return (await ready[0].describe()).encoder_device or None
         return None
 
+    def _labelled(self, prompt: Prompt) -> Prompt:
+        labels = prompt.media and self._model.labels_pages and self.task == "generate"
+        return with_page_numbers(prompt, self._model.template) if labels else prompt
+
     def _media(
         self, prompt: Prompt, decoder: DescribeResponse, ctx: RequestContext
     ) -> RequestMedia:
@@ -194,9 +198,10 @@ class Pipeline:
         return sorted((peer.description for peer in ready), key=lambda d: d.max_model_len)
 
     async def _tokenize(
-        self, prompt: Prompt, layouts: Sequence[Layout], context: int
+        self, prompt: Prompt, layouts: Sequence[Layout], context: int, ctx: RequestContext
     ) -> PromptTokens:
-        prompt, layouts = with_text_files(prompt, layouts, self._model.template)
+        names = {file_id: file.filename for file_id, file in ctx.files.found.items()}
+        prompt, layouts = with_documents(prompt, layouts, self._model.template, names)
         counts = Counter[str]()
         for item, layout in zip(prompt.media, layouts, strict=True):  # pages count one by one
             counts["image" if item.kind == "document" else item.kind] += len(layout.units)

@@ -9,7 +9,8 @@ from chiasm.wire.rpc.pool import Owner
 
 
 class TokenTimer:
-    def __init__(self, owner: Owner) -> None:
+    def __init__(self, owner: Owner, *, is_timed: bool) -> None:
+        self._is_timed = is_timed
         self._owner, self._gaps = owner, metrics.INTER_TOKEN_SECONDS.labels(*owner)
         self.has_begun = False
         self._heard_at: dict[int, float] = {}  # when each choice's last tokens arrived
@@ -22,14 +23,15 @@ class TokenTimer:
             self._waited_s += now - asked_at
         else:
             self.has_begun, self._first_at = True, now
-        if choice in self._heard_at:
+        if self._is_timed and choice in self._heard_at:
             self._gaps.observe(now - self._heard_at[choice])
         self._heard_at[choice] = now
 
     def finish(self, result: Result, decoder: Peer) -> None:
         num_steps = max(len(choice.token_ids) for choice in result.choices) - 1
         # Record the decoder's speed only if we mostly waited for it, and not for a slow client.
-        if num_steps > 0 and self._waited_s > (max(self._heard_at.values()) - self._first_at) / 2:
+        has_waited = self._waited_s > (max(self._heard_at.values()) - self._first_at) / 2
+        if self._is_timed and num_steps > 0 and has_waited:
             decoder.speed.record(num_steps, self._waited_s)
         metrics.TOKENS.labels("prompt", *self._owner).inc(len(result.prompt_token_ids))
         metrics.TOKENS.labels("cached", *self._owner).inc(result.num_cached_tokens)

@@ -39,6 +39,7 @@ class ServedModel:
     tokenizer_id: str
     options: GatewayOptions
     max_new_tokens: int | None = None
+    labels_pages: bool = True
     score_template: ScoreTemplate | None = None
     adapters: tuple[str, ...] = ()  # the LoRA adapters that the decoders report
     knows_all_adapters: bool = True  # false while a decoder that is down may have others
@@ -77,6 +78,7 @@ class ServedModel:
             tokenizer_id=identity.tokenizer_id(checkpoint, family),
             options=options,
             max_new_tokens=defaults.max_new_tokens,
+            labels_pages=_labels_pages(options, family, tokenizer),
             score_template=score_template,
         )
         model._check_request_defaults()
@@ -99,3 +101,9 @@ class ServedModel:
                 raise StartupError(f"--default-chat-template-kwargs cannot set {name}")
             if name in THINKING_SWITCHES and not isinstance(value, bool):
                 raise StartupError(f"--default-chat-template-kwargs: {name} must be true or false")
+
+
+def _labels_pages(options: GatewayOptions, family: Family, tokenizer: MarkingTokenizer) -> bool:
+    """OCR models, such as Docling's, were trained on one prompt, and would misread any other."""
+    has_fixed_prompt = "ocr" in family.name.lower() or tokenizer.has_token("<doctag>")
+    return not has_fixed_prompt if options.label_pages == "auto" else options.label_pages == "on"

@@ -84,6 +84,7 @@ class ChatTemplate:
         self._mark_assembled_tokens(source)
         self.page_break = self._between_images()
         self.around_image = self._around_image()
+        self.closing_of_image = tokenizer.unmark(self.around_image[1])
         self.needs_a_user = not self._shows("system")
         self.takes_system_turns = chat.markers is None or self._shows("system", "user")
         self.one_system_turn = chat.one_system_turn or not (

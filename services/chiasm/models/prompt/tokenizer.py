@@ -60,6 +60,9 @@ class MarkingTokenizer:
         """The control tokens that stand in the text as plain text."""
         return set(self._control_token.findall(text))
 
+    def has_token(self, token: str) -> bool:
+        return token in self._marks or self._tokenizer.token_to_id(token) is not None
+
     def control_id(self, token: str) -> int:
         return int(self._tokenizer.token_to_id(self._marks[token]))
 

@@ -58,7 +58,7 @@ class Fetcher:
         if is_data_url(url):
             lease.grow(len(url) * 3 // 4)
             file = await in_thread_if_large(len(url), read_data_url, url)
-            _check_size(len(file), max_bytes)
+            check_size(len(file), max_bytes)
             return file
         if len(url) > MAX_URL_BYTES:
             raise _invalid_url()
@@ -120,17 +120,17 @@ def _parse(location: str) -> URL:
 
 
 async def _read_body(response: aiohttp.ClientResponse, max_bytes: int, lease: Lease) -> bytes:
-    _check_size(response.content_length or 0, max_bytes)
+    check_size(response.content_length or 0, max_bytes)
     pieces, num_bytes = [], 0
     async for piece in response.content.iter_any():
         num_bytes += len(piece)
-        _check_size(num_bytes, max_bytes)
+        check_size(num_bytes, max_bytes)
         lease.grow(len(piece))
         pieces.append(piece)
     return b"".join(pieces)
 
 
-def _check_size(num_bytes: int, max_bytes: int) -> None:
+def check_size(num_bytes: int, max_bytes: int) -> None:
     if num_bytes > max_bytes:
         raise TooLarge(
             f"The file is over the limit of {max_bytes:,} bytes.", code="media_too_large"

@@ -35,11 +35,12 @@ def chosen_pages(ranges: str, num_pages: int, max_pages: int) -> list[int]:
     return pages
 
 
-def joined(plans: Sequence[MediaPlan], page_break: str) -> MediaPlan:
-    """Joins the pages' plans into one, whose prompt is that of the pages as separate images."""
+def joined(plans: Sequence[MediaPlan], pages: Sequence[int], page_break: str) -> MediaPlan:
+    """Joins the pages' plans into one, whose prompt is that of the pages as separate images. The
+    break before each may show its number."""
     texts = list(plans[0].layout.texts)
-    for plan in plans[1:]:
-        texts[-1] += page_break + plan.layout.texts[0]
+    for plan, page in zip(plans[1:], pages[1:], strict=True):
+        texts[-1] += page_break.replace("{page}", str(page + 1)) + plan.layout.texts[0]
         texts += plan.layout.texts[1:]
     units = tuple(unit for plan in plans for unit in plan.layout.units)
 

@@ -2,24 +2,30 @@
 
 import asyncio
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from itertools import accumulate, pairwise
 
+from blake3 import blake3
+
 from chiasm.cache.keys import source_key
 from chiasm.models.media import MediaRules
+from chiasm.preprocessor.fetch.fetcher import check_size
 from chiasm.preprocessor.formats import text_files
 from chiasm.preprocessor.stages.call import Call, Source, errors_at
+from chiasm.preprocessor.stages.encode import Stream
+from chiasm.preprocessor.stages.plan import recall
 from chiasm.preprocessor.workers.jobs import DecodeOptions
 from chiasm.runtime.budget import Lease
 from chiasm.runtime.concurrency import gather, in_thread_if_large
-from chiasm.runtime.errors import MediaChanged
+from chiasm.runtime.errors import MediaChanged, RequestError
 from chiasm.wire.types import Layout
 from chiasm.wire.v1 import preprocessor_pb2 as pb
 
 MAX_FETCHES_PER_REQUEST = 8
 
 
-async def load(call: Call, urls: memoryview, lease: Lease) -> list[Source]:
+async def load(call: Call, urls: memoryview, stream: Stream, lease: Lease) -> list[Source]:
     """Each item's source. Items that show one file under the same options share theirs."""
     items, request_options = call.start.items, json.loads(call.start.options_json or "{}")
     media = call.shared.family.media
@@ -43,6 +49,13 @@ async def load(call: Call, urls: memoryview, lease: Lease) -> list[Source]:
             load_one(item, urls[begin:end])
             for item, (begin, end) in zip(items, bounds, strict=True)
         )
+        if stored := {s: item for s, item in zip(sources, items, strict=True) if item.file_hash}:
+            await _read_stored(call, stored, stream, lease)
+    for source in by_key.values():
+        if source.options.kind == "document" and source.file and text_files.is_text(source.file):
+            with errors_at(source.param):
+                text = text_files.read_text(source.file, source.options.pages)
+            source.is_text, source.layout = True, Layout(("",), (), file_text=text)
     text_files.check_size(sum(len(source.file) for source in sources if source.is_text))
     return sources
 
@@ -50,22 +63,42 @@ async def load(call: Call, urls: memoryview, lease: Lease) -> list[Source]:
 async def _read(
     call: Call, item: pb.MediaItem, options: DecodeOptions, url: memoryview, lease: Lease
 ) -> Source:
+    """A stored file's source has no bytes yet."""
     limits, start = call.shared.options, call.start
     max_bytes = {"video": limits.max_video_bytes, "audio": limits.max_audio_bytes}.get(
         options.kind, limits.max_image_bytes
     )
-    file = await call.shared.fetcher.read(url, max_bytes, lease)
+    check_size(item.file_bytes, max_bytes)
+    file = b"" if item.file_hash else await call.shared.fetcher.read(url, max_bytes, lease)
     how = json.dumps(asdict(options), default=repr)  # even its limits may change a page's size
-    key = await in_thread_if_large(
-        len(file), source_key, start.fingerprint, start.cache_salt, how, file
-    )
+    key = source_key(start.fingerprint, start.cache_salt, how, item.file_hash or await _hash(file))
     if item.expected_source_key and key != item.expected_source_key:
         raise MediaChanged(f"{item.param}: The URL's content changed during the request.")
-    source = Source(key, item.param, replace(options, source_key=key), file)
-    if options.kind == "document" and file and text_files.is_text(file):
-        source.is_text = True
-        source.layout = Layout(("",), (), file_text=text_files.read_text(file, item.pages))
-    return source
+    return Source(key, item.param, replace(options, source_key=key), file)
+
+
+async def _read_stored(
+    call: Call, items: Mapping[Source, pb.MediaItem], stream: Stream, lease: Lease
+) -> None:
+    """Has the caller send the stored files that must be opened: those that the cache lacks."""
+    await recall(call, items)
+    unknown = {source: item for source, item in items.items() if not source.cached}
+    sizes = {item.file_hash: item.file_bytes for item in unknown.values()}
+    if not sizes:
+        return
+    lease.grow(sum(sizes.values()))
+    await stream.write(pb.PrepareResponse(files_wanted=pb.FilesWanted(file_hashes=sizes)))
+    files = {}
+    for file_hash, size in sizes.items():
+        files[file_hash] = bytes(await stream.read_bytes("file_chunk", size))
+        if await _hash(files[file_hash]) != file_hash:
+            raise RequestError("A stored file is damaged. Upload it again.")
+    for source, item in unknown.items():
+        source.file = files[item.file_hash]
+
+
+async def _hash(file: bytes) -> bytes:
+    return await in_thread_if_large(len(file), lambda: blake3(file).digest())
 
 
 def _decode_options(call: Call, item: pb.MediaItem, rules: MediaRules) -> DecodeOptions:
@@ -79,11 +112,12 @@ def _decode_options(call: Call, item: pb.MediaItem, rules: MediaRules) -> Decode
         return DecodeOptions("audio", rules, 0, max_samples=max_samples)
     if item.kind == pb.MEDIA_KIND_VIDEO:
         return DecodeOptions("video", rules, limits.max_video_pixels, limits.max_video_frames)
+    is_document = item.kind == pb.MEDIA_KIND_DOCUMENT
     return DecodeOptions(
-        "document" if item.kind == pb.MEDIA_KIND_DOCUMENT else "image",
+        "document" if is_document else "image",
         rules,
         limits.max_image_pixels,
         limits.max_pages,
         item.pages,
-        call.start.page_break,
+        (is_document and call.start.numbered_page_break) or call.start.page_break,
     )

@@ -3,7 +3,7 @@
 With vLLM's towers the header gives only a size, and an encoder says what that becomes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from chiasm.preprocessor.stages.call import Call, Source, distinct_media, errors_at
@@ -13,18 +13,24 @@ from chiasm.wire.types import Layout, UnitShape
 
 
 async def plan(call: Call, items: Sequence[Source]) -> list[Layout]:
-    shared, sources = call.shared, {source.key: source for source in distinct_media(items)}
+    sources = [source for source in distinct_media(items) if not source.cached]
     with call.timing("preprocess"):
-        entries = shared.recent_sources.get(sources)
-        stored = await shared.store.get_sources(list(sources))  # which also renews their expiry
-        for key, entry in stored.items():
-            shared.recent_sources.put(key, entry)
-        for key, entry in (entries | stored).items():
-            source = sources.pop(key)
-            source.layout, source.unit_keys = entry.layout, list(entry.unit_keys)
-            source.cached = not call.asked_for  # the gateway asks again for a unit that is gone
-        await gather(_probe(call, source) for source in sources.values())
+        await gather(_probe(call, source) for source in await recall(call, sources))
     return [source.layout for source in items]
+
+
+async def recall(call: Call, sources: Iterable[Source]) -> list[Source]:
+    """Fills in the sources that the cache knows, and returns the others."""
+    shared, unknown = call.shared, {source.key: source for source in sources}
+    entries = shared.recent_sources.get(unknown)
+    stored = await shared.store.get_sources(list(unknown))  # which also renews their expiry
+    for key, entry in stored.items():
+        shared.recent_sources.put(key, entry)
+    for key, entry in (entries | stored).items():
+        source = unknown.pop(key)
+        source.layout, source.unit_keys = entry.layout, list(entry.unit_keys)
+        source.cached = not call.asked_for  # the gateway asks again for a unit that is gone
+    return list(unknown.values())
 
 
 async def _probe(call: Call, source: Source) -> None:

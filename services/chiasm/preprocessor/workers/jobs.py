@@ -75,7 +75,7 @@ class DecodeOptions:
                 book.turn_to(page)
                 yield book.decode()
 
-        return joined(plans, self.page_break), decode
+        return joined(plans, pages, self.page_break), decode
 
     def _open_video(self, file: bytes) -> Opened:
         from chiasm.preprocessor.formats.videos import VideoFile

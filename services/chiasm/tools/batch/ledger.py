@@ -10,9 +10,9 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
+from chiasm.gateway.batches.lines import Line, as_text, is_answer, read_lines
 from chiasm.runtime.digest import digest
 from chiasm.runtime.errors import StartupError
-from chiasm.tools.batch.lines import Line, is_answer, read_lines
 from chiasm.tools.local_files import Folders
 
 LINE_START = b'{"id": "batch_req_'
@@ -81,9 +81,8 @@ class Ledger:
                 yield line
 
     def write(self, result: dict[str, Any]) -> None:
-        text = json.dumps(result, ensure_ascii=False) + "\n"
         with self._writing():
-            self._output.write(text.encode(errors="backslashreplace"))
+            self._output.write(as_text(result))
             self._output.flush()
         self.num_answered += is_answer(result)
         self.num_failed += not is_answer(result)

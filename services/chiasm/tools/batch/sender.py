@@ -9,11 +9,11 @@ from typing import Any
 
 import aiohttp
 
+from chiasm.gateway.batches.lines import Line
 from chiasm.runtime.concurrency import gather
 from chiasm.runtime.digest import digest
 from chiasm.runtime.errors import StartupError
 from chiasm.tools.batch.ledger import Ledger, Served
-from chiasm.tools.batch.lines import Line
 from chiasm.tools.local_files import Folders, embed_files
 
 BUSY, AWAY = 429, (502, 503, 504)
@@ -87,7 +87,8 @@ async def _result(
             elif reply.status not in AWAY or time.monotonic() > deadline:
                 request_id = reply.headers.get("x-request-id", "")
                 answer = _json(text)
-                return line.result(reply.status, request_id, answer, ledger.weights_of(answer))
+                provenance = line.provenance(ledger.weights_of(answer))
+                return line.result(reply.status, request_id, answer) | provenance
         await asyncio.sleep(pause_s * random.uniform(0.5, 1.5))
         pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
 

@@ -221,6 +221,8 @@ def environment_for(
     inherited = {k: v for k, v in os.environ.items() if not k.upper().startswith("CHIASM_")}
     if options in (GatewayOptions, PreprocessorOptions):  # they parse what clients send
         inherited = {k: v for k, v in inherited.items() if k not in HUB_TOKENS}
+    if options is PreprocessorOptions:  # those may open the object store
+        inherited = {k: v for k, v in inherited.items() if not k.startswith("AWS_")}
     given = {f"CHIASM_{k.upper()}": _text(v) for k, v in values.items() if v not in (None, [])}
     quiet = {} if settings.log_level == "debug" else QUIET
     fixed = {

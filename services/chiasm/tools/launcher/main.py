@@ -1,12 +1,14 @@
 """Checks, downloads, starts, watches and stops."""
 
 import json
+import os
 import shlex
 import signal
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import IO, cast
 
 from pydantic import SecretStr
@@ -88,6 +90,9 @@ def _download(settings: ServeSettings) -> ServeSettings:
 def _run(models: Sequence[Listed[ServeSettings]], processes: Processes) -> None:
     settings, caches = models[0].settings, []
     shared: dict[str, object] = {"peer_tls_dir": children.private_peers(settings, processes.folder)}
+    if not (settings.data_dir or settings.database_url or settings.object_store_url):
+        data_home = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
+        shared["data_dir"] = Path(data_home, "chiasm")
     if settings.redis_url is None and any(listed.settings.encoders for listed in models):
         if program := children.find_redis_server():
             redis, url = children.private_redis(program, processes.folder, settings.redis_maxmemory)

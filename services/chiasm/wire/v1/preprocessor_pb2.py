@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from chiasm.wire.v1 import common_pb2 as chiasm_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63hiasm/v1/preprocessor.proto\x12\tchiasm.v1\x1a\x16\x63hiasm/v1/common.proto\"\x85\x01\n\x0ePrepareRequest\x12(\n\x05start\x18\x01 \x01(\x0b\x32\x17.chiasm.v1.PrepareStartH\x00\x12\x13\n\turl_chunk\x18\x02 \x01(\x0cH\x00\x12,\n\x07proceed\x18\x03 \x01(\x0b\x32\x19.chiasm.v1.PrepareProceedH\x00\x42\x06\n\x04step\"\xde\x01\n\x0cPrepareStart\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x12\n\ncache_salt\x18\x02 \x01(\t\x12\x14\n\x0coptions_json\x18\x03 \x01(\t\x12#\n\x05items\x18\x04 \x03(\x0b\x32\x14.chiasm.v1.MediaItem\x12\x18\n\x10repair_unit_keys\x18\x05 \x03(\x0c\x12\r\n\x05\x64type\x18\x06 \x01(\t\x12\x18\n\x10wanted_unit_keys\x18\x08 \x03(\x0c\x12\x12\n\npage_break\x18\t \x01(\t\x12\x13\n\x0b\x66\x61st_resize\x18\n \x01(\x08\"\xb9\x01\n\tMediaItem\x12\"\n\x04kind\x18\x01 \x01(\x0e\x32\x14.chiasm.v1.MediaKind\x12\r\n\x05param\x18\x02 \x01(\t\x12\x11\n\turl_bytes\x18\x03 \x01(\x04\x12\x12\n\nlow_detail\x18\x04 \x01(\x08\x12\x1b\n\x13\x65xpected_source_key\x18\x05 \x01(\x0c\x12\x10\n\x08\x61nswered\x18\x06 \x01(\x08\x12\r\n\x05pages\x18\x07 \x01(\t\x12\x14\n\x0coptions_json\x18\x08 \x01(\t\"\x10\n\x0ePrepareProceed\"\x89\x02\n\x0fPrepareResponse\x12&\n\x04plan\x18\x01 \x01(\x0b\x32\x16.chiasm.v1.PreparePlanH\x00\x12(\n\x06tensor\x18\x02 \x01(\x0b\x32\x16.chiasm.v1.TensorChunkH\x00\x12&\n\x04\x64one\x18\x03 \x01(\x0b\x32\x16.chiasm.v1.PrepareDoneH\x00\x12&\n\x04keys\x18\x04 \x01(\x0b\x32\x16.chiasm.v1.PrepareKeysH\x00\x12\x0f\n\x05ready\x18\x05 \x01(\x0cH\x00\x12%\n\x07\x66\x61ilure\x18\x06 \x01(\x0b\x32\x12.chiasm.v1.FailureH\x00\x12\x14\n\x0cwork_seconds\x18\x07 \x01(\x01\x42\x06\n\x04step\"\xc7\x01\n\x0bPrepareKeys\x12&\n\x05items\x18\x01 \x03(\x0b\x32\x17.chiasm.v1.PreparedItem\x12\x1a\n\x12\x65ncoding_unit_keys\x18\x02 \x03(\x0c\x12?\n\rstage_seconds\x18\x03 \x03(\x0b\x32(.chiasm.v1.PrepareKeys.StageSecondsEntry\x1a\x33\n\x11StageSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"1\n\x0bPreparePlan\x12\"\n\x07layouts\x18\x01 \x03(\x0b\x32\x11.chiasm.v1.Layout\"\r\n\x0bPrepareDone\"5\n\x0cPreparedItem\x12\x12\n\nsource_key\x18\x01 \x01(\x0c\x12\x11\n\tunit_keys\x18\x02 \x03(\x0c*\x82\x01\n\tMediaKind\x12\x1a\n\x16MEDIA_KIND_UNSPECIFIED\x10\x00\x12\x14\n\x10MEDIA_KIND_IMAGE\x10\x01\x12\x14\n\x10MEDIA_KIND_VIDEO\x10\x02\x12\x17\n\x13MEDIA_KIND_DOCUMENT\x10\x03\x12\x14\n\x10MEDIA_KIND_AUDIO\x10\x04\x32[\n\x13PreprocessorService\x12\x44\n\x07Prepare\x12\x19.chiasm.v1.PrepareRequest\x1a\x1a.chiasm.v1.PrepareResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63hiasm/v1/preprocessor.proto\x12\tchiasm.v1\x1a\x16\x63hiasm/v1/common.proto\"\x9b\x01\n\x0ePrepareRequest\x12(\n\x05start\x18\x01 \x01(\x0b\x32\x17.chiasm.v1.PrepareStartH\x00\x12\x13\n\turl_chunk\x18\x02 \x01(\x0cH\x00\x12,\n\x07proceed\x18\x03 \x01(\x0b\x32\x19.chiasm.v1.PrepareProceedH\x00\x12\x14\n\nfile_chunk\x18\x04 \x01(\x0cH\x00\x42\x06\n\x04step\"\xfb\x01\n\x0cPrepareStart\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x12\n\ncache_salt\x18\x02 \x01(\t\x12\x14\n\x0coptions_json\x18\x03 \x01(\t\x12#\n\x05items\x18\x04 \x03(\x0b\x32\x14.chiasm.v1.MediaItem\x12\x18\n\x10repair_unit_keys\x18\x05 \x03(\x0c\x12\r\n\x05\x64type\x18\x06 \x01(\t\x12\x18\n\x10wanted_unit_keys\x18\x08 \x03(\x0c\x12\x12\n\npage_break\x18\t \x01(\t\x12\x13\n\x0b\x66\x61st_resize\x18\n \x01(\x08\x12\x1b\n\x13numbered_page_break\x18\x0b \x01(\t\"\xe0\x01\n\tMediaItem\x12\"\n\x04kind\x18\x01 \x01(\x0e\x32\x14.chiasm.v1.MediaKind\x12\r\n\x05param\x18\x02 \x01(\t\x12\x11\n\turl_bytes\x18\x03 \x01(\x04\x12\x12\n\nlow_detail\x18\x04 \x01(\x08\x12\x1b\n\x13\x65xpected_source_key\x18\x05 \x01(\x0c\x12\x10\n\x08\x61nswered\x18\x06 \x01(\x08\x12\r\n\x05pages\x18\x07 \x01(\t\x12\x14\n\x0coptions_json\x18\x08 \x01(\t\x12\x11\n\tfile_hash\x18\t \x01(\x0c\x12\x12\n\nfile_bytes\x18\n \x01(\x04\"\x10\n\x0ePrepareProceed\"\xb9\x02\n\x0fPrepareResponse\x12&\n\x04plan\x18\x01 \x01(\x0b\x32\x16.chiasm.v1.PreparePlanH\x00\x12(\n\x06tensor\x18\x02 \x01(\x0b\x32\x16.chiasm.v1.TensorChunkH\x00\x12&\n\x04\x64one\x18\x03 \x01(\x0b\x32\x16.chiasm.v1.PrepareDoneH\x00\x12&\n\x04keys\x18\x04 \x01(\x0b\x32\x16.chiasm.v1.PrepareKeysH\x00\x12\x0f\n\x05ready\x18\x05 \x01(\x0cH\x00\x12%\n\x07\x66\x61ilure\x18\x06 \x01(\x0b\x32\x12.chiasm.v1.FailureH\x00\x12.\n\x0c\x66iles_wanted\x18\x08 \x01(\x0b\x32\x16.chiasm.v1.FilesWantedH\x00\x12\x14\n\x0cwork_seconds\x18\x07 \x01(\x01\x42\x06\n\x04step\"\"\n\x0b\x46ilesWanted\x12\x13\n\x0b\x66ile_hashes\x18\x01 \x03(\x0c\"\xc7\x01\n\x0bPrepareKeys\x12&\n\x05items\x18\x01 \x03(\x0b\x32\x17.chiasm.v1.PreparedItem\x12\x1a\n\x12\x65ncoding_unit_keys\x18\x02 \x03(\x0c\x12?\n\rstage_seconds\x18\x03 \x03(\x0b\x32(.chiasm.v1.PrepareKeys.StageSecondsEntry\x1a\x33\n\x11StageSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"1\n\x0bPreparePlan\x12\"\n\x07layouts\x18\x01 \x03(\x0b\x32\x11.chiasm.v1.Layout\"\r\n\x0bPrepareDone\"5\n\x0cPreparedItem\x12\x12\n\nsource_key\x18\x01 \x01(\x0c\x12\x11\n\tunit_keys\x18\x02 \x03(\x0c*\x82\x01\n\tMediaKind\x12\x1a\n\x16MEDIA_KIND_UNSPECIFIED\x10\x00\x12\x14\n\x10MEDIA_KIND_IMAGE\x10\x01\x12\x14\n\x10MEDIA_KIND_VIDEO\x10\x02\x12\x17\n\x13MEDIA_KIND_DOCUMENT\x10\x03\x12\x14\n\x10MEDIA_KIND_AUDIO\x10\x04\x32[\n\x13PreprocessorService\x12\x44\n\x07Prepare\x12\x19.chiasm.v1.PrepareRequest\x1a\x1a.chiasm.v1.PrepareResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,28 +34,30 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PREPAREKEYS_STAGESECONDSENTRY']._loaded_options = None
   _globals['_PREPAREKEYS_STAGESECONDSENTRY']._serialized_options = b'8\001'
-  _globals['_MEDIAKIND']._serialized_start=1226
-  _globals['_MEDIAKIND']._serialized_end=1356
+  _globals['_MEDIAKIND']._serialized_start=1400
+  _globals['_MEDIAKIND']._serialized_end=1530
   _globals['_PREPAREREQUEST']._serialized_start=68
-  _globals['_PREPAREREQUEST']._serialized_end=201
-  _globals['_PREPARESTART']._serialized_start=204
-  _globals['_PREPARESTART']._serialized_end=426
-  _globals['_MEDIAITEM']._serialized_start=429
-  _globals['_MEDIAITEM']._serialized_end=614
-  _globals['_PREPAREPROCEED']._serialized_start=616
-  _globals['_PREPAREPROCEED']._serialized_end=632
-  _globals['_PREPARERESPONSE']._serialized_start=635
-  _globals['_PREPARERESPONSE']._serialized_end=900
-  _globals['_PREPAREKEYS']._serialized_start=903
-  _globals['_PREPAREKEYS']._serialized_end=1102
-  _globals['_PREPAREKEYS_STAGESECONDSENTRY']._serialized_start=1051
-  _globals['_PREPAREKEYS_STAGESECONDSENTRY']._serialized_end=1102
-  _globals['_PREPAREPLAN']._serialized_start=1104
-  _globals['_PREPAREPLAN']._serialized_end=1153
-  _globals['_PREPAREDONE']._serialized_start=1155
-  _globals['_PREPAREDONE']._serialized_end=1168
-  _globals['_PREPAREDITEM']._serialized_start=1170
-  _globals['_PREPAREDITEM']._serialized_end=1223
-  _globals['_PREPROCESSORSERVICE']._serialized_start=1358
-  _globals['_PREPROCESSORSERVICE']._serialized_end=1449
+  _globals['_PREPAREREQUEST']._serialized_end=223
+  _globals['_PREPARESTART']._serialized_start=226
+  _globals['_PREPARESTART']._serialized_end=477
+  _globals['_MEDIAITEM']._serialized_start=480
+  _globals['_MEDIAITEM']._serialized_end=704
+  _globals['_PREPAREPROCEED']._serialized_start=706
+  _globals['_PREPAREPROCEED']._serialized_end=722
+  _globals['_PREPARERESPONSE']._serialized_start=725
+  _globals['_PREPARERESPONSE']._serialized_end=1038
+  _globals['_FILESWANTED']._serialized_start=1040
+  _globals['_FILESWANTED']._serialized_end=1074
+  _globals['_PREPAREKEYS']._serialized_start=1077
+  _globals['_PREPAREKEYS']._serialized_end=1276
+  _globals['_PREPAREKEYS_STAGESECONDSENTRY']._serialized_start=1225
+  _globals['_PREPAREKEYS_STAGESECONDSENTRY']._serialized_end=1276
+  _globals['_PREPAREPLAN']._serialized_start=1278
+  _globals['_PREPAREPLAN']._serialized_end=1327
+  _globals['_PREPAREDONE']._serialized_start=1329
+  _globals['_PREPAREDONE']._serialized_end=1342
+  _globals['_PREPAREDITEM']._serialized_start=1344
+  _globals['_PREPAREDITEM']._serialized_end=1397
+  _globals['_PREPROCESSORSERVICE']._serialized_start=1532
+  _globals['_PREPROCESSORSERVICE']._serialized_end=1623
 # @@protoc_insertion_point(module_scope)

@@ -50,8 +50,11 @@ class PrepareRequest(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     URL_CHUNK_FIELD_NUMBER: _builtins.int
     PROCEED_FIELD_NUMBER: _builtins.int
+    FILE_CHUNK_FIELD_NUMBER: _builtins.int
     url_chunk: _builtins.bytes
     """The items' URLs, in UTF-8, joined and cut anywhere."""
+    file_chunk: _builtins.bytes
+    """The wanted files, one after the other. No chunk holds parts of two."""
     @_builtins.property
     def start(self) -> Global___PrepareStart: ...
     @_builtins.property
@@ -62,12 +65,13 @@ class PrepareRequest(_message.Message):
         start: Global___PrepareStart | None = ...,
         url_chunk: _builtins.bytes = ...,
         proceed: Global___PrepareProceed | None = ...,
+        file_chunk: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["proceed", b"proceed", "start", b"start", "step", b"step", "url_chunk", b"url_chunk"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["file_chunk", b"file_chunk", "proceed", b"proceed", "start", b"start", "step", b"step", "url_chunk", b"url_chunk"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["proceed", b"proceed", "start", b"start", "step", b"step", "url_chunk", b"url_chunk"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["file_chunk", b"file_chunk", "proceed", b"proceed", "start", b"start", "step", b"step", "url_chunk", b"url_chunk"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["start", "url_chunk", "proceed"]  # noqa: Y015
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["start", "url_chunk", "proceed", "file_chunk"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 
@@ -86,6 +90,7 @@ class PrepareStart(_message.Message):
     WANTED_UNIT_KEYS_FIELD_NUMBER: _builtins.int
     PAGE_BREAK_FIELD_NUMBER: _builtins.int
     FAST_RESIZE_FIELD_NUMBER: _builtins.int
+    NUMBERED_PAGE_BREAK_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.str
     """Only encoders with this fingerprint are used."""
     cache_salt: _builtins.str
@@ -98,6 +103,10 @@ class PrepareStart(_message.Message):
     fast_resize: _builtins.bool
     """Resize with the fast resizer, not Pillow's. The caller chooses, so that every preprocessor
     gives one request's files the same keys.
+    """
+    numbered_page_break: _builtins.str
+    """If set, it goes between a document's pages in place of `page_break`, with each "{page}" replaced
+    by the next page's number.
     """
     @_builtins.property
     def items(self) -> _containers.RepeatedCompositeFieldContainer[Global___MediaItem]: ...
@@ -123,10 +132,11 @@ class PrepareStart(_message.Message):
         wanted_unit_keys: _abc.Iterable[_builtins.bytes] | None = ...,
         page_break: _builtins.str = ...,
         fast_resize: _builtins.bool = ...,
+        numbered_page_break: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "dtype", b"dtype", "fast_resize", b"fast_resize", "fingerprint", b"fingerprint", "items", b"items", "options_json", b"options_json", "page_break", b"page_break", "repair_unit_keys", b"repair_unit_keys", "wanted_unit_keys", b"wanted_unit_keys"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "dtype", b"dtype", "fast_resize", b"fast_resize", "fingerprint", b"fingerprint", "items", b"items", "numbered_page_break", b"numbered_page_break", "options_json", b"options_json", "page_break", b"page_break", "repair_unit_keys", b"repair_unit_keys", "wanted_unit_keys", b"wanted_unit_keys"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -144,6 +154,8 @@ class MediaItem(_message.Message):
     ANSWERED_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
     OPTIONS_JSON_FIELD_NUMBER: _builtins.int
+    FILE_HASH_FIELD_NUMBER: _builtins.int
+    FILE_BYTES_FIELD_NUMBER: _builtins.int
     kind: Global___MediaKind.ValueType
     param: _builtins.str
     """Where the item stands in the client's request. Errors name it."""
@@ -159,6 +171,9 @@ class MediaItem(_message.Message):
     """The pages to take, counted from 1, as in "1-3,7,10-". Empty means all."""
     options_json: _builtins.str
     """Options for this item alone, on top of the call's."""
+    file_hash: _builtins.bytes
+    """A stored file has these in place of a URL: its BLAKE3 hash, and its size."""
+    file_bytes: _builtins.int
     def __init__(
         self,
         *,
@@ -170,10 +185,12 @@ class MediaItem(_message.Message):
         answered: _builtins.bool = ...,
         pages: _builtins.str = ...,
         options_json: _builtins.str = ...,
+        file_hash: _builtins.bytes = ...,
+        file_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answered", b"answered", "expected_source_key", b"expected_source_key", "kind", b"kind", "low_detail", b"low_detail", "options_json", b"options_json", "pages", b"pages", "param", b"param", "url_bytes", b"url_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answered", b"answered", "expected_source_key", b"expected_source_key", "file_bytes", b"file_bytes", "file_hash", b"file_hash", "kind", b"kind", "low_detail", b"low_detail", "options_json", b"options_json", "pages", b"pages", "param", b"param", "url_bytes", b"url_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -204,6 +221,7 @@ class PrepareResponse(_message.Message):
     KEYS_FIELD_NUMBER: _builtins.int
     READY_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    FILES_WANTED_FIELD_NUMBER: _builtins.int
     WORK_SECONDS_FIELD_NUMBER: _builtins.int
     ready: _builtins.bytes
     """The key of a unit that is now in the cache."""
@@ -219,6 +237,8 @@ class PrepareResponse(_message.Message):
     def keys(self) -> Global___PrepareKeys: ...
     @_builtins.property
     def failure(self) -> _common_pb2.Failure: ...
+    @_builtins.property
+    def files_wanted(self) -> Global___FilesWanted: ...
     def __init__(
         self,
         *,
@@ -228,17 +248,38 @@ class PrepareResponse(_message.Message):
         keys: Global___PrepareKeys | None = ...,
         ready: _builtins.bytes = ...,
         failure: _common_pb2.Failure | None = ...,
+        files_wanted: Global___FilesWanted | None = ...,
         work_seconds: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "failure", b"failure", "keys", b"keys", "plan", b"plan", "ready", b"ready", "step", b"step", "tensor", b"tensor"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "failure", b"failure", "files_wanted", b"files_wanted", "keys", b"keys", "plan", b"plan", "ready", b"ready", "step", b"step", "tensor", b"tensor"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "failure", b"failure", "keys", b"keys", "plan", b"plan", "ready", b"ready", "step", b"step", "tensor", b"tensor", "work_seconds", b"work_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "failure", b"failure", "files_wanted", b"files_wanted", "keys", b"keys", "plan", b"plan", "ready", b"ready", "step", b"step", "tensor", b"tensor", "work_seconds", b"work_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["plan", "tensor", "done", "keys", "ready", "failure"]  # noqa: Y015
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["plan", "tensor", "done", "keys", "ready", "failure", "files_wanted"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 
 Global___PrepareResponse: _TypeAlias = PrepareResponse  # noqa: Y015
+
+@_typing.final
+class FilesWanted(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILE_HASHES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def file_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        file_hashes: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["file_hashes", b"file_hashes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FilesWanted: _TypeAlias = FilesWanted  # noqa: Y015
 
 @_typing.final
 class PrepareKeys(_message.Message):

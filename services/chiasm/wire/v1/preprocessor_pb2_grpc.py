@@ -47,6 +47,8 @@ class PreprocessorServiceServicer:
     def Prepare(self, request_iterator, context):
         """Turns one request's media into embeddings. In order:
         caller: start, then url_chunk until every item's URL has been sent
+        server: files_wanted, if it does not know some of the stored files
+        caller: file_chunk until those have been sent
         server: plan, from cache entries and file headers alone
         caller: proceed, or it cancels because the prompt would not fit
         server: keys, once every file has been cut

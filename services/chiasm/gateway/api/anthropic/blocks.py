@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import field_validator
@@ -38,15 +39,21 @@ class Source(Container):
     type: str
     data: str = ""
     url: str = ""
+    file_id: str = ""
 
-    def address(self, param: str) -> str:
-        if self.type not in ("base64", "url"):
+    def media(self, kind: Literal["image", "document"], block: "Block", param: str) -> Media:
+        media = Media(kind, self.url, block.detail == "low", param, pages=block.pages)
+        if self.type == "file" and self.file_id:
+            return replace(media, url="", file_id=self.file_id)
+        if self.type == "base64":
+            return replace(media, url=long_text.joined(["data:;base64,", self.data]))
+        if self.type != "url":
             raise InvalidRequest(
-                f"{param}.source: Files are not stored. Send a source of the type base64 or url.",
+                f"{param}.source: Send a source of the type base64, url, or file with a file_id.",
                 f"{param}.source",
                 "unsupported_parameter",
             )
-        return self.url if self.type == "url" else long_text.joined(["data:;base64,", self.data])
+        return media
 
 
 class Block(Container):
@@ -69,7 +76,7 @@ class Block(Container):
     is_error: bool = False
 
     def read(self, param: str) -> list[str | Media]:
-        low, source = self.detail == "low", self.source
+        source = self.source
         if isinstance(self.citations, dict) and self.citations.get("enabled"):
             message = f"{param}.citations: No model here gives citations. Leave it out."
             raise InvalidRequest(message, f"{param}.citations", "unsupported_parameter")
@@ -78,14 +85,13 @@ class Block(Container):
             case "text", _ if self.text is not None:
                 return [self.text]
             case "image", Source():
-                return [Media("image", source.address(param), low, param, pages=self.pages)]
+                return [source.media("image", self, param)]
             case "document", Source(type="text"):
                 return [*heading, source.data]
             case "document", Source(type="content"):
                 return [*heading, *source.parts(f"{param}.source")]
             case "document", Source():
-                url = source.address(param)
-                return [*heading, Media("document", url, low, param, pages=self.pages)]
+                return [*heading, source.media("document", self, param)]
             case "search_result", str():
                 return [*heading, f"{source}\n", *self.parts(param)]
             case "tool_reference", _:

@@ -29,7 +29,8 @@ MEDIA_OPTIONS = (
 
 
 class MediaUrl(Fields):
-    url: str
+    url: str = ""
+    file_id: str = ""
     detail: Detail | None = None
     pages: Pages = ""
 
@@ -37,29 +38,29 @@ class MediaUrl(Fields):
 class InputAudio(Fields):
     """Its `format` is ignored, since the bytes tell."""
 
-    data: str
+    data: str = ""
+    file_id: str = ""
 
 
 class File(Fields):
     file_data: str = ""
     file_url: str = ""
+    file_id: str = ""
+    filename: str = ""
     pages: Pages = ""
     detail: Detail | None = None
 
     def document(self, param: str) -> Media:
-        url = self.file_url or self.file_data
-        if not url or (self.file_url and self.file_data):
-            raise InvalidRequest(
-                f"{param}: Give a file as either file_data or file_url. "
-                "Files are not stored, so there is no file_id.",
-                param,
-            )
+        if sum(map(bool, (self.file_data, self.file_url, self.file_id))) != 1:
+            raise InvalidRequest(f"{param}: Give one of file_data, file_url and file_id.", param)
         return Media(
             "document",
-            as_url(url) if self.file_data else url,
+            as_url(self.file_data) if self.file_data else self.file_url,
             self.detail == "low",
             param,
             pages=self.pages,
+            file_id=self.file_id,
+            filename=self.filename,
         )
 
 
@@ -84,6 +85,21 @@ class Part(File):
         return {"url": value} if isinstance(value, str) else value
 
     def read(self, param: str) -> str | Media:
+        """A `file_id` may stand in place of a URL or of data, in the part or in its object."""
+        inner = self.image_url or self.video_url or self.audio_url or self.input_audio
+        kind = self.type.removeprefix("input_").removesuffix("_url")
+        if self.file_id and not inner and kind in ("image", "video", "audio"):
+            inner = MediaUrl()
+            setattr(self, f"{kind}_url", inner)
+        part = self._read(param)
+        if not inner or isinstance(part, str) or part.kind == "document":
+            return part
+        file_id = inner.file_id or self.file_id
+        if bool(file_id) == bool(inner.url if isinstance(inner, MediaUrl) else inner.data):
+            raise InvalidRequest(f"{param}: Give either a URL or data, or a file_id.", param)
+        return replace(part, url="", file_id=file_id) if file_id else part
+
+    def _read(self, param: str) -> str | Media:
         if self.image_url and self.type in ("image_url", "input_image", "image", ""):
             low = (self.image_url.detail or self.detail) == "low"
             pages = self.image_url.pages or self.pages
@@ -110,7 +126,7 @@ class Part(File):
             return text
         raise InvalidRequest(
             f"{param}: A part must hold text, an image_url, a video_url, an audio_url, input_audio "
-            "or a file. Stored files and ready-made embeddings are not supported.",
+            "or a file. Ready-made embeddings are not supported.",
             param,
         )
 

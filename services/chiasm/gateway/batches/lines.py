@@ -1,10 +1,11 @@
-"""The lines of the input and of the output."""
+"""The lines of a batch's input and output, for /v1/batches and for `chiasm run-batch`."""
 
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from io import TextIOWrapper
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from chiasm.runtime.digest import digest
 from chiasm.runtime.errors import StartupError
@@ -31,13 +32,13 @@ class Line:
     problem: str = ""  # why it cannot be sent
     files: dict[str, str] = field(default_factory=dict)  # the hash of each that it has read
 
-    def result(
-        self, status: int, request_id: str, body: Any, weights: str | None
-    ) -> dict[str, Any]:
+    def result(self, status: int, request_id: str, body: Any) -> dict[str, Any]:
         response = {"status_code": status, "request_id": request_id, "body": body}
-        made_from = {"version": FORMAT_VERSION, "weights_id": weights, "files": self.files}
-        fields = {"id": self.id, "custom_id": self.custom_id, "response": response, "error": None}
-        return fields | {"chiasm": made_from}
+        return {"id": self.id, "custom_id": self.custom_id, "response": response, "error": None}
+
+    def provenance(self, weights: str | None) -> dict[str, Any]:
+        """What `chiasm run-batch` adds to a result, to tell later whether it still holds."""
+        return {"chiasm": {"version": FORMAT_VERSION, "weights_id": weights, "files": self.files}}
 
     def failure(self, code: str, problem: str) -> dict[str, Any]:
         error = {"code": code, "message": f"Line {self.number}: {problem}.", "line": self.number}
@@ -50,19 +51,32 @@ def is_answer(result: dict[str, Any]) -> bool:
 
 def read_lines(path: Path) -> Iterator[Line]:
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            for number, text in enumerate(file, 1):
-                if number == 1 and text.lstrip().startswith("["):
-                    raise StartupError(f"{path} is a JSON array; save one request on each line")
-                if text.strip():
-                    yield _parse(number, text.strip())
-    except UnicodeDecodeError:
-        raise StartupError(f"{path} is not UTF-8 text; save it as that") from None
+        with path.open("rb") as file:
+            for number, text in numbered_texts(file):
+                yield parse_line(number, text)
+    except ValueError as error:
+        raise StartupError(f"{path} {error}") from None
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _parse(number: int, text: str) -> Line:
+def numbered_texts(file: BinaryIO) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank. Raises ValueError with what is wrong with the whole file."""
+    try:
+        for number, text in enumerate(TextIOWrapper(file, "utf-8-sig"), 1):
+            if number == 1 and text.lstrip().startswith("["):
+                raise ValueError("is a JSON array; save one request on each line")
+            if text.strip():
+                yield number, text.strip()
+    except UnicodeDecodeError:
+        raise ValueError("is not UTF-8 text; save it as that") from None
+
+
+def as_text(result: dict[str, Any]) -> bytes:
+    return (json.dumps(result, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+
+
+def parse_line(number: int, text: str, usual_route: str = ROUTES[0]) -> Line:
     line = Line(number, f"batch_req_{digest(text).hex()[:32]}")
     try:
         fields = json.loads(text)
@@ -72,7 +86,7 @@ def _parse(number: int, text: str) -> Line:
     if not isinstance(fields, dict) or not isinstance(fields.get("custom_id"), str):
         line.problem = "it must be an object whose custom_id is a string"
         return line
-    line.custom_id, line.route = fields["custom_id"], fields.get("url", ROUTES[0])
+    line.custom_id, line.route = fields["custom_id"], fields.get("url", usual_route)
     if line.route not in ROUTES or fields.get("method", "POST") != "POST":
         line.problem = f"its method must be POST, and its url one of {', '.join(ROUTES)}"
     elif not isinstance(body := fields.get("body"), dict):

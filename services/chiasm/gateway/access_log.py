@@ -2,9 +2,8 @@
 
 import logging
 import time
+from collections.abc import Mapping
 from typing import Any
-
-from starlette.types import Scope
 
 from chiasm.gateway import metrics
 from chiasm.gateway.context import RequestContext
@@ -12,7 +11,9 @@ from chiasm.gateway.context import RequestContext
 log = logging.getLogger(__name__)
 
 
-def note_request(scope: Scope, route: str, status: int, outcome: str, ctx: RequestContext) -> None:
+def note_request(
+    scope: Mapping[str, Any], route: str, status: int, outcome: str, ctx: RequestContext
+) -> None:
     """Logs and counts a request. One that ended early counts the tokens generated until then."""
     seconds, tenant = time.perf_counter() - ctx.arrived, ctx.tenant.share.name
     model = ctx.owner.model
@@ -35,13 +36,13 @@ def note_request(scope: Scope, route: str, status: int, outcome: str, ctx: Reque
     log.info("%s %s in %.3f s", route, outcome, seconds, extra={"fields": fields})
 
 
-def note_refused_key(scope: Scope, cause: str) -> None:
+def note_refused_key(scope: Mapping[str, Any], cause: str) -> None:
     """Logs and counts a refused key. The path is left out, since it can hold any text."""
     metrics.AUTH_FAILURES.labels(cause).inc()
     fields: dict[str, Any] = {"client": _address(scope), "status": 401, "outcome": cause}
     log.warning("refused a request's key", extra={"fields": fields})
 
 
-def _address(scope: Scope) -> str:
+def _address(scope: Mapping[str, Any]) -> str:
     """The client's address, from X-Forwarded-For if FORWARDED_ALLOW_IPS lists the proxy."""
     return str((scope.get("client") or [""])[0])[:64]

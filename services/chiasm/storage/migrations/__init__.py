@@ -1,0 +1,1 @@
+"""Alembic's scripts. A revision is the schema's version, counted from 1."""
