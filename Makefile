@@ -16,7 +16,7 @@ BEYOND_CI := large or cluster
 
 .PHONY: serve setup redis tools test test-quick test-models test-deploy test-slow test-rest \
   test-large test-architectures test-cluster test-crds soak chaos bench bench-stages bench-scale bench-split \
-  bench-plan bench-autoscaling gpu-check images lint format stubs reference lock
+  bench-plan bench-autoscaling bench-batches gpu-check images lint format stubs reference lock
 
 serve:
 	@scripts/setup
@@ -82,6 +82,7 @@ bench: setup
 	@scripts/get-redis
 	$(BIN)/python -m benchmarks.versus_stock $(ARGS)
 	$(BIN)/python -m benchmarks.text_in_turns
+	$(BIN)/python -m benchmarks.rerank
 
 bench-stages: setup
 	@scripts/get-redis
@@ -93,8 +94,8 @@ bench-scale: setup
 	$(BIN)/python -m benchmarks.scale $(ARGS)
 
 # A stream beside long prompts, with and without a prefiller; `chiasm plan` against real loads;
-# and a simulated day under the autoscaler.
-bench-split bench-plan bench-autoscaling: setup
+# a simulated day under the autoscaler; and live requests beside a batch.
+bench-split bench-plan bench-autoscaling bench-batches: setup
 	@scripts/get-redis
 	$(BIN)/python -m benchmarks.$(@:bench-%=%)
 

@@ -43,11 +43,11 @@ class Running:
 class StockServer(Process):
     """With its caches on, and with each setting that we found to help an engine on a CPU."""
 
-    def __init__(self, threads):
+    def __init__(self, threads, **more):
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         options = SHARED | MEMORY | {"model": model_folder(), "host": "127.0.0.1", "port": port}
-        options["trust_request_mm_kwargs"] = True
+        options |= {"trust_request_mm_kwargs": True} | more
         environment = {
             "VLLM_NO_USAGE_STATS": "1",
             "VLLM_HOST_IP": "127.0.0.1",

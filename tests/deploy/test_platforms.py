@@ -91,7 +91,7 @@ def test_every_service_listens_on_both_address_families():
 
 def test_storage_is_shared_or_off():
     gateway = accepted(containers(render())["gateway"])
-    assert not (gateway.data_dir or gateway.database_url or gateway.object_store_url)
+    assert not any([gateway.data_dir, gateway.database_url, gateway.object_store_url])
     found = containers(render(values=EVERYTHING_ON))
     assert accepted(found["gateway"]).database_url
     assert [name for name, container in found.items() if "envFrom" in container] == ["gateway"]

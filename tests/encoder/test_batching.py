@@ -9,6 +9,7 @@ from chiasm.encoder.batcher import Batcher
 from chiasm.encoder.model import EncoderModel, Unit
 from chiasm.runtime.concurrency import in_background
 from chiasm.runtime.errors import RequestError
+from chiasm.runtime.tenancy import DEFAULT_SHARE, current_tenant
 from chiasm.wire.types import UnitShape
 from tests.support.checkpoints import write_checkpoint
 from tests.support.photos import noise
@@ -34,9 +35,10 @@ async def batches_of(requests, cancel=()):
     names = {id(unit): f"{request}{index}" for (request, index), unit in units.items()}
     with ThreadPoolExecutor(1) as thread:
         batcher = Batcher(record, thread, 14, max_patches=12)
-        calls = {
-            names[id(u)]: asyncio.create_task(batcher.encode(r, u)) for (r, _), u in units.items()
-        }
+        calls = {}
+        for (request, _), own in units.items():
+            current_tenant.set(DEFAULT_SHARE.for_batches() if request == "bulk" else DEFAULT_SHARE)
+            calls[names[id(own)]] = asyncio.create_task(batcher.encode(request, own))
         await asyncio.sleep(0)
         assert metrics.BACKLOG._value.get() == 2 * sum(map(sum, requests.values()))
         for name in cancel:
@@ -51,6 +53,11 @@ async def batches_of(requests, cancel=()):
 async def test_batches_mix_requests_in_turn_up_to_the_budget():
     batches = await batches_of({"a": [2] * 5, "b": [2], "c": [20, 2]})
     assert batches == [["a0", "b0"], ["c0"], ["a1", "c1", "a2"], ["a3", "a4"]]
+
+
+async def test_a_batchs_units_wait_for_all_live_ones_and_share_no_pass_with_them():
+    batches = await batches_of({"bulk": [2] * 2, "a": [2] * 4})
+    assert batches == [["a0", "a1", "a2"], ["a3"], ["bulk0", "bulk1"]]
 
 
 async def test_a_cancelled_unit_never_reaches_the_tower():

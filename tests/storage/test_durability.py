@@ -18,7 +18,7 @@ from chiasm.storage.files import File
 from chiasm.storage.objects import PART_BYTES
 from chiasm.storage.rows import Account
 from chiasm.storage.storage import Storage
-from tests.storage.test_batches import line, once, results, submit
+from tests.support.batches import line, once, results, submit
 from tests.support.processes import wait_until
 from tests.support.replies import HELLO, error_of
 from tests.support.stores import LocalPlace, stored_parts

@@ -40,8 +40,8 @@ def test_a_tenant_stores_each_content_once_and_sees_no_others(gateway):
     for call in (other.files.retrieve, other.files.content, other.files.delete):
         with pytest.raises(openai.NotFoundError):
             call(first.id)
+    part = {"type": "file", "file": {"file_id": first.id}}
     with pytest.raises(openai.BadRequestError, match="no file"):
-        part = {"type": "file", "file": {"file_id": first.id}}
         other.chat.completions.create(model="chat", messages=[user(part)])
     other.files.delete(theirs.id), gateway.client.files.delete(first.id)
     assert gateway.client.files.content(second.id).content == b"twice" * 20

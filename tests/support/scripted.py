@@ -173,3 +173,12 @@ def scripted_stack(
         front.encoder, front.preprocessor = encoding.wait_ready(), preparing.wait_ready()
         processes.wait_until(lambda: preparing.metric("chiasm_peers", state="ready"))
         yield front.wait_ready()
+
+
+def another_gateway(stack, **options):
+    """In front of the services of a `scripted_stack`."""
+    peers = {"preprocessor_peers": stack.preprocessor.address}
+    peers["decoder_peers"] = stack.decoder.address
+    front = processes.Gateway(stack.model, **peers | options)
+    front.decoder = stack.decoder
+    return front.wait_ready()

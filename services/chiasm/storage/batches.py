@@ -23,8 +23,8 @@ LEASE_S = 15
 WINDOW_S = 24 * 3600
 KEPT_S = 30 * 24 * 3600  # how long a batch is listed after its window
 MAX_ACTIVE = 32  # of a tenant
-# In a new batch's details: the names that its tenant could ask for when it was made. Another gateway
-# may validate it, and may have other models.
+# In a new batch's details: the names that its tenant could ask for when it was made. Another
+# gateway may validate it, and may have other models.
 SERVED = "served"
 RELEASED: dict[str, Any] = {"lease": None, "leased_until": 0}
 ACTIVE = ("validating", "in_progress", "finalizing", "cancelling")

@@ -6,6 +6,7 @@ from chiasm.decoder.plugin.shares import Shares
 from chiasm.runtime.tenancy import TenantShare
 
 A, B, C, HEAVY = TenantShare("a"), TenantShare("b"), TenantShare("c"), TenantShare("heavy", 3)
+BATCH = HEAVY.for_batches()
 
 
 @pytest.mark.parametrize(
@@ -18,6 +19,8 @@ A, B, C, HEAVY = TenantShare("a"), TenantShare("b"), TenantShare("c"), TenantSha
         ([A, B], C, None),
         ([HEAVY] * 6 + [A] * 2, A, None),
         ([HEAVY] * 5 + [A] * 3, HEAVY, A),
+        ([A] * 7 + [BATCH], A, BATCH),
+        ([A] * 8, BATCH, None),
     ],
 )
 def test_who_gives_way(running, waiting, giver):
@@ -25,11 +28,11 @@ def test_who_gives_way(running, waiting, giver):
     assert (shares.largest if shares.is_owed(waiting) else None) == giver
 
 
-@given(st.lists(st.sampled_from([A, B, C, HEAVY]), max_size=12))
+@given(st.lists(st.sampled_from([A, B, C, HEAVY, BATCH]), max_size=12))
 def test_tenants_that_all_want_more_do_not_swap_places_for_ever(running):
     for _ in range(len(running) + 1):
         shares = Shares(running)
-        if not (owed := [t for t in (A, B, C, HEAVY) if shares.is_owed(t)]):
+        if not (owed := [t for t in (A, B, C, HEAVY, BATCH) if shares.is_owed(t)]):
             return
         running[running.index(shares.largest)] = owed[0]
     pytest.fail(f"still swapping at {running}")

@@ -104,7 +104,7 @@ def test_a_coding_agents_request_gives_the_chat_routes_prompt(k25):
     call = {"id": "a", "function": {"name": "get_weather", "arguments": json.dumps(OSLO)}}
     k25.chat(
         {"role": "system", "content": "Be brief."},
-        user(file_part(report, detail="low"), "Weather?"),
+        user(file_part(report, detail="low", filename=""), "Weather?"),
         {"role": "assistant", "reasoning": "I must look.", "tool_calls": [call]},
         user("rain", screenshot) | {"role": "tool", "tool_call_id": "a"},
         tools=[WEATHER],

@@ -143,8 +143,12 @@ def test_a_bad_body_is_explained(smol, body, problem):
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
         ({"messages": [user("a", {"type": "input_audio"})]}, "messages[0].content[1]"),
         (
-            {"messages": [user({"type": "image_url", "image_url": {}})]},
+            {"messages": [user({"type": "image_url", "image_url": {"url": 5}})]},
             "messages[0].content[0].image_url.url",
+        ),
+        (
+            {"messages": [user({"type": "image_url", "image_url": {}})]},
+            "messages[0].content[0]",
         ),
         (
             {"messages": [{"role": "user", "content": "x", "images": ["AAAA"]}]},
@@ -191,7 +195,7 @@ def test_what_we_cannot_honour_is_refused_by_name(smol, fields):
 
 
 def test_unknown_routes_methods_and_models_get_error_objects(smol):
-    assert error_of(smol.http.post("/v1/embeddings", json={}), 404)["code"] == "not_found"
+    assert error_of(smol.http.post("/v1/moderations", json={}), 404)["code"] == "not_found"
     assert error_of(smol.http.get(CHAT), 405)["code"] == "method_not_allowed"
     error = error_of(smol.http.post(CHAT, json={"model": "gpt", "messages": HELLO}), 404)
     assert (error["code"], smol.model in error["message"]) == ("model_not_found", True)

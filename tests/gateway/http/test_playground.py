@@ -15,8 +15,8 @@ from tests.support.clips import Video
 from tests.support.documents import pdf
 from tests.support.fleet import FleetGateway, entry
 from tests.support.photos import file_of, noise, user
-from tests.support.processes import Gateway, wait_until
-from tests.support.scripted import ScriptedDecoder
+from tests.support.processes import wait_until
+from tests.support.scripted import ScriptedDecoder, another_gateway
 
 pytestmark = pytest.mark.browser
 expect.set_options(timeout=30_000)
@@ -270,11 +270,6 @@ def test_the_picker_knows_what_each_model_takes(smol, tiny, tmp_path):
         ask(page, "Hello")
         expect(page.locator(".assistant .text")).to_have_text("ok")
         assert seeing.starts[-1].adapter == "invoices"
-
-
-def another_gateway(smol, **options):
-    peers = {"preprocessor_peers": smol.preprocessor.address, "decoder_peers": smol.decoder.address}
-    return Gateway(smol.model, **peers, **options).wait_ready()
 
 
 def test_the_page_asks_for_a_key_and_names_every_file_that_is_too_large(smol):

@@ -1,16 +1,21 @@
 """A small Qwen3-VL as an embedder and as a reranker of images, against transformers."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
 
+from chiasm.runtime.settings import DEFAULT_MODEL
 from tests.support.checkpoints import write_checkpoint
 from tests.support.documents import file_part, pdf
 from tests.support.photos import image_part, noise, user
 from tests.support.processes import Serve, run_chiasm
 from tests.support.references import REFERENCES
 from tests.support.replies import error_of
+from tests.system.end_to_end.test_examples import EXAMPLES
 from tests.system.search.test_text import assert_close
 
 pytestmark = [pytest.mark.engine, pytest.mark.models, pytest.mark.slow]
@@ -43,6 +48,7 @@ def stack(request, tmp_path_factory):
         {"id": "rerank", "runner": "pooling", "hf_overrides": HEAD, "chat_template": TEMPLATE},
     ]
     models = [own | {"model": str(model), "served_model_name": own["id"]} for own in models]
+    models.append({"id": "chat", "model": DEFAULT_MODEL})
     (folder / "m.json").write_text(json.dumps({"models": models}))
     options = {"resizer": "pillow", "max_model_len": 2048, "encoder_impl": request.param}
     with Serve("embed", models=folder / "m.json", **options) as serve:
@@ -128,6 +134,27 @@ def test_a_bad_file_is_named_and_a_typed_placeholder_is_text(stack):
     error = error_of(rerank(stack, "A", [image_part(PAGES[0]), {"image": "data:;base64,AAAA"}]))
     assert error["param"] == "documents[1].image"
     assert len(scores_of(rerank(stack, IMAGE, [image_part(PAGES[0]), IMAGE]))) == 2
+
+
+def test_the_example_finds_a_page_and_answers_from_it(stack, tmp_path):
+    """Random weights choose the page, so the test asks them too. Real ones read it."""
+    question, pages = "What word is written on the page?", {}
+    for name, words in {"a.pdf": ["Apple", "Tiger", "River"], "b.pdf": ["Candle", "Moon"]}.items():
+        (tmp_path / name).write_bytes(pdf(*words, size=(220, 160)))
+        for number, word in enumerate(words, 1):
+            part = file_part(pdf(word, size=(220, 160)), detail="low")
+            pages[f"({name}, page {number})", word] = part
+    (query,), vectors = embed(stack, input=question), embed(stack, input=list(pages.values()))
+    order = (torch.tensor(vectors) @ torch.tensor(query)).topk(3).indices
+    nearest = [list(pages)[n] for n in order]
+    scores = scores_of(rerank(stack, question, [pages[page] for page in nearest]))
+    place, word = nearest[scores.index(max(scores))]
+
+    command = [sys.executable, EXAMPLES / "search_documents.py", question, "a.pdf", "b.pdf"]
+    variables = os.environ | {"CHIASM_URL": stack.url}
+    answer = subprocess.check_output(command, cwd=tmp_path, env=variables, text=True)
+    assert answer.endswith(f"{place}\n")
+    assert word.lower() in answer.lower()
 
 
 @pytest.mark.parametrize("model", ["embed", "rerank"])

@@ -1,5 +1,6 @@
 """Hooks into vLLM that would fail silently. docs/vllm.md lists all of them, with their tests."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
@@ -7,6 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support.batches import once, results, submit
+from tests.support.photos import user
 from tests.support.processes import Gateway, wait_until
 from tests.support.replies import CHAT, HELLO
 from tests.system.staging.conftest import with_layouts
@@ -69,6 +72,31 @@ def test_a_tenant_below_its_share_pauses_one_of_anothers_answers(stack, tmp_path
         for parts, answer in zip(prompts, floods, strict=True):
             stack.check(answer.result(), parts)
     stack.check(reply, question)
+
+
+@pytest.mark.slow
+def test_live_requests_take_every_place_from_a_batch(stack, tmp_path):
+    """A tenant's live requests would wait for its own earlier ones, and do not for its batch."""
+    length = stack.layout.long_answer_tokens // 5
+    body = {"max_tokens": length, "ignore_eos": True, "temperature": 0, "return_token_ids": True}
+    prompts = [[f"Line {n}"] for n in range(8)]
+    lines = [
+        json.dumps({"custom_id": str(n), "body": body | {"messages": [user(*parts)]}})
+        for n, parts in enumerate(prompts)
+    ]
+    with (
+        stack.another_gateway(stack.preprocessor, data_dir=tmp_path) as front,
+        stack.decoder.growth("vllm:num_preemptions_total") as preemptions,
+    ):
+        batch = submit(front.wait_ready(), lines)
+        wait_until(lambda: stack.decoder.metric("vllm:num_requests_running") == 8)
+        stack.check(stack.ask(["Now."], 1, gateway=front), ["Now."])
+        assert preemptions() > 0
+        assert stack.decoder.metric("vllm:num_requests_running") >= 7
+        good, _ = results(front, once(front, batch, timeout_s=300))
+    for n, parts in enumerate(prompts):
+        alone = stack.ask(parts, length).choices[0].token_ids
+        assert good[str(n)]["response"]["body"]["choices"][0]["token_ids"] == alone
 
 
 def test_the_lines_that_an_operator_needs_get_through(stack):

@@ -20,6 +20,7 @@ ROUTES = (
     "/v1/score",
 )
 FORMAT_VERSION = 2  # of the output; version 1 does not say what an answer was made from
+LINE_ENDS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 @dataclass
@@ -73,7 +74,9 @@ def numbered_texts(file: BinaryIO) -> Iterator[tuple[int, str]]:
 
 
 def as_text(result: dict[str, Any]) -> bytes:
-    return (json.dumps(result, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+    """Escapes what JSON allows in a string but `str.splitlines` takes for a line's end."""
+    text = json.dumps(result, ensure_ascii=False).translate(LINE_ENDS)
+    return f"{text}\n".encode(errors="backslashreplace")
 
 
 def parse_line(number: int, text: str, usual_route: str = ROUTES[0]) -> Line:

@@ -68,7 +68,7 @@ def test_settings_that_are_refused(tiny, tmp_path, method, flags, complaint):
     [
         ({"alibi_slopes": [0.5]}, "ALiBi"),
         ({"sinks": [0.5]}, "sinks"),
-        ({"attn_type": "encoder_only"}, "encoder_only"),
+        ({"attn_type": "encoder_decoder"}, "encoder_decoder"),
     ],
 )
 def test_attention_that_is_refused(feature, complaint):
