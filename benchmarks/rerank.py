@@ -1,7 +1,7 @@
 """Reranks 20 known pages for a new query, on stock vLLM and on Chiasm.
 
-SmolVLM2-256M stands in for a reranker, with its real tower and its real language model. Its score
-is the odds of "yes" against "no", as that of Qwen's rerankers is.
+The reranker is a Qwen3-VL with random weights: the tower of the 2B model, before a language model
+of about the size of SmolVLM2-256M's.
 """
 
 import json
@@ -14,23 +14,22 @@ import numpy as np
 
 from benchmarks import ratios, sides
 from chiasm.runtime.host.machine import num_cores
+from tests.support.checkpoints import write_checkpoint
 from tests.support.photos import image_part, noise
 from tests.support.processes import Serve, flags
+from tests.system.search.test_pages import HEAD, TEMPLATE
 
 PAGES, ROUNDS = 20, 3
 # Stock keeps a step's worth of embeddings, which is 32 of these pages.
-CORPUS = [{"content": [image_part(noise((512, 512), n))]} for n in range(PAGES * ROUNDS)]
-TEMPLATE = (
-    '<|im_start|>User: {{ (messages | selectattr("role", "eq", "query") | first).content }}'
-    '{{ (messages | selectattr("role", "eq", "document") | first).content }}'
-    "Does the page answer that?<end_of_utterance>\nAssistant:"
-)
-HEAD = {"classifier_from_token": ["no", "yes"], "method": "from_2_way_softmax", "num_labels": 1}
+CORPUS = [{"content": [image_part(noise((256, 256), n))]} for n in range(PAGES * ROUNDS)]
+TOWER = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "num_heads": 16}
+TOWER |= {"deepstack_visual_indexes": [5, 11, 17], "out_hidden_size": 576}
+LANGUAGE = {"num_hidden_layers": 30, "hidden_size": 576, "intermediate_size": 1536}
 OPTIONS = {
     "runner": "pooling",
-    "convert": "classify",
     "hf_overrides": json.dumps(HEAD),
-    "mm_processor_kwargs": json.dumps({"do_image_splitting": False}),
+    "mm_processor_kwargs": json.dumps({"max_pixels": 256 * 256}),
+    "limit_mm_per_prompt": json.dumps({"video": 0}),
     "max_model_len": 2048,
     "max_num_batched_tokens": 2048,
 }
@@ -55,10 +54,14 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         (template := Path(folder, "template.jinja")).write_text(TEMPLATE)
         options = OPTIONS | {"chat_template": template}
+        sizes = {"vision_config": TOWER, "text_config": LANGUAGE}
+        model = write_checkpoint("qwen3-vl", Path(folder, "model"), config=sizes)
         own = sides.SHARED | options | {"engine_args": " ".join(flags(**sides.MEMORY))}
         with (
-            sides.StockServer({"OMP_NUM_THREADS": str(num_cores())}, **options) as stock,
-            Serve(sides.model_folder(), **own) as chiasm,
+            sides.StockServer(
+                {"OMP_NUM_THREADS": str(num_cores())}, model=model, **options
+            ) as stock,
+            Serve(model, **own) as chiasm,
         ):
             for server in (stock.wait_ready(), chiasm.wait_ready()):
                 see_all(server.url)
@@ -72,7 +75,8 @@ def main():
     theirs, ours = ([pair[side][0] for pair in rounds] for side in (0, 1))
     ratios.row(f"Reranking {PAGES} known pages for a new query, s", theirs, ours)
     error = max(np.abs(np.subtract(a[1], b[1])).max() for a, b in rounds)
-    print(f"\nThe scores differ by at most {error:.1e}.")
+    span = np.ptp([theirs[1] for theirs, _ in rounds])
+    print(f"\nThe scores span {span:.2f}, and the two sides differ by at most {error:.1e}.")
 
 
 if __name__ == "__main__":

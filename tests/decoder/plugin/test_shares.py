@@ -30,7 +30,7 @@ def test_who_gives_way(running, waiting, giver):
 
 @given(st.lists(st.sampled_from([A, B, C, HEAVY, BATCH]), max_size=12))
 def test_tenants_that_all_want_more_do_not_swap_places_for_ever(running):
-    for _ in range(len(running) + 1):
+    for _ in range(2 * len(running) + 1):  # a place may pass from a batch, and then on
         shares = Shares(running)
         if not (owed := [t for t in (A, B, C, HEAVY, BATCH) if shares.is_owed(t)]):
             return

@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.tokenizers import cached_tokenizer_from_config
 
 from chiasm.decoder.plugin import notes
 from chiasm.decoder.plugin.notes import Notes
@@ -15,6 +16,7 @@ from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.models.family import UNADAPTABLE
 from chiasm.models.split.config import cause
 from chiasm.models.split.weights import Layers, Weights, leave_out, load_checked
+from chiasm.runtime.errors import StartupError
 
 _create_whole = BaseModelLoader.create_model
 
@@ -37,6 +39,7 @@ def create_model(self: Any, vllm_config: Any, model_config: Any, prefix: str = "
             leave_out(model, name)
         layers = Layers(model)
         _check_adapters(layers, ours)
+        _check_score_head(model, model_config)
     if not ours.max_unit_rows:
         tensors = filter(layers.is_for_encoders, Checkpoint(model_config.model).shard_of)
         notes.leave(model_config.model, notes.TOWER_TENSORS, sorted(tensors))
@@ -61,6 +64,18 @@ def _check_adapters(layers: Layers, ours: Notes) -> None:
             is_known = ".experts" in name or layers.layer_of(tensor) is not None
             if layers.is_for_encoders(tensor) or not is_known or name.endswith(UNADAPTABLE):
                 raise adapters.refusal(adapter, name, in_tower=layers.is_for_encoders(tensor))
+
+
+def _check_score_head(model: Any, model_config: Any) -> None:
+    """vLLM makes a reranker's head from two rows of the language model's. If that keeps no head of
+    its own, or lacks the tokens, vLLM takes other rows and says nothing."""
+    if not (tokens := getattr(model_config.hf_config, "classifier_from_token", None)):
+        return
+    inner = model.get_language_model() if model_config.is_multimodal_model else model
+    if not hasattr(inner, "compute_logits"):
+        raise StartupError("vLLM cannot make a reranker of this architecture's head")
+    if unknown := set(tokens) - cached_tokenizer_from_config(model_config).get_vocab().keys():
+        raise StartupError(f"classifier_from_token: the vocabulary lacks {sorted(unknown)}")
 
 
 @contextmanager
