@@ -13,6 +13,7 @@ import numpy as np
 
 from benchmarks import ratios, sides
 from benchmarks.versus_stock import Client
+from chiasm.runtime.tenancy import LIVE_MEMORY_S
 from chiasm_loadtest import scenarios
 from chiasm_loadtest.plan import LoadSpec, Scenario
 from chiasm_loadtest.run import Server
@@ -76,6 +77,7 @@ def throughput(serve, name):
         with_client(serve.url, lambda c, n=n: c.per_second(replace(plan, seed=n), count, n))
         for n in CONCURRENCIES
     )
+    time.sleep(LIVE_MEMORY_S)
     lines, began = lines_of(replace(plan, seed=4), count, serve.model), time.perf_counter()
     assert once(serve, submit(serve, lines), timeout_s=3600).request_counts.completed == count
     own = count / (time.perf_counter() - began)

@@ -53,6 +53,8 @@ class Turn:
     images_moved: float
     units_encoded: float
     held_ms: float
+    sent_bytes: int
+    reply: dict
 
 
 def probe(address, longest_s):
@@ -90,7 +92,7 @@ class Stack:
             Service("preprocessor", model, encoder_peers=self.encoder.address, **shared)
         )
         peers = {"preprocessor_peers": preprocessor.address, "decoder_peers": self.decoder.address}
-        self.gateway = start(Gateway(model, **peers))
+        self.gateway = start(Gateway(model, **peers, data_dir=model.parent / "data"))
         for service in (self.decoder, self.encoder, preprocessor, self.gateway):
             service.wait_ready()
         wait_until(lambda: preprocessor.metric("chiasm_peers", state="ready"))
@@ -109,19 +111,24 @@ class Stack:
         wait_until(lambda: self._longest_s.value)
 
     def turn(self, messages, **fields):
+        return self.send(CHAT, {"messages": messages} | fields)
+
+    def send(self, route, fields):
         """A Turn, or the refusal's text."""
-        body = json.dumps({"messages": messages, "max_tokens": 1} | fields).encode()
+        body = json.dumps({"max_tokens": 1} | fields).encode()
         read, encoded = self._bytes_read(), self.encoder.metric("chiasm_encoded_units_total")
         self._longest_s.value = 0
         engine_s, began = self._engine_seconds(), time.perf_counter()
-        response = self.gateway.http.post(CHAT, content=body, timeout=1800)
+        response = self.gateway.http.post(route, content=body, timeout=1800)
         seconds, engine_s = time.perf_counter() - began, self._engine_seconds() - engine_s
         held_ms = 1000 * self._longest_s.value
         if response.status_code != 200:
             return f"{response.status_code}: {response.json()['error']['message']}"
         moved = (self._bytes_read() - read) / IMAGE_BYTES
         encoded = self.encoder.metric("chiasm_encoded_units_total") - encoded
-        return Turn(seconds, seconds - engine_s, moved, encoded, held_ms)
+        return Turn(
+            seconds, seconds - engine_s, moved, encoded, held_ms, len(body), response.json()
+        )
 
     def _bytes_read(self):
         samples = (s for s in self.decoder.metrics() if s.name == "chiasm_cache_bytes_total")
@@ -154,9 +161,29 @@ def show(label, turn):
         print(f"| {label} | {cells} | {turn.outside_s:.2f} | {turn.held_ms:.0f} |", flush=True)
 
 
+def play_stored(stack, num_turns):
+    """Each turn sends only its own screenshot."""
+    turns, previous = [], None
+    for number in range(1, num_turns + 1):
+        body = {"input": with_screenshot([], f"stored {number}"), "previous_response_id": previous}
+        turn = stack.send("/v1/responses", body)
+        assert not isinstance(turn, str), turn
+        assert turn.reply["store"]
+        if number in SHOWN_TURNS:
+            show(f"{number}, stored, sending {turn.sent_bytes >> 10} KiB", turn)
+        previous = turn.reply["id"]
+        turns.append(turn.outside_s)
+    early, late = statistics.median(turns[1:4]), statistics.median(turns[-3:])
+    print(
+        f"\nOutside the engine: {early:.2f} s for turns 2 to 4 and {late:.2f} s for the last "
+        f"three, as medians. The ratio is {late / early:.2f}."
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=100)
+    parser.add_argument("--stored", action="store_true", help="by previous_response_id")
     options = parser.parse_args()
     print(ratios.processor())
     with running_stack() as stack, ratios.reporting_steal():
@@ -170,6 +197,9 @@ def main():
             "Outside the engine, s",
             "Decoder's loop held, ms",
         )
+        if options.stored:
+            play_stored(stack, options.turns)
+            return
         messages, turns = [], []
         for number in range(1, options.turns + 1):
             messages = with_screenshot(messages, f"turn {number}")

@@ -6,6 +6,7 @@ import re
 import time
 from dataclasses import dataclass, field
 from io import BytesIO
+from typing import Any
 
 import aiohttp
 
@@ -30,6 +31,7 @@ class Sample:
     complaint: str = ""  # the error message from the server or the network
     cached_tokens: int = 0
     model: str = ""
+    response_id: str = ""  # if it was stored
 
 
 async def send(
@@ -78,20 +80,41 @@ async def _read_events(response: aiohttp.ClientResponse, sample: Sample) -> None
         if event.get("error"):
             sample.failure, sample.complaint = "error event", str(event["error"])[:500]
             return
-        for choice in event.get("choices") or ():
-            delta = choice.get("delta") or {}
-            sample.answer += delta.get("content") or ""
-            if any(map(delta.get, TOKEN_FIELDS)):
-                sample.token_times.append(now)
-            if choice.get("finish_reason"):
-                sample.failure = None
-                sample.token_times = sample.token_times or [now]  # no token had any text
-        if usage := event.get("usage"):
-            sample.prompt_tokens = usage["prompt_tokens"]
-            sample.output_tokens = usage["completion_tokens"]
-            details = usage.get("prompt_tokens_details") or {}
-            sample.cached_tokens = details.get("cached_tokens") or 0
+        if event.get("type", "").startswith("response."):
+            _note_response_event(event, sample, now)
+        else:
+            _note_chunk(event, sample, now)
     sample.output_tokens = sample.output_tokens or len(sample.token_times)
+
+
+def _note_chunk(chunk: dict[str, Any], sample: Sample, now: float) -> None:
+    for choice in chunk.get("choices") or ():
+        delta = choice.get("delta") or {}
+        sample.answer += delta.get("content") or ""
+        if any(map(delta.get, TOKEN_FIELDS)):
+            sample.token_times.append(now)
+        if choice.get("finish_reason"):
+            sample.failure = None
+            sample.token_times = sample.token_times or [now]  # no token had any text
+    if usage := chunk.get("usage"):
+        sample.prompt_tokens = usage["prompt_tokens"]
+        sample.output_tokens = usage["completion_tokens"]
+        details = usage.get("prompt_tokens_details") or {}
+        sample.cached_tokens = details.get("cached_tokens") or 0
+
+
+def _note_response_event(event: dict[str, Any], sample: Sample, now: float) -> None:
+    if event.get("delta"):
+        sample.token_times.append(now)
+    if event["type"] in ("response.completed", "response.incomplete"):
+        response, usage = event["response"], event["response"]["usage"]
+        sample.token_times = sample.token_times or [now]
+        sample.prompt_tokens, sample.output_tokens = usage["input_tokens"], usage["output_tokens"]
+        sample.cached_tokens = (usage.get("input_tokens_details") or {}).get("cached_tokens") or 0
+        if response.get("store") is False:
+            sample.failure, sample.complaint = "not stored", "The server's storage is off or full."
+        else:
+            sample.failure, sample.response_id = None, response["id"]
 
 
 def _timings(text: str) -> dict[str, float]:

@@ -86,6 +86,12 @@ def loadtest(
         _option("ATTAINMENT", "Fraction of the requests that must meet --goodput.", min=0, max=1),
     ] = LoadSpec.attainment,
     turns: Annotated[int | None, _count("TURNS", "Requests in a conversation.")] = None,
+    stored: Annotated[
+        bool, _option("STORED", "Send each turn alone to /v1/responses, after the stored one.")
+    ] = False,
+    truncate: Annotated[
+        bool, _option("TRUNCATE", "Keep every screenshot, and let the server drop old turns.")
+    ] = False,
     images: Annotated[int | None, _count("IMAGES", "Images or videos in a request.")] = None,
     image_size: Annotated[
         str | None,
@@ -162,6 +168,8 @@ def loadtest(
             concurrency=concurrency,
             rate=rate,
             turns=turns,
+            stored=stored,
+            truncate=truncate,
             images=images,
             image_size=None if image_size is None else _size(image_size),
             detail=detail,

@@ -32,6 +32,8 @@ class LoadSpec:
     concurrency: int = 8
     rate: float | None = None  # requests a second; if set, `concurrency` is ignored
     turns: int = 1  # requests in a conversation
+    stored: bool = False  # a turn sends only what is new, and names the stored response before it
+    truncate: bool = False  # the server may drop old turns
     images: int = 1  # images or clips in a request
     image_size: tuple[int, int] = (1280, 720)
     detail: str = "auto"

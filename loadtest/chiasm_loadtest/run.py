@@ -54,23 +54,29 @@ class Server:
     def model(self) -> str:
         return ",".join(self.mix.weights)
 
-    def body(self, plan: LoadSpec, messages: list[scenarios.Message], model: str = "") -> bytes:
-        fields = {
-            "model": model or self.model,
-            "messages": messages,
-            "temperature": 0,
-            "max_tokens": plan.output_tokens,
-            "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-            **plan.extra_body,
-        }
+    def body(
+        self,
+        plan: LoadSpec,
+        messages: list[scenarios.Message],
+        model: str = "",
+        previous_id: str | None = None,
+    ) -> bytes:
+        fields: dict[str, Any] = {"model": model or self.model}
+        if plan.stored:
+            fields |= {"input": messages, "max_output_tokens": plan.output_tokens}
+            fields |= {"store": True, "previous_response_id": previous_id}
+        else:
+            fields |= {"messages": messages, "max_tokens": plan.output_tokens}
+            fields |= {"stream_options": {"include_usage": True}}
+        fields |= {"temperature": 0, "ignore_eos": True, "stream": True}
+        fields |= {"truncation": "auto" if plan.truncate else None, **plan.extra_body}
         return json.dumps({k: v for k, v in fields.items() if v is not None}).encode()
 
-    async def send(self, body: bytes, planned: float, retries: int = 0) -> client.Sample:
-        return await client.send(
-            self.session, f"{self.url}/chat/completions", body, planned, retries
-        )
+    async def send(
+        self, body: bytes, planned: float, retries: int = 0, *, stored: bool = False
+    ) -> client.Sample:
+        route = "responses" if stored else "chat/completions"
+        return await client.send(self.session, f"{self.url}/{route}", body, planned, retries)
 
     async def measure(self, plan: LoadSpec) -> dict[str, Any]:
         readings: dict[str, list[tuple[float, float]]] = {}
@@ -110,24 +116,28 @@ class Server:
         bar = progress.add_task(f"{plan.scenario}, {load}", total=plan.requests, news="")
         num_failed = 0
 
-        def build(number: int, answers: Sequence[str] = ()) -> bytes:
+        def build(number: int, earlier: Sequence[client.Sample] = ()) -> bytes:
             model, own = self.mix.pick(plan, number)
-            return self.body(own, scenarios.messages(own, number, answers), model)
+            if not plan.stored:
+                answers = [sample.answer for sample in earlier]
+                return self.body(own, scenarios.messages(own, number, answers), model)
+            previous = next((s.response_id for s in reversed(earlier) if s.response_id), None)
+            return self.body(own, [scenarios.new_item(own, number, len(earlier))], model, previous)
 
         async def converse(number: int, body: bytes, planned: float) -> None:
             nonlocal num_failed
-            answers: list[str] = []
+            earlier: list[client.Sample] = []
             model, own = self.mix.pick(plan, number)
             for turn in range(min(plan.turns, plan.requests - number * plan.turns)):
                 if self.stop.is_set():
                     return
                 if turn:
-                    body = await asyncio.to_thread(build, number, answers)
+                    body = await asyncio.to_thread(build, number, earlier)
                     planned = time.perf_counter()
-                sample = await self.send(body, planned, plan.retries)
+                sample = await self.send(body, planned, plan.retries, stored=plan.stored)
                 sample.model, sample.has_media = model, scenarios.has_media(own, number)
                 samples.append(sample)
-                answers.append(sample.answer)
+                earlier.append(sample)
                 num_failed += bool(sample.failure)
                 progress.update(
                     bar, advance=1, news=f"{num_failed} failed, last {sample.end:.2f} s"

@@ -20,17 +20,36 @@ def has_media(plan: LoadSpec, conversation: int) -> bool:
 
 def messages(plan: LoadSpec, conversation: int, answers: Sequence[str]) -> list[Message]:
     """The messages of a conversation's next request, given the answers so far."""
-    # An agent shows its latest screen. Everyone else shows their pictures at the start.
-    shown_in = len(answers) if plan.scenario == Scenario.SCREENSHOTS else 0
     history: list[Message] = []
-    for turn in range(len(answers) + 1):
-        rng = random.Random(f"{plan.seed} question {conversation} {turn}")
-        text = f"Question {rng.randrange(10**6)}: describe the {rng.choice(SUBJECTS)}."
-        media = _media(plan, conversation, turn) if turn == shown_in else []
-        history.append({"role": "user", "content": [*media, {"type": "text", "text": text}]})
-        if turn < len(answers):
-            history.append({"role": "assistant", "content": answers[turn]})
-    return history
+    for turn, answer in enumerate(answers):
+        # An agent shows only its latest screen, unless the server is to drop the old ones.
+        is_stale = plan.scenario == Scenario.SCREENSHOTS and not plan.truncate
+        history.append(_question(plan, conversation, turn, with_media=not is_stale))
+        history.append({"role": "assistant", "content": answer})
+    return [*history, _question(plan, conversation, len(answers))]
+
+
+def new_item(plan: LoadSpec, conversation: int, turn: int) -> Message:
+    """What a turn adds to a stored conversation, in the responses API's form."""
+    *media, text = _question(plan, conversation, turn)["content"]
+    parts = [
+        {
+            "type": f"input_{part['type'].removesuffix('_url')}",
+            part["type"]: part[part["type"]]["url"],
+            "detail": plan.detail,
+        }
+        for part in media
+    ]
+    return {"role": "user", "content": [*parts, text | {"type": "input_text"}]}
+
+
+def _question(plan: LoadSpec, conversation: int, turn: int, *, with_media: bool = True) -> Message:
+    """An agent shows a screen at every turn. Everyone else shows their pictures at the start."""
+    rng = random.Random(f"{plan.seed} question {conversation} {turn}")
+    text = f"Question {rng.randrange(10**6)}: describe the {rng.choice(SUBJECTS)}."
+    shows = with_media and (not turn or plan.scenario == Scenario.SCREENSHOTS)
+    media = _media(plan, conversation, turn) if shows else []
+    return {"role": "user", "content": [*media, {"type": "text", "text": text}]}
 
 
 def _media(plan: LoadSpec, conversation: int, turn: int) -> list[dict[str, Any]]:

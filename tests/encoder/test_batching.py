@@ -57,7 +57,8 @@ async def test_batches_mix_requests_in_turn_up_to_the_budget():
 
 async def test_a_batchs_units_wait_for_all_live_ones_and_share_no_pass_with_them():
     batches = await batches_of({"bulk": [2] * 2, "a": [2] * 4})
-    assert batches == [["a0", "a1", "a2"], ["a3"], ["bulk0", "bulk1"]]
+    assert batches == [["a0", "a1", "a2"], ["a3"], ["bulk0"], ["bulk1"]]
+    assert await batches_of({"bulk": [2] * 2}) == [["bulk0", "bulk1"]]
 
 
 async def test_a_cancelled_unit_never_reaches_the_tower():

@@ -151,7 +151,7 @@ def test_the_folder_is_private(gateway):
     gateway.upload(b"a")
     for folder in filter(None, [gateway.place.options.get("data_dir")]):
         assert {stat.S_IMODE(p.stat().st_mode) & 0o077 for p in (folder, *folder.iterdir())} == {0}
-    wait_until(lambda: "are kept in" in gateway.log)
+    wait_until(lambda: "responses for 30 days are kept in" in gateway.log)
 
 
 def back_up(place):
@@ -193,6 +193,7 @@ def assert_whole(start, place):
     assert list(map(list, results(gateway, finished))) == [["a"], ["b"]]
     good, _ = results(gateway, once(gateway, unfinished))
     assert (len(good), len(gateway.decoder.starts)) == (34, 2)
+    return gateway
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import agents
 import pydantic_ai
 from langchain.agents import create_agent
 from langchain_openai import ChatOpenAI
-from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
 QUESTION = "What is the weather in Oslo?"
@@ -21,7 +21,7 @@ def _tool():
     return get_weather, asked
 
 
-async def openai_agents(stack, **settings):
+async def openai_agents(stack, stored=False, **settings):
     agents.set_tracing_disabled(True)  # or it would send traces to OpenAI
     tool, asked = _tool()
     agent = agents.Agent(
@@ -30,22 +30,25 @@ async def openai_agents(stack, **settings):
         tools=[agents.function_tool(tool)],
         model_settings=agents.ModelSettings(**settings),
     )
-    return asked, (await agents.Runner.run(agent, QUESTION)).final_output
+    run = await agents.Runner.run(agent, QUESTION, auto_previous_response_id=stored)
+    return asked, run.final_output
 
 
-async def pydantic_agent(stack, **settings):
+async def pydantic_agent(stack, stored=False, **settings):
     tool, asked = _tool()
     provider = OpenAIProvider(openai_client=stack.async_client())
-    model = OpenAIChatModel(stack.model, provider=provider)
+    model = (OpenAIResponsesModel if stored else OpenAIChatModel)(stack.model, provider=provider)
+    settings |= {"openai_previous_response_id": "auto"} if stored else {}
     agent = pydantic_ai.Agent(model, tools=[tool], model_settings=settings)
     return asked, (await agent.run(QUESTION)).output
 
 
-async def langchain_agent(stack, **settings):
+async def langchain_agent(stack, stored=False, **settings):
     tool, asked = _tool()
+    settings |= {"use_previous_response_id": True} if stored else {}
     model = ChatOpenAI(base_url=f"{stack.url}/v1", api_key="none", model=stack.model, **settings)
     state = create_agent(model, [tool]).invoke({"messages": [("user", QUESTION)]})
-    return asked, state["messages"][-1].content
+    return asked, state["messages"][-1].text
 
 
 LIBRARIES = [openai_agents, pydantic_agent, langchain_agent]

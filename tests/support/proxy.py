@@ -38,3 +38,26 @@ def proxy_to(port):
             yield proxy
         finally:
             proxy.shutdown()
+
+
+class Cutter:
+    """An `edit` for proxies that breaks one connection, after `num_bytes` more of replies."""
+
+    num_bytes = None
+
+    def __call__(self, data):
+        if self.num_bytes is None:
+            return data
+        if self.num_bytes <= 0:
+            self.num_bytes = None
+            raise ConnectionResetError
+        data, self.num_bytes = data[: self.num_bytes], self.num_bytes - len(data)
+        return data
+
+
+@contextmanager
+def reached_twice(port):
+    """Two addresses of one server, and a Cutter for both."""
+    with proxy_to(port) as first, proxy_to(port) as second:
+        first.edit = second.edit = cutter = Cutter()
+        yield ",".join(f"127.0.0.1:{p.server_address[1]}" for p in (first, second)), cutter

@@ -90,3 +90,8 @@ def kimi_calls(*calls):
         for number, (name, arguments) in enumerate(calls)
     )
     return f"<|tool_calls_section_begin|>{''.join(written)}<|tool_calls_section_end|>"
+
+
+def qwen_call(name, arguments):
+    """As Qwen3-VL writes one."""
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {json.dumps(arguments)}}}\n</tool_call>'

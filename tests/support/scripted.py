@@ -87,7 +87,8 @@ class ScriptedDecoder:
                 await stream.write(pb.GenerateResponse(wanted=pb.Wanted(unit_keys=new)))
                 for _ in new:
                     await stream.read("ready")
-            await gather(self._say(stream, start, *numbered) for numbered in enumerate(scripts))
+            choices = [progress.choice for progress in start.resumed] or range(len(scripts))
+            await gather(self._say(stream, start, n, scripts[n]) for n in choices)
         finally:
             self.num_active -= 1
 

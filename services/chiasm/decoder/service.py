@@ -14,6 +14,7 @@ from chiasm.decoder.engine.prompts import engine_prompt
 from chiasm.decoder.grammar.translator import Translator
 from chiasm.decoder.model import EngineModel
 from chiasm.decoder.settings import DecoderSettings
+from chiasm.decoder.staging.engine_link import WRITTEN
 from chiasm.decoder.staging.gateway_stream import GatewayStream, Stream
 from chiasm.decoder.staging.spans import PromptUnit, checked_units
 from chiasm.decoder.staging.stager import RequestUnits, Stager
@@ -63,9 +64,10 @@ class DecoderService:
             raise InvalidRequest(f"This decoder has no adapter {start.adapter[:100]!r}.", "model")
         self._check_role(start)
         num_choices = max(1, start.num_choices)
+        self._check_resumed(start)
         self._prefill_tokens.check(len(start.token_ids))
         async with AsyncExitStack() as held:
-            held.enter_context(self._sequences.take(num_choices))
+            held.enter_context(self._sequences.take(len(start.resumed) or num_choices))
             prefill = held.enter_context(self._prefill_tokens.take(len(start.token_ids)))
             lark = await self._grammar(stream, start.sampling.structural_tag)
             area = self._stager.area
@@ -111,8 +113,9 @@ class DecoderService:
         prefill: Lease,
         lark: str,
     ) -> None:
-        num_choices = max(1, start.num_choices)
-        cost = len(start.token_ids) + CHOICE_COST * num_choices
+        written = {progress.choice: progress.token_ids[:] for progress in start.resumed}
+        choices = list(written or range(max(1, start.num_choices)))
+        cost = len(start.token_ids) + CHOICE_COST * len(choices)
         place = self._order.place(current_tenant.get(), cost)
         prefilled, one_at_a_time = asyncio.Event(), asyncio.Lock()
 
@@ -126,13 +129,17 @@ class DecoderService:
                 parser = await asyncio.to_thread(
                     self._parsers.for_answer, start.parser_json, start.token_ids
                 )
+                if written:
+                    await asyncio.to_thread(parser.annotate, pb.Tokens(token_ids=written[choice]))
             # Later choices reuse the first one's prefill.
-            if choice and self._engine.has_prefix_cache:
+            if choice != choices[0] and self._engine.has_prefix_cache:
                 await prefilled.wait()
-            if choice:
+            if choice != choices[0]:
                 async with one_at_a_time:  # submitting a long prompt takes the loop milliseconds
                     await asyncio.sleep(SUBMIT_INTERVAL_S)
-            if start.max_uncached_tokens and not choice:
+            if written:
+                outputs = submit(choice, {WRITTEN: written[choice]})
+            elif start.max_uncached_tokens and not choice:
                 limit = start.max_uncached_tokens
                 outputs = self.remote_prefill.outputs(
                     partial(submit, choice), call_id, gateway, limit
@@ -154,8 +161,17 @@ class DecoderService:
                         parser.annotate(tokens)
                     await stream.write(pb.GenerateResponse(tokens=tokens))
 
-        with self._ranks.taking(start.affinity, num_choices) as rank:
-            await gather(map(generate, range(num_choices)))
+        with self._ranks.taking(start.affinity, len(choices)) as rank:
+            await gather(map(generate, choices))
+
+    def _check_resumed(self, start: pb.GenerateStart) -> None:
+        """vLLM checks only the prompt, and a mistake in these tokens would kill the engine."""
+        room = self._engine.max_model_len - len(start.token_ids)
+        room = min(room, start.sampling.max_tokens or room)
+        for progress in start.resumed:
+            tokens = progress.token_ids
+            if len(tokens) >= room or max(tokens, default=0) >= self._family.vocab_size:
+                raise InvalidRequest("A resumed choice has no room left, or an unknown token.")
 
     def _check_role(self, start: pb.GenerateStart) -> None:
         if start.HasField("pooling") != bool(self._engine.pooling):

@@ -1,6 +1,7 @@
 """The queue in front of the tower."""
 
 import asyncio
+import math
 import time
 from bisect import bisect_left, insort
 from collections import deque
@@ -14,7 +15,7 @@ from chiasm.encoder import metrics
 from chiasm.encoder.model import Pending, Unit
 from chiasm.runtime.concurrency import gather
 from chiasm.runtime.errors import RequestError
-from chiasm.runtime.tenancy import FairOrder, TenantShare, current_tenant
+from chiasm.runtime.tenancy import LIVE_MEMORY_S, FairOrder, TenantShare, current_tenant
 from chiasm.wire.types import Embedding
 
 
@@ -64,7 +65,7 @@ class Batcher:
         self._tenants: dict[str, _Tenant] = {}
         self._line: list[_Tenant] = []  # the same, by rank
         self._order = FairOrder()
-        self._last_ended = 0.0
+        self._last_ended, self._live_at = 0.0, -math.inf
         self._arrived = asyncio.Event()
         self._stopped: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -72,6 +73,8 @@ class Batcher:
         future = asyncio.get_running_loop().create_future()
         waiting = _Waiting(unit, unit.shape.num_patches(self._patch_size), future)
         caller = current_tenant.get()
+        if not caller.is_batch:
+            self._live_at = time.monotonic()
         if not (tenant := self._tenants.get(caller.name)):
             tenant = self._tenants[caller.name] = _Tenant(caller, self._order.next_place(caller))
             insort(self._line, tenant, key=_Tenant.rank)
@@ -123,6 +126,8 @@ class Batcher:
             request_id, queue = next(iter(tenant.queues.items()))
             if not batch:
                 is_batch_work = tenant.share.is_batch
+                if is_batch_work and time.monotonic() - self._live_at < LIVE_MEMORY_S:
+                    room = 0  # a live unit that comes now will wait for only one
             # Live units do not wait for those of /v1/batches, which would share their pass.
             elif queue[0].num_patches > room or tenant.share.is_batch != is_batch_work:
                 break

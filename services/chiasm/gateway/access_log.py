@@ -18,9 +18,9 @@ def note_request(
     seconds, tenant = time.perf_counter() - ctx.arrived, ctx.tenant.share.name
     model = ctx.owner.model
     tokens = {
-        "prompt": sum(len(result.prompt_token_ids) for result in ctx.results.values()),
-        "cached": sum(result.num_cached_tokens for result in ctx.results.values()),
-        "completion": sum(result.num_completion_tokens for result in ctx.results.values()),
+        "prompt": sum(len(result.prompt_token_ids) for result in ctx.results),
+        "cached": sum(result.num_cached_tokens for result in ctx.results),
+        "completion": sum(result.num_completion_tokens for result in ctx.results),
     }
     tokens = {kind: count + ctx.pooled_tokens[kind] for kind, count in tokens.items()}
     metrics.REQUESTS.labels(route, status, outcome, *ctx.owner).inc()

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from chiasm.gateway import metrics
 from chiasm.gateway.result import Result
 from chiasm.gateway.stored_files import StoredFiles
+from chiasm.gateway.stored_turn import StoredTurn
 from chiasm.gateway.tenants import Tenant
 from chiasm.runtime.budget import Lease
 from chiasm.wire.rpc.pool import NO_OWNER, Owner
@@ -28,10 +29,12 @@ class RequestContext:
     wants_inline: bool = False  # the client asked for every unit to go inline, bypassing Redis
     ignored: Sequence[str] = ()  # the request's hints that this model cannot use
     unenforced: Sequence[str] = ()  # schema keywords that the grammar does not enforce
+    num_dropped_turns: int = 0  # by `truncation`
     tenant: Tenant = field(default_factory=Tenant)
     is_batch: bool = False  # a batch waits by design, so it stays out of the times
     files: StoredFiles = field(default_factory=StoredFiles)
-    results: dict[object, Result] = field(default_factory=dict)  # each prompt's result so far
+    stored_turn: StoredTurn | None = None  # of a request to /v1/responses
+    results: list[Result] = field(default_factory=list)  # each prompt's result so far
     pooled_tokens: Counter[str] = field(default_factory=Counter)  # prompt and cached
     owner: Owner = NO_OWNER  # the model and the variant that serve it
     system_fingerprint: str | None = None  # of the weights, from when a decoder is chosen

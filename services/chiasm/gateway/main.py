@@ -40,8 +40,8 @@ async def run(settings: GatewaySettings) -> None:
     connections, admission = Connections(settings), Admission(settings)
     fleet = Fleet(settings) if settings.models else OneModel(settings)
     tenants, storage = Tenants(settings), _storage(settings)
-    dispatcher = Dispatcher(fleet.router, admission)
-    app = guarded(build_app(fleet, dispatcher, storage), settings, tenants)
+    dispatcher = Dispatcher(fleet.router, admission, storage)
+    app = guarded(build_app(fleet, dispatcher), settings, tenants)
     server = _Server(_server_config(app, connections))
     stop = stop_signal()
     async with (
@@ -51,7 +51,7 @@ async def run(settings: GatewaySettings) -> None:
     ):
         group.start(server.serve(listeners))
         log.info("gateway listening on %s:%d", settings.host, settings.port)
-        async with in_background(_work_on_batches(storage, dispatcher, tenants)):
+        async with in_background(_work_on_batches(dispatcher, tenants)):
             await stop.wait()
         connections.drain()
         await admission.lifecycle.drain(settings.shutdown_timeout)
@@ -62,19 +62,18 @@ def _storage(settings: GatewaySettings) -> "Storage | None":
     """Its libraries are imported only if it is on."""
     has_place = settings.data_dir or settings.database_url or settings.object_store_url
     if not (settings.storage and has_place):
+        log.info("storage is off, so nothing that clients send is kept")
         return None
     from chiasm.storage.storage import Storage
 
     return Storage(settings)
 
 
-async def _work_on_batches(
-    storage: "Storage | None", dispatcher: Dispatcher, tenants: Tenants
-) -> None:
-    if storage and dispatcher.admission.options.batch_concurrency:
+async def _work_on_batches(dispatcher: Dispatcher, tenants: Tenants) -> None:
+    if dispatcher.storage and dispatcher.admission.options.batch_concurrency:
         from chiasm.gateway.batches.worker import BatchWorker
 
-        await BatchWorker(storage, dispatcher, tenants).run()
+        await BatchWorker(dispatcher.storage, dispatcher, tenants).run()
 
 
 def _server_config(app: ASGIApp, connections: Connections) -> uvicorn.Config:

@@ -39,6 +39,7 @@ REMOTE_PREFILLS = Counter(
 )
 for _outcome in ("done", "failed"):
     REMOTE_PREFILLS.labels(_outcome)
+RESUMED = Counter("chiasm_resumed_answers", "Answers that went on from a lost decoder's tokens.")
 TENANT_REQUESTS = Counter(
     "chiasm_tenant_requests", "Finished requests.", ["tenant", "status", "model"]
 )

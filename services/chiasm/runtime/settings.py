@@ -142,7 +142,9 @@ class CacheSettings(Settings):
 
 
 class StorageSettings(Settings):
-    storage: bool = Field(True, description="Keep files and batches, if there is a place for them.")
+    storage: bool = Field(
+        True, description="Keep files, batches and responses, if there is a place."
+    )
     data_dir: Path | None = Field(
         None,
         description="Folder for a SQLite database and the files' bytes. For chiasm serve it "
@@ -154,6 +156,14 @@ class StorageSettings(Settings):
     object_store_url: str | None = Field(
         None,
         description="s3://BUCKET/PREFIX for the files' bytes, with the usual AWS_* variables.",
+    )
+    store_by_default: bool = Field(
+        True,
+        description="Store a response whose request does not say whether to. For chiasm serve it "
+        "is off unless you name the storage.",
+    )
+    response_days: float = Field(
+        30, gt=0, le=36500, description="Days for which a response is stored."
     )
     max_storage_bytes: Bytes = Field(
         ByteSize(20 * GIB), description="Most that a tenant may store, unless it has its own limit."

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 NAME_KEY, WEIGHT_KEY, BATCH_KEY = "chiasm-tenant", "chiasm-tenant-weight", "chiasm-batch"
 BATCH_WEIGHT = 1e-6  # of its tenant's, so that a batch has next to no share of a contended budget
 BATCH_PLACE = 2.0**52  # queue positions from here on are of batches
+# For this long after a live request, batches work in short steps, since another may soon come.
+LIVE_MEMORY_S = 30
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ class File:
     id: str = field(default_factory=lambda: new_id("file-"))
     created_at: int = field(default_factory=now)
     content: Stored = field(default=Stored("", 0))
+    response_id: str | None = None  # of the stored response that holds it, and lists it alone
 
 
 class Files:
@@ -67,23 +68,23 @@ class Files:
             query = query.where(files.c.purpose == purpose)
         if ids:
             query = query.where(files.c.id.in_(list(map(as_id, ids))))
+        else:
+            query = query.where(files.c.response_id.is_(None))
         async with self._database.transaction() as connection:
             return list(map(_file, await connection.execute(page.of(query, files.c.id))))
 
     async def delete(self, tenant: str, file_id: str) -> None:
         async with self._database.transaction() as connection:
-            await charge(connection, tenant, -ROW_BYTES)
+            await charge(connection, tenant, 0)
             own = (files.c.tenant == tenant) & (files.c.id == as_id(file_id))
-            if await connection.scalar(select(files.c.id).where(own, _is_being_read())):
-                raise Conflict("A batch is reading this file. Try again when it is in progress.")
-            found = await connection.scalar(delete(files).where(own).returning(files.c.hash))
-            if found is None:
+            query = select(files.c.response_id, _is_being_read().label("is_read")).where(own)
+            if not (found := (await connection.execute(query)).first()):
                 raise no_file(file_id)
-            shown = exists().where(files.c.tenant == tenant, files.c.hash == found)
-            unused = delete(blobs).where(blobs.c.tenant == tenant, blobs.c.hash == found, ~shown)
-            gone = await connection.execute(unused.returning(blobs.c.key, blobs.c.num_bytes))
-            contents = [Stored(*row) for row in gone]
-            await charge(connection, tenant, -sum(content.num_bytes for content in contents))
+            if found.is_read:
+                raise Conflict("A batch is reading this file. Try again when it is in progress.")
+            if found.response_id:
+                raise Conflict(f"The file is part of {found.response_id}. Delete that.")
+            contents = await remove_files(connection, tenant, own)
         await self._objects.discard(contents)
 
     async def expired(self) -> list[tuple[str, str]]:
@@ -104,6 +105,20 @@ async def add_file(connection: AsyncConnection, file: File) -> bool:
     row = {name: value for name, value in asdict(file).items() if name != "content"}
     await connection.execute(insert(files).values(hash=content.hash, **row))
     return is_new
+
+
+async def remove_files(
+    connection: AsyncConnection, tenant: str, which: ColumnElement[bool]
+) -> list[Stored]:
+    """Removes their rows, and returns the objects that no file needs any more."""
+    hashes = (await connection.scalars(delete(files).where(which).returning(files.c.hash))).all()
+    shown = exists().where(files.c.tenant == tenant, files.c.hash == blobs.c.hash)
+    unused = delete(blobs).where(blobs.c.tenant == tenant, blobs.c.hash.in_(hashes), ~shown)
+    gone = await connection.execute(unused.returning(blobs.c.key, blobs.c.num_bytes))
+    contents = [Stored(*row) for row in gone]
+    freed = ROW_BYTES * len(hashes) + sum(content.num_bytes for content in contents)
+    await charge(connection, tenant, -freed)
+    return contents
 
 
 def no_file(file_id: str) -> NotFound:

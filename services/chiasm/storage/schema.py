@@ -36,6 +36,8 @@ files = Table(
     Column("media_type", Text, nullable=False),
     Column("created_at", BigInteger, nullable=False),
     Column("expires_at", BigInteger),
+    Column("response_id", Text),
+    Index("files_by_response", "response_id"),
     Index("files_by_tenant", "tenant", "id"),
     Index("files_by_hash", "tenant", "hash"),
     Index("files_by_expiry", "expires_at"),
@@ -76,4 +78,22 @@ chunks = Table(
     Column("errors_start", BigInteger),
     Column("lease", Text),
     Column("leased_until", BigInteger, nullable=False),
+)
+
+# One turn of a conversation: its new input items, its output items, and the reply's other fields,
+# each as JSON. Its media is in `files`. `chain_bytes` is its size with all the turns before it.
+responses = Table(
+    "responses",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    Column("parent_id", Text),
+    Column("expires_at", BigInteger, nullable=False),
+    Column("routing_key", Text, nullable=False),
+    Column("input", Text, nullable=False),
+    Column("output", Text, nullable=False),
+    Column("fields", Text, nullable=False),
+    Column("chain_bytes", BigInteger, nullable=False),
+    Index("responses_by_parent", "parent_id"),
+    Index("responses_by_expiry", "expires_at"),
 )

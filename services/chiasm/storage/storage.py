@@ -16,6 +16,7 @@ from chiasm.storage.batches import Batches
 from chiasm.storage.database import Database
 from chiasm.storage.files import Files
 from chiasm.storage.objects import MAX_WRITE_S, Objects
+from chiasm.storage.responses import Responses
 from chiasm.storage.schema import blobs, chunks
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,13 @@ class Storage:
         self.objects = Objects(place)
         self.files = Files(self._database, self.objects)
         self.batches = Batches(self._database, self.objects)
+        self.responses = Responses(self._database, self.objects)
         self.is_open = asyncio.Event()
+        self.is_down = False  # whether it failed when it was last tried
+        which = (
+            "unless they say store: false" if settings.store_by_default else "if they ask for it"
+        )
+        self._what = f"files, batches and, {which}, responses for {settings.response_days:g} days"
         self._has_own_database = not url
         self._where = f"{'PostgreSQL' if url else 'SQLite'} and {place}"
 
@@ -72,7 +79,7 @@ class Storage:
                 raise StorageUnavailable(f"cannot use {self._folder}: {error.strerror}") from None
         self.objects.open(await self._database.migrate())
         self.is_open.set()
-        log.info("files and batches that clients send are kept in %s", self._where)
+        log.info("clients' %s are kept in %s", self._what, self._where)
 
     async def _keep_house(self) -> None:
         swept_at, last_problem = 0.0, ""
@@ -89,9 +96,10 @@ class Storage:
             except StorageUnavailable as error:
                 if (problem := error.message) != last_problem:
                     log.error("storage is unavailable: %s", problem)
+            self.is_down = bool(problem)
             UP.set(not problem)
             last_problem = problem
-            await asyncio.sleep(EXPIRY_INTERVAL_S if self.is_open.is_set() else RETRY_INTERVAL_S)
+            await asyncio.sleep(RETRY_INTERVAL_S if problem else EXPIRY_INTERVAL_S)
 
     async def expire(self) -> None:
         while expired := await self.files.expired():
@@ -99,6 +107,7 @@ class Storage:
                 with suppress(NotFound, Conflict):  # another gateway has come first
                     await self.files.delete(tenant, file_id)
         await self.batches.forget_old()
+        await self.responses.remove_expired()
 
     async def sweep(self, before: float) -> None:
         """Removes the objects that were written before then, and have no row."""

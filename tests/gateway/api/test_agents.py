@@ -32,9 +32,13 @@ def test_hints_that_the_model_cannot_use_are_named(smol):
     assert set(reply.headers["x-chiasm-ignored"].split(", ")) == set(hints)
 
 
-def test_a_stored_item_is_refused_with_what_to_send(smol):
-    body = {"input": [{"type": "item_reference", "id": "msg_1"}]}
-    assert "store" in error_of(smol.http.post("/v1/responses", json=body))["message"]
+def test_without_storage_a_reference_is_refused_with_what_to_do(smol):
+    assert (
+        smol.http.post("/v1/responses", json={"input": "A", "store": True}).json()["store"] is False
+    )
+    reference = {"input": [{"type": "item_reference", "id": "msg_1"}]}
+    for body in (reference, {"input": "A", "previous_response_id": "resp_1"}):
+        assert "--data-dir" in error_of(smol.http.post("/v1/responses", json=body))["message"]
 
 
 def test_a_waiting_stream_is_kept_alive_and_an_early_failure_keeps_its_status(smol):

@@ -19,7 +19,7 @@ HARMLESS = {
     "tune speed": "service_tier speed priority prediction stream_interval inference_geo "
     "server_timeout_minutes cache_control prompt_cache_key prompt_cache_options "
     "prompt_cache_retention diagnostics",
-    "concern storage, and nothing is stored": "store storage_routing",
+    "concern storage, which only responses have": "store storage_routing",
     "act only with a field that is refused": "background_options max_tool_calls truncation_side "
     "routed_experts_prompt_start return_mm_kwargs betas",
     "act only when a provider's policy declines": "fallbacks",
@@ -48,5 +48,5 @@ def test_no_field_is_unclassed(theirs, ours):
 
 
 def test_a_thread_is_refused_since_its_client_sends_no_history():
-    with pytest.raises(InvalidRequest, match=r"thread .* Nothing is stored"):
+    with pytest.raises(InvalidRequest, match=r"thread .* whole conversation"):
         MessagesRequest.parse({"messages": HELLO, "thread": {"type": "continue"}})

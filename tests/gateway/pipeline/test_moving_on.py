@@ -1,16 +1,18 @@
 """Calls that must not be lost while replicas come and go, over scripted decoders."""
 
+import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import openai
 import pytest
 
+from chiasm.runtime.errors import Overloaded, Unavailable
 from tests.support.checkpoints import write_checkpoint
 from tests.support.processes import Gateway, unfinished_upload, wait_until
 from tests.support.proxy import proxy_to
-from tests.support.replies import CHAT, HELLO, error_of
+from tests.support.replies import CHAT, CLOCK, HELLO, error_of, events, kimi_calls
 from tests.support.scripted import ScriptedDecoder
 
 pytestmark = pytest.mark.slow
@@ -67,6 +69,78 @@ def test_a_request_moves_to_a_decoder_that_became_ready_after_it_began(model):
             assert reply.result().choices[0].message.content == "ok"
         finally:
             new.__exit__()
+
+
+@contextmanager
+def in_their_order(model, count):
+    """A gateway, and its decoders in the order in which it tries them for HELLO."""
+    with ExitStack() as running:
+        decoders = [running.enter_context(ScriptedDecoder(model)) for _ in range(count)]
+        gateway = running.enter_context(before(*decoders, model=model))
+        gateway.wait_for_decoders(count)
+        ordered = []
+        for _ in decoders:
+            gateway.chat(*HELLO)
+            ordered += [d for d in decoders if d.starts and d not in ordered]
+            ordered[-1].says("", then=Overloaded("Full."))
+        yield gateway, *ordered
+
+
+def joined(chunks, field):
+    return "".join(getattr(chunk.choices[0].delta, field, None) or "" for chunk in chunks)
+
+
+def test_reasoning_calls_and_stop_strings_carry_over_a_move(tiny):
+    with in_their_order(tiny("kimi-k2.5"), 2) as (gateway, first, second):
+        text = "I wonder.</think>Let me see." + kimi_calls(("get_time", '{"zone": "Åre"}'))
+        for cut in (4, text.index("see"), text.index("Åre")):
+            first.says(text[:cut], then=Unavailable("It has died."))
+            second.says(text[cut:])
+            chunks = list(gateway.chat(*HELLO, tools=[CLOCK], stream=True, max_tokens=999))
+            assert (joined(chunks, "reasoning"), joined(chunks, "content")) == (
+                "I wonder.",
+                "Let me see.",
+            )
+            calls = [c for chunk in chunks for c in chunk.choices[0].delta.tool_calls or ()]
+            assert "".join(call.function.arguments for call in calls) == '{"zone": "Åre"}'
+            (progress,) = second.starts[0].resumed
+            assert first.tokenizer.decode(progress.token_ids, False) == text[:cut]
+        first.says("</think>One ST", then=Unavailable("It has died."))
+        second.says("OP two")
+        assert joined(gateway.chat(*HELLO, stop="STOP", stream=True), "content") == "One "
+
+
+def test_an_answer_that_has_begun_waits_for_room(model):
+    with in_their_order(model, 2) as (gateway, first, second), ThreadPoolExecutor(1) as pool:
+        first.says("One", then=Unavailable("It has died."))
+        second.says("", then=Overloaded("Full."))
+        reply = pool.submit(gateway.chat, *HELLO)
+        wait_until(lambda: second.starts and first.says("", then=Overloaded("Full.")) is None)
+        wait_until(lambda: len(second.starts) > 2)
+        second.says(" two")
+        assert reply.result().choices[0].message.content.endswith("One two")
+
+
+def test_a_request_that_kills_decoders_spares_the_fourth(model):
+    with in_their_order(model, 4) as (gateway, *decoders):
+        for decoder in decoders:
+            decoder.says("a", then=Unavailable("It has died."))
+        *_, last = events(gateway.http.post(CHAT, json={"messages": HELLO, "stream": True}))
+        assert last["error"]["code"] == "stream_interrupted"
+        assert [len(decoder.starts) for decoder in decoders] == [1, 1, 1, 0]
+
+
+def test_a_stream_outlasts_a_drain(model):
+    old, new = ScriptedDecoder(model), ScriptedDecoder(model)
+    old.says("One", then=asyncio.Future)
+    new.says(" two")
+    with before(old, new, model=model) as gateway, ExitStack() as later:
+        with old:
+            gateway.wait_for_decoders(1)
+            stream = gateway.chat(*HELLO, stream=True)
+            later.enter_context(new)
+            gateway.wait_for_decoders(2)
+        assert joined(stream, "content") == "One two"
 
 
 def test_an_adapter_whose_decoder_is_down_is_unavailable_and_not_unknown(model):

@@ -8,7 +8,8 @@ import torch
 import transformers
 
 from tests.support.architectures.tiny import END, byte_tokenizer
-from tests.support.processes import Serve
+from tests.support.processes import Gateway, Serve
+from tests.support.proxy import reached_twice
 from tests.support.replies import HELLO, WEATHER, said
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
@@ -66,7 +67,7 @@ def speaker(request, tmp_path_factory):
     folder, (options, settings) = tmp_path_factory.mktemp("speaker"), WAYS[request.param]
     tokenizer = write_speaker(folder, settings)
     with Serve(folder, **options) as stack:
-        stack.tokenizer = tokenizer
+        stack.tokenizer, stack.options = tokenizer, options
         yield stack.wait_ready()
 
 
@@ -75,6 +76,20 @@ def test_reasoning_text_and_a_call_come_apart(speaker):
     ((name, arguments),) = answer.pop("calls")
     assert (name, json.loads(arguments)) == ("get_weather", {"city": "Oslo", "metric": True})
     assert answer == {"reasoning": "I wonder.", "content": "Let me look.", "finish": "tool_calls"}
+
+
+def test_a_parser_reads_on_from_a_lost_decoders_tokens(speaker):
+    expected = said(speaker, tools=[WEATHER], temperature=0)
+    port = int(speaker.child("decoder").environ()["CHIASM_PORT"])
+    with (
+        reached_twice(port) as (addresses, cutter),
+        Gateway(speaker.model, decoder_peers=addresses, **speaker.options) as gateway,
+    ):
+        for num_bytes in (120, 200, 280):
+            gateway.wait_for_decoders(2)
+            cutter.num_bytes = num_bytes
+            assert said(gateway, tools=[WEATHER], temperature=0) == expected
+        assert gateway.metric("chiasm_resumed_answers_total") >= 2
 
 
 def test_anthropics_clients_get_the_same(speaker):

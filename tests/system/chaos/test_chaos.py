@@ -147,7 +147,7 @@ def test_every_request_ends_in_its_answer_or_a_retryable_error(tiny, reference, 
         cluster.mend()
         errors = Counter(getattr(e, "code", e) for e in [*load.failures, *load.interrupted])
         print(f"\n{load.num_done} requests; errors {dict(errors)}; faults {dict(dealt)}")
-        assert errors.keys() <= ({"stream_interrupted"} if spare else RETRYABLE)
+        assert errors.keys() <= (set() if spare else RETRYABLE)
         assert load.num_done - errors.total() > SECONDS / 2
         wait_until(
             lambda: total([cluster.gateway, *faults.services], "chiasm_budget_used") == 0, 60

@@ -116,20 +116,17 @@ def test_a_draining_decoder_finishes_its_streams_and_fails_no_request(cluster):
     assert_unharmed(load)
 
 
-def test_a_killed_decoder_fails_only_streams_that_had_begun(cluster):
-    expected = cluster.gateway.chat(*HELLO, **LONG).choices
-    with ThreadPoolExecutor(1) as pool:
-        whole = pool.submit(cluster.gateway.chat, *HELLO, **LONG)
-        victim = wait_until(lambda: next(filter(is_busy, cluster.decoders), None))
-        stream = cluster.gateway.chat(
-            *HELLO, stream=True, max_tokens=1000, extra={"ignore_eos": True}
-        )
-        with cluster.load() as load:
-            victim.kill()
-            with pytest.raises(openai.APIError, match="connection to the decoder was lost"):
-                list(stream)
-        assert whole.result().choices == expected
-    assert load.failures == []
+def test_a_killed_decoders_answers_go_on_from_their_tokens_on_the_other(cluster):
+    question = cluster.cases[0][0]
+    options = LONG | {"n": 2, "frequency_penalty": 0.5, "max_tokens": 400}
+    expected = [choice.token_ids for choice in cluster.gateway.chat(question, **options).choices]
+    tokens, stream = [[], []], cluster.gateway.chat(question, stream=True, **options)
+    with cluster.gateway.growth("chiasm_resumed_answers_total") as resumed:
+        for number, chunk in enumerate(stream):
+            tokens[chunk.choices[0].index] += getattr(chunk.choices[0], "token_ids", [])
+            if number == 20:
+                next(filter(is_busy, cluster.decoders)).kill()
+        assert (tokens, resumed()) == (expected, 1)
 
 
 def engine_of(decoder):
@@ -143,7 +140,7 @@ def test_a_hung_engine_is_noticed_and_its_requests_move(cluster):
         engine = engine_of(victim)
         engine.suspend()
         assert victim.process.wait(60) == 1
-    assert load.failures == []
+    assert_unharmed(load)
     assert "the vLLM engine has made no progress" in victim.log
     wait_until(lambda: all_gone([engine]))
 

@@ -25,7 +25,7 @@ from chiasm.decoder.engine.pooling import describe_pooling, pooled_messages, poo
 from chiasm.decoder.grammar.lark import refusal
 from chiasm.decoder.plugin import notes
 from chiasm.decoder.plugin.connector import StagingSettings
-from chiasm.decoder.staging.engine_link import GRAMMAR_BACKEND, TENANT
+from chiasm.decoder.staging.engine_link import GRAMMAR_BACKEND, TENANT, WRITTEN
 from chiasm.models.adapters import Adapter
 from chiasm.runtime.concurrency import first_of
 from chiasm.runtime.digest import digest
@@ -128,8 +128,10 @@ class Engine:
         waiting requests with a lower one begin first.
         """
         try:
-            params, request_id = _sampling_params(sampling, choice, lark), f"{call_id}-{choice}"
+            params, request_id = _sampling_params(sampling, choice), f"{call_id}-{choice}"
             params.extra_args = {TENANT: astuple(current_tenant.get())} | (extra or {})
+            if lark:
+                params.structured_outputs = _grammar(lark, params.extra_args.get(WRITTEN, []))
             lora = self._adapters[adapter] if adapter else None
             outputs = self._llm.generate(
                 prompt,
@@ -207,7 +209,7 @@ class Engine:
         self._llm.shutdown()
 
 
-def _sampling_params(sampling: pb.Sampling, choice: int, lark: str) -> SamplingParams:
+def _sampling_params(sampling: pb.Sampling, choice: int) -> SamplingParams:
     def given(name: str, default: Any = None) -> Any:
         return getattr(sampling, name) if sampling.HasField(name) else default  # type: ignore[arg-type]
 
@@ -230,14 +232,13 @@ def _sampling_params(sampling: pb.Sampling, choice: int, lark: str) -> SamplingP
         ignore_eos=sampling.ignore_eos,
         logprobs=given("top_logprobs"),
         thinking_token_budget=given("thinking_token_budget"),
-        structured_outputs=_grammar(lark) if lark else None,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
     )
 
 
-def _grammar(lark: str) -> StructuredOutputsParams:
-    grammar = StructuredOutputsParams(grammar=lark)
+def _grammar(lark: str, written: list[int]) -> StructuredOutputsParams:
+    grammar = StructuredOutputsParams(grammar=json.dumps([lark, written]))
     grammar._backend = GRAMMAR_BACKEND  # vLLM's validation, which is off, would name one
     return grammar
 

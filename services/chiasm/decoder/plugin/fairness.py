@@ -2,6 +2,7 @@
 
 import time
 from bisect import insort
+from collections import deque
 from collections.abc import Mapping
 from itertools import chain, islice
 from typing import Any, cast
@@ -11,6 +12,7 @@ from vllm.v1.core.sched.request_queue import SchedulingPolicy, TalliedRequestQue
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
+from chiasm.decoder.plugin.pace import Pace
 from chiasm.decoder.plugin.shares import Shares
 from chiasm.decoder.staging.engine_link import TENANT
 from chiasm.runtime.tenancy import BATCH_PLACE, TenantShare
@@ -22,12 +24,17 @@ MAX_TRIED = 8  # waiting requests that are asked in a step whether they could be
 
 
 class FairScheduler(Scheduler):
+    max_num_scheduled_tokens: int
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._num_pauses: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
         self._next_in_line: Request | None = None  # was owed a place, and ready, at the last step
         self._had_tokens_to_spare = True
         self._may_have_batches = self._batches_rest = self._has_rested_in_vain = False
+        self._pace = Pace(self.max_num_scheduled_tokens)
+        # Each step under way: its start, whether it reads a live prompt, and its batches' tokens.
+        self._steps: deque[tuple[float, bool, int]] = deque()
 
     def add_request(self, request: Request) -> None:
         super().add_request(request)
@@ -45,20 +52,48 @@ class FairScheduler(Scheduler):
         awaited = self._put_batches_last() if self._may_have_batches else set()
         # Batches rest while a live prompt is read. If it has not moved, it may be waiting for them.
         self._batches_rest = bool(awaited) and not self._has_rested_in_vain
+        whole = self.max_num_scheduled_tokens
+        if self._may_have_batches and not awaited:
+            num_live = sum(not _is_batch(request) for request in self.running)
+            paced = (num_live + self._pace.allowed(time.monotonic())) * (1 + self.num_spec_tokens)
+            self.max_num_scheduled_tokens = min(whole, paced)
         output = super().schedule(*args, **kwargs)
+        self._note_step(output, was_paced=self.max_num_scheduled_tokens < whole)
+        self.max_num_scheduled_tokens = whole
         has_moved = not awaited.isdisjoint(output.num_scheduled_tokens)
         self._has_rested_in_vain, self._batches_rest = self._batches_rest and not has_moved, False
-        self._had_tokens_to_spare = (
-            output.total_num_scheduled_tokens < self.max_num_scheduled_tokens
-        )
+        self._had_tokens_to_spare = output.total_num_scheduled_tokens < whole
         return output
+
+    def _note_step(self, output: Any, *, was_paced: bool) -> None:
+        num_batch_tokens = 0
+        if self._may_have_batches:
+            counts = output.num_scheduled_tokens.items()
+            num_batch_tokens = sum(n for name, n in counts if _is_batch(self.requests[name]))
+        if was_paced and not num_batch_tokens:  # as with a prompt or an image that is read whole
+            self._pace.widen()
+        if output.total_num_scheduled_tokens:
+            new = (self.requests[data.req_id] for data in output.scheduled_new_reqs)
+            self._steps.append((time.monotonic(), not all(map(_is_batch, new)), num_batch_tokens))
+
+    def update_from_output(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+        if scheduler_output.total_num_scheduled_tokens:
+            (began, has_live_prompt, num_batch_tokens), now = (
+                self._steps.popleft(),
+                time.monotonic(),
+            )
+            if has_live_prompt:
+                self._pace.note_live_prompt(now, now - began)
+            else:
+                self._pace.note_step(now - began, num_batch_tokens)
+        return super().update_from_output(scheduler_output, *args, **kwargs)
 
     def _put_batches_last(self) -> set[str]:
         """vLLM gives a step's tokens to the first sequences, and preempts the last. Returns the ids
         of live requests that wait for their first token."""
         self.running.sort(key=_is_batch)
         front = [*self.running, *self.kv_holding_waiting, *islice(self.waiting, MAX_TRIED)]
-        self._may_have_batches = bool(self.waiting) or any(map(_is_batch, front))
+        self._may_have_batches = any(map(_is_batch, self.requests.values()))
         return {
             request.request_id
             for request in front

@@ -1,5 +1,6 @@
 """The engine's grammars, which llguidance enforces."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,11 @@ class Grammars(StructuredOutputBackend):
         self._tokenizer = grammar_tokenizer(tokenizer_json, self.vocab_size, notes.end_token_ids)
 
     def compile_grammar(self, request_type: Any, grammar_spec: str, **options: Any) -> Any:
-        matcher = LLMatcher(self._tokenizer, grammar_spec, log_level=0)
+        """The spec is JSON: a Lark grammar, and the tokens that the answer already has."""
+        lark, written = json.loads(grammar_spec)
+        matcher = LLMatcher(self._tokenizer, lark, log_level=0)
+        if written:
+            matcher.consume_tokens(written)
         return _Grammar(matcher, self._tokenizer, self.vocab_size)
 
     def destroy(self) -> None:

@@ -19,7 +19,7 @@ from chiasm.decoder.plugin.connector import Load, StagingSettings
 from chiasm.decoder.plugin.fairness import FairScheduler, notes_on
 from chiasm.decoder.plugin.grammar import Grammars
 from chiasm.decoder.plugin.window import Claim, Demand
-from chiasm.decoder.staging.engine_link import GRAMMAR_BACKEND, MAX_UNCACHED
+from chiasm.decoder.staging.engine_link import GRAMMAR_BACKEND, MAX_UNCACHED, WRITTEN
 from chiasm.decoder.staging.spans import span_shape
 
 log = init_logger("vllm.chiasm")  # in the engine's process, only vLLM's loggers are set up
@@ -87,6 +87,10 @@ class OnDemandScheduler(FairScheduler):
         if max_uncached and request.num_tokens - num_cached(request) > max_uncached:
             self._claims.decline(request.request_id)  # its service then aborts it
             return
+        if written := notes_on(request).get(WRITTEN):
+            # As after a preemption. Penalties and limits tell an answer's tokens from a prompt's.
+            request.append_output_token_ids(written)
+            request.prefill_stats = None  # which allow no prefix hit beyond the prompt
         self._idle = False
         super().add_request(request)
 

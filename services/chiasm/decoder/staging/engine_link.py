@@ -30,6 +30,7 @@ SOCKET_NAME = "staging.sock"  # in the engine's private folder
 # An extra argument of a request: the most prompt tokens that this engine may compute for it.
 MAX_UNCACHED = "chiasm_max_uncached"
 TENANT = "chiasm_tenant"  # another: its name and weight
+WRITTEN = "chiasm_written"  # another: the tokens of its answer that a lost decoder wrote
 GRAMMAR_BACKEND = "chiasm"  # the engine's name for `plugin.grammar.Grammars`
 ENCODING, ENCODED = "encoding", "encoded"
 

@@ -4,6 +4,8 @@ The chat API nests a tool's or a format's details under a key, and the responses
 Both spellings are taken on every route.
 """
 
+from abc import abstractmethod
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
@@ -12,13 +14,16 @@ from chiasm.gateway.api.fields import Fields, GenerationFields
 from chiasm.gateway.prompt import grammar
 from chiasm.gateway.prompt.chat_spec import ChatSpec, Tool, ToolChoice
 from chiasm.gateway.prompt.conversation import Turn
+from chiasm.gateway.prompt.history import Edits
 from chiasm.gateway.prompt.model import THINKING_SWITCHES, ServedModel
-from chiasm.gateway.request import Job
+from chiasm.gateway.request import Job, Prompt
 from chiasm.runtime.errors import InvalidRequest
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Budget = Annotated[int, Field(ge=-1, lt=2**31)]  # -1 is no limit
 ToolName = Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
+MAX_TOOLS = 512
+USUAL_ANSWER_TOKENS = 8192
 
 
 def _details(value: dict[str, Any], key: str, param: str) -> tuple[Any, str]:
@@ -105,13 +110,25 @@ class AllowedTools(Fields):
 def _function(value: dict[str, Any], param: str) -> tuple[Function, str]:
     if value.get("type", "function") != "function":
         raise InvalidRequest(
-            f"{param}: Only function tools are supported, since the server runs none itself. "
+            f"{param}: This model does not know that type of tool. "
             'Leave this one out, or send it with the type "function" and its parameters.',
             f"{param}.type",
             "unsupported_parameter",
         )
     details, param = _details(value, "function", param)
     return Function.parse(details, param), param
+
+
+def read_function(value: dict[str, Any], param: str) -> Tool:
+    function, param = _function(value, param)
+    details = function.model_dump(include=set(Function.model_fields), exclude_none=True)
+    return Tool(
+        name=function.name,
+        declaration={"type": "function", "function": details},
+        parameters=function.parameters,
+        strict=bool(function.strict),
+        param=f"{param}.parameters",
+    )
 
 
 class Thinking(Fields):
@@ -128,7 +145,7 @@ class Reasoning(Fields):
 class ChatFields(FormatFields):
     """The fields of the routes that take a conversation: tools, reasoning and template options."""
 
-    tools: list[dict[str, Any]] = Field([], max_length=512)
+    tools: list[dict[str, Any]] = Field([], max_length=MAX_TOOLS)
     tool_choice: dict[str, Any] = {"type": "auto"}
     parallel_tool_calls: bool = True
     thinking: Thinking | None = None
@@ -140,11 +157,23 @@ class ChatFields(FormatFields):
     chat_template_kwargs: dict[str, Any] = {}
     mm_processor_kwargs: dict[str, Any] = {}
     add_special_tokens: bool = False
+    truncation: Literal["auto", "disabled"] = "disabled"
 
     @field_validator("tool_choice", mode="before", json_schema_input_type=str | dict[str, Any])
     @classmethod
     def _bare_mode(cls, value: Any) -> Any:
         return {"type": value} if isinstance(value, str) else value
+
+    @abstractmethod
+    def conversation(self, model: ServedModel) -> ChatSpec: ...
+
+    def edits(self) -> Edits:
+        """How the client lets its history be shortened."""
+        return Edits(truncates=self.truncation == "auto")
+
+    def answer_room(self, context: int) -> int:
+        """The tokens that a shortened history leaves for the answer."""
+        return self.max_tokens or min(context // 8, USUAL_ANSWER_TOKENS)
 
     def chat_spec(self, model: ServedModel, turns: list[Turn], **more: Any) -> ChatSpec:
         self.mm_processor_kwargs = model.options.mm_processor_kwargs | self.mm_processor_kwargs
@@ -155,8 +184,8 @@ class ChatFields(FormatFields):
             variables["reasoning_effort"] = level
         return ChatSpec(
             turns,
-            tools=[self._tool(index) for index in range(len(self.tools))],
-            tool_choice=self._tool_choice(),
+            tools=self._tools(),
+            tool_choice=self._tool_choice(self.tool_choice),
             thinking=self._thinking(model),
             thinking_budget=min(self._budgets().values(), default=None),
             variables=variables | self.chat_template_kwargs,
@@ -165,27 +194,22 @@ class ChatFields(FormatFields):
         )
 
     def completed(self, job: Job, **prompt_fields: Any) -> Job:
-        return super().completed(job, **self.prompt_fields(), **prompt_fields)
+        job = replace(job, prompt=self.completed_prompt(job.prompt))
+        return super().completed(job, **prompt_fields)
 
-    def prompt_fields(self) -> dict[str, Any]:
-        return {
-            "media_options": self.mm_processor_kwargs,
-            "add_special_tokens": self.add_special_tokens,
-        }
-
-    def _tool(self, index: int) -> Tool:
-        function, param = _function(self.tools[index], f"tools[{index}]")
-        details = function.model_dump(include=set(Function.model_fields), exclude_none=True)
-        return Tool(
-            name=function.name,
-            declaration={"type": "function", "function": details},
-            parameters=function.parameters,
-            strict=bool(function.strict),
-            param=f"{param}.parameters",
+    def completed_prompt(self, prompt: Prompt) -> Prompt:
+        return replace(
+            prompt,
+            cache_salt=self.cache_salt,
+            media_options=self.mm_processor_kwargs,
+            add_special_tokens=self.add_special_tokens,
         )
 
-    def _tool_choice(self) -> ToolChoice:
-        choice, several = self.tool_choice, self.parallel_tool_calls
+    def _tools(self) -> list[Tool]:
+        return [read_function(tool, f"tools[{index}]") for index, tool in enumerate(self.tools)]
+
+    def _tool_choice(self, given: dict[str, Any]) -> ToolChoice:
+        choice, several = given, self.parallel_tool_calls
         match choice.get("type"):
             case "none" | "auto" | "required":
                 return ToolChoice(choice["type"], several=several)

@@ -19,8 +19,8 @@ to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=
 class Responder(Protocol):
     ctx: RequestContext
     has_sent_events: bool
-    # Makes the event that reports a failure after a stream has begun.
-    error_event: Callable[[RequestError], dict[str, Any]]
+    # Set by a route whose streams report a failure in events of their own.
+    error_events: Callable[[RequestError], list[dict[str, Any]]] | None
 
     async def work_on_body(self, work: Callable[..., T], *args: object) -> T:
         """Runs work whose cost grows with the request's body."""

@@ -89,13 +89,12 @@ UNSUPPORTED: dict[str, Sequence[object]] = {
     "json_schema": (),
     "lora_path": (),
 }
-NOTHING_STORED = "Nothing is stored, so send the whole conversation each time, and store: false."
 INSTEAD = {
     "functions": "Send tools.",
     "function_call": "Send tool_choice.",
-    "previous_response_id": NOTHING_STORED,
-    "conversation": NOTHING_STORED,
-    "thread": "Nothing is stored, so send the whole conversation each time.",
+    "previous_response_id": "Only /v1/responses takes it.",
+    "conversation": "Send previous_response_id to /v1/responses.",
+    "thread": "Send the whole conversation each time.",
     "max_new_tokens": "Send max_tokens.",
     "n_predict": "Send max_tokens.",
     "repeat_penalty": "Send repetition_penalty.",

@@ -16,7 +16,6 @@ from chiasm.gateway.api.responder import LARGE_BODY_BYTES, LARGE_REPLY_VALUES, e
 from chiasm.gateway.batches.lines import Line, as_text
 from chiasm.gateway.context import RequestContext
 from chiasm.gateway.dispatch import Dispatcher
-from chiasm.gateway.stored_files import StoredFiles
 from chiasm.gateway.tenants import Tenant
 from chiasm.runtime.concurrency import in_thread_if, in_thread_if_large
 from chiasm.runtime.errors import (
@@ -29,7 +28,6 @@ from chiasm.runtime.errors import (
 )
 from chiasm.runtime.telemetry.logs import request_id
 from chiasm.runtime.tenancy import current_tenant
-from chiasm.storage.storage import Storage
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +45,7 @@ class _Collector:
 
     def __init__(self, ctx: RequestContext) -> None:
         self.ctx = ctx
-        self.error_event: Callable[[RequestError], dict[str, Any]] = error_body
+        self.error_events: Callable[[RequestError], list[dict[str, Any]]] | None = None
         self.reply: object = None
 
     async def work_on_body(self, work: Callable[..., T], *args: object) -> T:
@@ -64,8 +62,8 @@ class _Collector:
 
 
 class Answers:
-    def __init__(self, dispatcher: Dispatcher, storage: Storage) -> None:
-        self._dispatcher, self._storage = dispatcher, storage
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
 
     async def answer(self, line: Line, tenant: Tenant, model: str) -> tuple[bool, bytes]:
         """Whether it succeeded, and its line of output. Waits out refusals and outages."""
@@ -104,7 +102,6 @@ class Answers:
             raise TooLarge(f"The body is over the limit of {most:,} bytes (--max-body-bytes).")
         with admission.held_bytes.take(len(raw)) as held, admission.requests.take(1) as place:
             ctx = RequestContext(held, tenant=tenant, is_batch=True)
-            ctx.files = StoredFiles(self._storage, tenant.share.name)
             collector = _Collector(ctx)
             try:
                 depth = admission.options.max_json_depth

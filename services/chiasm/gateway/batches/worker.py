@@ -34,7 +34,7 @@ class BatchWorker:
     def __init__(self, storage: Storage, dispatcher: Dispatcher, tenants: Tenants) -> None:
         self._storage, self._batches, self._tenants = storage, storage.batches, tenants
         self._router, self._options = dispatcher.router, dispatcher.admission.options
-        self._answers = Answers(dispatcher, storage)
+        self._answers = Answers(dispatcher)
         self._places = asyncio.Semaphore(self._options.batch_concurrency)
         self._max_chunks = self._options.batch_concurrency // CHUNK_LINES + SPARE_CHUNKS
         self._chunks = Counter[str]()  # that this gateway holds, by tenant

@@ -1,7 +1,7 @@
 """The routes."""
 
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
@@ -24,15 +24,10 @@ from chiasm.gateway.http.scrape import scrape
 from chiasm.gateway.stored_files import NO_STORAGE
 from chiasm.runtime.errors import NotFound, RequestError
 
-if TYPE_CHECKING:
-    from chiasm.storage.storage import Storage
 
-
-def build_app(
-    fleet: Fleet | OneModel, dispatcher: Dispatcher, storage: "Storage | None"
-) -> ASGIApp:
+def build_app(fleet: Fleet | OneModel, dispatcher: Dispatcher) -> ASGIApp:
     router, admission = fleet.router, dispatcher.admission
-    endpoints = {path: Endpoint(path, dispatcher, storage) for path in WORK_ROUTES}
+    endpoints = {path: Endpoint(path, dispatcher) for path in WORK_ROUTES}
     cached_openapi = cache(openapi_document)
 
     async def version(request: Request) -> Response:
@@ -60,7 +55,7 @@ def build_app(
         *(Route(path, endpoint, methods=["POST"]) for path, endpoint in endpoints.items()),
         *playground.routes(router),
         *model_routes(router),
-        *_storage_routes(storage, dispatcher),
+        *_storage_routes(dispatcher),
         Route("/version", version),
         Route("/openapi.json", openapi),
         Route("/health", health),
@@ -78,19 +73,19 @@ def build_app(
     return dispatch
 
 
-def _storage_routes(storage: "Storage | None", dispatcher: Dispatcher) -> list[Route]:
+def _storage_routes(dispatcher: Dispatcher) -> list[Route]:
     async def refuse(request: Request) -> Response:
         raise NotFound(NO_STORAGE, code="no_storage")
 
-    if not storage:
-        paths = ("/v1/files{rest:path}", "/v1/batches{rest:path}")
+    if not (storage := dispatcher.storage):
+        paths = ("/v1/files{rest:path}", "/v1/batches{rest:path}", "/v1/responses/{rest:path}")
         return [Route(path, refuse, methods=["GET", "POST", "DELETE"]) for path in paths]
-    from chiasm.gateway.http.storage import batches, files
+    from chiasm.gateway.http.storage import batches, files, responses
     from chiasm.gateway.http.storage.routes import StorageEndpoint
 
     return [
         Route(path, StorageEndpoint(path, handlers, storage, dispatcher), methods=list(handlers))
-        for path, handlers in (files.ROUTES | batches.ROUTES).items()
+        for path, handlers in (files.ROUTES | batches.ROUTES | responses.ROUTES).items()
     ]
 
 

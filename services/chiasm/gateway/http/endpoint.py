@@ -3,7 +3,6 @@
 import logging
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
@@ -14,13 +13,9 @@ from chiasm.gateway.dispatch import Dispatcher
 from chiasm.gateway.http.headers import INLINE
 from chiasm.gateway.http.middleware import tenant_of
 from chiasm.gateway.http.responder import ClientGone, HttpResponder
-from chiasm.gateway.stored_files import StoredFiles
 from chiasm.runtime.concurrency import in_background
 from chiasm.runtime.errors import RequestError
 from chiasm.runtime.telemetry import traces
-
-if TYPE_CHECKING:
-    from chiasm.storage.storage import Storage
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +28,6 @@ class Endpoint:
 
     route: str
     dispatcher: Dispatcher
-    storage: "Storage | None"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         status, outcome = CLIENT_CLOSED, "cancelled"
@@ -42,7 +36,6 @@ class Endpoint:
             self.dispatcher.admission.held_bytes.take() as held_bytes,
         ):
             ctx = RequestContext(held_bytes, tenant=tenant_of(scope))
-            ctx.files = StoredFiles(self.storage, ctx.tenant.share.name)
             ctx.wants_inline = Headers(scope=scope).get(INLINE, "").lower() in ("true", "1")
             responder = HttpResponder(scope, receive, send, self.dispatcher.admission.options, ctx)
             with suppress(ClientGone):

@@ -20,6 +20,7 @@ def reported_headers(ctx: RequestContext) -> dict[str, str]:
         timings.append(f"inline-units;desc={ctx.num_inline_units}")
     headers = {
         "server-timing": ", ".join(timings),
+        "x-chiasm-dropped-turns": str(ctx.num_dropped_turns or ""),
         IGNORED: _listed(ctx.ignored),
         UNENFORCED: _listed(ctx.unenforced),
     }

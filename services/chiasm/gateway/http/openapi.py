@@ -43,6 +43,8 @@ STORAGE = {
     "/v1/files": {"get": "List files", "post": "Upload a file, as multipart/form-data"},
     "/v1/files/{id}": {"get": "Describe a file", "delete": "Delete a file"},
     "/v1/files/{id}/content": {"get": "Download a file"},
+    "/v1/responses/{id}": {"get": "A stored response", "delete": "Delete a stored response"},
+    "/v1/responses/{id}/input_items": {"get": "List the items that a stored response answered"},
     "/v1/batches": {"get": "List batches"},
     "/v1/batches/{id}": {"get": "A batch's state"},
     "/v1/batches/{id}/cancel": {"post": "Cancel a batch"},

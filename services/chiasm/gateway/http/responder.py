@@ -68,8 +68,7 @@ class HttpResponder:
         self.headers = Headers(scope=scope)
         self.ctx = ctx
         self._error_body = error_format(scope)
-        # A route whose streams report errors in another form replaces this.
-        self.error_event = self._error_body
+        self.error_events: Callable[[RequestError], list[dict[str, Any]]] | None = None
         self._receive = receive
         self._send = send
         self._options = options
@@ -156,12 +155,18 @@ class HttpResponder:
         await self._send_body(text.encode())
 
     async def _send_error(self, error: RequestError) -> None:
-        if self._streaming:
-            event = self.error_event(error)
-            await self.send_event(event, event.get("type"))
+        # Codex gives up on a 429, and knows a full context only from a stream's events.
+        is_codex = self.headers.get("originator", "").lower().startswith("codex")
+        wants_events = is_codex and self.error_events and error.code == "context_length_exceeded"
+        if self._streaming or wants_events:
+            for event in (
+                self.error_events(error) if self.error_events else [self._error_body(error)]
+            ):
+                await self.send_event(event, event.get("type"))
         else:
             body = to_json(self._error_body(error)).encode()
-            await self._send_whole(body, error.http_status, error_headers(error))
+            status = 503 if is_codex and error.http_status == 429 else error.http_status
+            await self._send_whole(body, status, error_headers(error))
 
     async def end(self, error: RequestError | None) -> None:
         try:

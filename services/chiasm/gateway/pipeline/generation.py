@@ -1,8 +1,8 @@
-"""One request's Generate call: its tokens, and the units that the decoder asks for meanwhile."""
+"""One request's Generate calls: its tokens, and the units that the decoder asks for meanwhile."""
 
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
 
 from chiasm.gateway import metrics
@@ -21,8 +21,9 @@ from chiasm.runtime.concurrency import Tasks
 from chiasm.runtime.digest import digest
 from chiasm.runtime.errors import Overloaded, RequestError, Unavailable
 from chiasm.wire.rpc.peer import Peer
-from chiasm.wire.rpc.pool import Owner, Pool
+from chiasm.wire.rpc.pool import MAX_LOST_PEERS, Owner, Pool
 from chiasm.wire.rpc.ranking import Ranking
+from chiasm.wire.rpc.retries import Retries
 from chiasm.wire.rpc.streams import open_stream
 from chiasm.wire.v1 import decoder_pb2 as pb
 from chiasm.wire.v1.decoder_pb2_grpc import DecoderServiceStub
@@ -32,10 +33,11 @@ from chiasm.wire.v1.peer_pb2 import DescribeResponse
 # is about a quarter of the memory that each takes while the reply is built.
 TOKEN_BYTES, SCORE_BYTES = 16, 256
 CHARGE_STEP_BYTES = 64 * 1024
+MOVE_TIMEOUT_S = 120  # that an answer which has lost its decoder waits for room on another
 
 
 class StreamInterrupted(RequestError):
-    """A decoder was lost after the client saw part of its answer, so no other can take over."""
+    """A decoder was lost after the client saw part of its answer, and no other could take over."""
 
     http_status = 503
     default_code = "stream_interrupted"
@@ -52,34 +54,66 @@ class Generation:
     tokens: PromptTokens
     media: RequestMedia
     ctx: RequestContext
-    # Whether Deltas are yielded. If not, the client sees nothing of a retry on another decoder.
-    streamed: bool
+    streamed: bool  # whether Deltas are yielded
     prefillers: Prefillers | None = None  # set if the prompt is long enough for a prefiller
     _began: float = field(default_factory=time.perf_counter)
     _started: bool = False
     _transferred_at: float | None = None
+    _num_kept_bytes: int = 0
     _num_charged_bytes: int = 0
-    _id: object = field(default_factory=object)
+    _num_lost: int = 0  # decoders
+
+    def __post_init__(self) -> None:
+        indices = range(self.job.num_choices)
+        self._result = Result(self.tokens.token_ids, [Output(index) for index in indices])
+        # Of the choices that have not ended. They carry on when another decoder takes over.
+        self._readers = {n: ChoiceReader(self.model.tokenizer, self.job, n) for n in indices}
 
     async def events(self, decoders: Pool, ranked: Ranking) -> AsyncGenerator[Event, None]:
-        """Yields the events of the first peer that is neither overloaded nor lost."""
-        for attempt in decoders.attempts(ranked):
-            with attempt as peer:
+        """Yields the answer's events. If its decoder is lost, the next goes on from its tokens."""
+        retries: Retries | None = None
+        try:
+            while True:
                 try:
-                    async with aclosing(self._call(peer)) as events:
-                        async for event in events:
-                            yield event
-                    return
-                except Unavailable as error:
-                    if self.streamed and self._started:
-                        raise StreamInterrupted(error.message) from None
-                    raise
+                    for attempt in decoders.attempts(lambda: self._able(ranked())):
+                        with attempt as peer, self._counting_losses():
+                            async with aclosing(self._call(peer)) as events:
+                                async for event in events:
+                                    yield event
+                            return
+                except Overloaded as refusal:  # which an answer that has begun waits out
+                    if not self._started or isinstance(refusal, NoRoomForReply):
+                        raise
+                    retries = retries or Retries(decoders.role, MOVE_TIMEOUT_S)
+                    await retries.wait_after(refusal)
+        except Unavailable as error:
+            if self.streamed and self._started:
+                raise StreamInterrupted(error.message) from None
+            raise
+
+    @contextmanager
+    def _counting_losses(self) -> Iterator[None]:
+        try:
+            yield
+        except Unavailable:
+            self._num_lost += 1
+            raise
+
+    def _able(self, peers: Sequence[Peer]) -> list[Peer]:
+        """Those that can go on with the answer: they have its weights, and room for its tokens."""
+        if not self._started:
+            return list(peers)
+        written = max(len(self._result.choices[index].token_ids) for index in self._readers)
+        return [
+            peer
+            for peer in (peers if self._num_lost < MAX_LOST_PEERS else ())
+            if system_fingerprint(self.ctx.owner, peer.description) == self.ctx.system_fingerprint
+            and peer.description.max_model_len > len(self.tokens.token_ids) + written
+        ]
 
     async def _call(self, peer: Peer) -> AsyncGenerator[Event, None]:
-        indices = range(self.job.num_choices)
-        result = Result(self.tokens.token_ids, [Output(index) for index in indices])
-        readers = {index: ChoiceReader(self.model.tokenizer, self.job, index) for index in indices}
-        timer, num_kept_bytes = TokenTimer(self.ctx.owner, is_timed=not self.ctx.is_batch), 0
+        result, readers, has_moved = self._result, self._readers, self._started
+        timer = TokenTimer(self.ctx.owner, is_timed=not (self.ctx.is_batch or has_moved))
         self.ctx.system_fingerprint = system_fingerprint(self.ctx.owner, peer.description)
         async with self._open(peer) as (stream, tasks):
             sender = EmbeddingSender(stream, self.media, tasks)
@@ -93,11 +127,12 @@ class Generation:
                     sender.answer(reply)
                     continue
                 tokens, index = reply.tokens, reply.tokens.choice
-                if not timer.has_begun:
-                    result.num_cached_tokens = tokens.num_cached_tokens
-                    self.ctx.results[self._id] = result
+                if has_moved and not timer.has_begun:
+                    metrics.RESUMED.inc()
                 timer.note(index, asked_at)
                 if not self._started:
+                    result.num_cached_tokens = tokens.num_cached_tokens
+                    self.ctx.results.append(result)
                     self._note_first_token(tokens)
                     yield Started(result.prompt_token_ids, result.num_cached_tokens)
                 if index not in readers:  # these tokens were in flight when we stopped the choice
@@ -108,8 +143,7 @@ class Generation:
                     if readers and not tokens.finish_reason:  # a stop string has ended it
                         tasks.start(stream.write(pb.GenerateRequest(stop_choice=index)))
                 result.choices[index].extend(kept := self._to_keep(output))
-                num_kept_bytes += _num_bytes(kept)
-                self._charge(num_kept_bytes)
+                self._charge(kept)
                 if self.streamed:
                     yield Delta(output, result)
         timer.finish(result, peer)
@@ -119,7 +153,10 @@ class Generation:
     async def _open(self, peer: Peer) -> AsyncIterator[tuple[Stream, Tasks]]:
         """Sends the prompt. Writes run as tasks, so that a refusal is read while one is blocked."""
         method, start = peer.stub(DecoderServiceStub).Generate, self._start()
-        if self.prefillers and self.prefillers.matching(peer):
+        if self._started:
+            for index in self._readers:
+                start.resumed.add(choice=index, token_ids=self._result.choices[index].token_ids)
+        elif self.prefillers and self.prefillers.matching(peer):
             start.max_uncached_tokens = self.model.options.max_decoder_prefill_tokens
         writes_later = bool(start.spans or start.max_uncached_tokens or start.num_choices > 1)
         stream: Stream
@@ -164,8 +201,9 @@ class Generation:
         if not self.ctx.is_batch:
             metrics.FIRST_TOKEN_SECONDS.labels(kind, *self.ctx.owner).observe(seconds)
 
-    def _charge(self, num_bytes: int) -> None:
+    def _charge(self, kept: Output) -> None:
         """Counts the reply so far against --max-held-bytes, in steps of CHARGE_STEP_BYTES."""
+        num_bytes = self._num_kept_bytes = self._num_kept_bytes + _num_bytes(kept)
         if num_bytes - self._num_charged_bytes > CHARGE_STEP_BYTES:
             try:
                 self.ctx.held_bytes.overdraw(num_bytes - self._num_charged_bytes)

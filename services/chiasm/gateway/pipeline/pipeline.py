@@ -65,7 +65,7 @@ class Pipeline:
     ) -> AsyncGenerator[Event, None]:
         """Runs a job and yields its events. Closing the generator cancels it in every service."""
         job = replace(job, prompt=self._labelled(_salted(job.prompt, ctx)))
-        prompt, decoder = job.prompt, self._longest_context()
+        prompt, decoder = job.prompt, self.longest_context()
         limit = 0 if job.clamp_max_tokens else job.sampling.max_tokens or 0
         answer_tokens = max(1, limit, job.sampling.min_tokens)
         ctx.ignored = job.ignored
@@ -98,7 +98,7 @@ class Pipeline:
 
     async def pool(self, job: PoolJob, ctx: RequestContext) -> Rows:
         """Embeds or scores one input."""
-        decoder = self._longest_context()
+        decoder = self.longest_context()
         context = decoder.max_model_len
         room = budget = job.truncate_to and min(job.truncate_to, context)
 
@@ -132,10 +132,14 @@ class Pipeline:
 
     async def token_ids(self, prompt: Prompt, ctx: RequestContext) -> list[int]:
         """The prompt's tokens, from files' headers alone: nothing is decoded or encoded."""
-        prompt, decoder = self._labelled(_salted(prompt, ctx)), self._longest_context()
-        async with self._media(prompt, decoder, ctx) as media:
-            layouts = await media.plan()
-        return (await self._tokenize(prompt, layouts, decoder.max_model_len, ctx)).token_ids
+        layouts, context = await self.layouts(prompt, ctx), self.longest_context().max_model_len
+        return (await self._tokenize(self._labelled(prompt), layouts, context, ctx)).token_ids
+
+    async def layouts(self, prompt: Prompt, ctx: RequestContext) -> list[Layout]:
+        """Those of the prompt's media, likewise."""
+        prompt = self._labelled(_salted(prompt, ctx))
+        async with self._media(prompt, self.longest_context(), ctx) as media:
+            return await media.plan()
 
     def check_ready(self) -> None:
         """Raises Unavailable unless a decoder is ready and a preprocessor has been. Losing the
@@ -187,7 +191,7 @@ class Pipeline:
         is_fast = self._model.options.resizer == "fast"
         return RequestMedia(self._preprocessors, prompt, decoder, ctx, fast_resize=is_fast)
 
-    def _longest_context(self) -> DescribeResponse:
+    def longest_context(self) -> DescribeResponse:
         return self._by_context()[-1]
 
     def _by_context(self) -> list[DescribeResponse]:

@@ -24,6 +24,7 @@ class Tool:
     parameters: Mapping[str, Any] | None
     strict: bool
     param: str  # the field of its parameters in the client's request
+    enforced: Mapping[str, Any] | None = None  # the schema to enforce, if not the one that is shown
 
 
 @dataclass(frozen=True)
@@ -216,7 +217,7 @@ class ChatSpec:
         arguments = {tool.name: grammar.json_value(grammar.ANY_OBJECT) for tool in tools}
         shown = self._parameters_as_shown(markup) if enforced else {}
         for tool in enforced:
-            schema = shown[tool.name] or NO_ARGUMENTS
+            schema = tool.enforced or shown[tool.name] or NO_ARGUMENTS
             arguments[tool.name] = grammar.json_value(schema, tool.param, strict=tool.strict)
         calls = grammar.calls_with(markup, arguments, several=choice.several)
         if required:

@@ -93,6 +93,8 @@ def _run(models: Sequence[Listed[ServeSettings]], processes: Processes) -> None:
     if not (settings.data_dir or settings.database_url or settings.object_store_url):
         data_home = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
         shared["data_dir"] = Path(data_home, "chiasm")
+        if "store_by_default" not in settings.model_fields_set:  # nobody has asked to keep prompts
+            shared["store_by_default"] = False
     if settings.redis_url is None and any(listed.settings.encoders for listed in models):
         if program := children.find_redis_server():
             redis, url = children.private_redis(program, processes.folder, settings.redis_maxmemory)

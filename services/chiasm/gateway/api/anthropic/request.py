@@ -6,10 +6,12 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from chiasm.gateway.api.anthropic.blocks import BLOCKS, Block, Message, as_blocks, system_turns
+from chiasm.gateway.api.anthropic.context_management import ContextManagement
 from chiasm.gateway.api.controls import ChatFields, Effort, SchemaFormat, ToolName
 from chiasm.gateway.api.fields import Fields, Stop
 from chiasm.gateway.prompt import grammar
 from chiasm.gateway.prompt.chat_spec import ChatSpec, Tool, ToolChoice
+from chiasm.gateway.prompt.history import Edits
 from chiasm.gateway.prompt.model import ServedModel
 from chiasm.gateway.request import Job
 from chiasm.runtime.errors import InvalidRequest
@@ -48,7 +50,7 @@ class MessagesRequest(ChatFields):
     stop_sequences: list[Stop] = Field([], max_length=64)
     output_config: OutputConfig = OutputConfig()
     output_format: SchemaFormat | None = None
-    context_management: dict[str, Any] = {}
+    context_management: ContextManagement = ContextManagement()
     mcp_servers: list[Any] = []
     n: int = Field(1, ge=1, le=1)
 
@@ -75,16 +77,20 @@ class MessagesRequest(ChatFields):
             variables["reasoning_effort"] = level
         elif self.output_config.effort:
             ignored.append("output_config.effort")
-        if self.context_management:
-            ignored.append("context_management")
         # In this API a model thinks only when it is asked to.
         thinking = bool(chat_spec.thinking) if model.reasoning else chat_spec.thinking
         return replace(chat_spec, variables=variables, ignored=ignored, thinking=thinking)
 
-    def job(self, model: ServedModel) -> Job:
+    def edits(self) -> Edits:
+        return replace(self.context_management.read(), truncates=super().edits().truncates)
+
+    def answer_room(self, context: int) -> int:
+        return min(super().answer_room(context), context // 8)
+
+    def job(self, model: ServedModel, spec: ChatSpec) -> Job:
         sampling = self.sampling(model, self.max_tokens, None)
         rules = replace(self.output_rules(model), stop=(*self.stop, *self.stop_sequences))
-        job = self.completed(self.conversation(model).job(model, sampling, rules))
+        job = self.completed(spec.job(model, sampling, rules))
         # Agents send the same large max_tokens to every model, so it may exceed the context.
         return replace(job, clamp_max_tokens=True)
 
@@ -92,6 +98,9 @@ class MessagesRequest(ChatFields):
         given = {"output_config.format": self.output_config.format}
         given["output_format"] = self.output_format
         return [form.format(param, strict=True) for param, form in given.items() if form]
+
+    def _tools(self) -> list[Tool]:
+        return list(map(self._tool, range(len(self.tools))))
 
     def _tool(self, index: int) -> Tool:
         param = f"tools[{index}]"
@@ -107,7 +116,7 @@ class MessagesRequest(ChatFields):
         declaration = {"type": "function", "function": function | {"parameters": tool.input_schema}}
         return Tool(tool.name, declaration, tool.input_schema, tool.strict, f"{param}.input_schema")
 
-    def _tool_choice(self) -> ToolChoice:
-        choice = ToolChoiceFields.parse(self.tool_choice, "tool_choice")
+    def _tool_choice(self, given: dict[str, Any]) -> ToolChoice:
+        choice = ToolChoiceFields.parse(given, "tool_choice")
         only = [choice.name] if choice.type == "tool" else None
         return ToolChoice(MODES[choice.type], only, not (only or choice.disable_parallel_tool_use))

@@ -11,6 +11,7 @@ from chiasm.gateway.api.fields import Limit
 from chiasm.gateway.api.openai import replies
 from chiasm.gateway.api.openai.messages import Message
 from chiasm.gateway.api.responder import Responder
+from chiasm.gateway.api.shortening import conversation_of
 from chiasm.gateway.pipeline.pipeline import Pipeline
 from chiasm.gateway.prompt.chat_spec import ChatSpec
 from chiasm.gateway.prompt.model import ServedModel
@@ -36,19 +37,21 @@ class ChatRequest(ChatFields):
             continuing=self.continue_final_message,
         )
 
-    def job(self, model: ServedModel) -> Job:
+    def answer_room(self, context: int) -> int:
+        return self.max_completion_tokens or super().answer_room(context)
+
+    def job(self, model: ServedModel, spec: ChatSpec) -> Job:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
         limit = self.max_completion_tokens or self.max_tokens
         sampling = self.sampling(model, limit, self.top_logprobs if self.logprobs else None)
-        return self.completed(
-            self.conversation(model).job(model, sampling, self.output_rules(model))
-        )
+        return self.completed(spec.job(model, sampling, self.output_rules(model)))
 
 
 async def handle(pipeline: Pipeline, responder: Responder, body: dict[str, Any]) -> None:
     request = await responder.work_on_body(ChatRequest.parse, body)
-    job = await responder.work_on_body(request.job, pipeline.model)
+    spec, _ = await conversation_of(request, pipeline, responder)
+    job = await responder.work_on_body(request.job, pipeline.model, spec)
     if request.stream:
         await _stream(pipeline, responder, request, job)
     else:
