@@ -12,10 +12,10 @@ BIN := .venv/bin
 # Two workers, as a test mostly waits for one process to start. tests/parallel.py makes the groups.
 PYTEST = $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 BEYOND_MAIN := models or kubernetes or browser or slow
-BEYOND_CI := large or cluster
+BEYOND_CI := large or cluster or clients
 
 .PHONY: serve setup redis tools test test-quick test-models test-deploy test-slow test-rest \
-  test-large test-architectures test-cluster test-crds soak chaos bench bench-stages bench-scale bench-split \
+  test-large test-architectures test-clients test-cluster test-crds soak chaos bench bench-stages bench-scale bench-split \
   bench-plan bench-autoscaling bench-batches gpu-check images lint format stubs reference lock
 
 serve:
@@ -60,6 +60,11 @@ test-large: tools
 # Every multimodal architecture of vLLM's, tiny, against transformers. ARGS are parts of names.
 test-architectures: redis
 	$(BIN)/python -m tests.architectures.sweep $(ARGS)
+
+# The real Codex CLI and Claude Code. They call home, so they get a network with only loopback.
+test-clients: redis
+	@scripts/get-clients
+	unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/pytest -m clients tests/clients $(ARGS)'
 
 # Installs the chart on the cluster that KUBECONFIG names. ARGS go to helm.
 test-cluster: tools

@@ -5,6 +5,7 @@ import socketserver
 import threading
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 
 
 class Proxy(socketserver.ThreadingTCPServer):
@@ -41,23 +42,28 @@ def proxy_to(port):
 
 
 class Cutter:
-    """An `edit` for proxies that breaks one connection, after `num_bytes` more of replies."""
+    """Breaks the first connection to a decoder that has carried so many more bytes of answers."""
 
-    num_bytes = None
+    def __init__(self):
+        self._left = {}  # by proxy
 
-    def __call__(self, data):
-        if self.num_bytes is None:
-            return data
-        if self.num_bytes <= 0:
-            self.num_bytes = None
+    def cut_after(self, num_bytes):
+        self._left = dict.fromkeys(range(2), num_bytes)
+
+    def edit(self, proxy, data):
+        if (left := self._left.get(proxy, 1)) <= 0:
+            self._left = {}
             raise ConnectionResetError
-        data, self.num_bytes = data[: self.num_bytes], self.num_bytes - len(data)
-        return data
+        if not self._left or b"decoder" in data:  # as a heartbeat has
+            return data
+        self._left[proxy] -= len(data)
+        return data[:left]
 
 
 @contextmanager
 def reached_twice(port):
-    """Two addresses of one server, and a Cutter for both."""
+    """Two addresses of one decoder, and a Cutter for both."""
+    cutter = Cutter()
     with proxy_to(port) as first, proxy_to(port) as second:
-        first.edit = second.edit = cutter = Cutter()
+        first.edit, second.edit = partial(cutter.edit, 0), partial(cutter.edit, 1)
         yield ",".join(f"127.0.0.1:{p.server_address[1]}" for p in (first, second)), cutter

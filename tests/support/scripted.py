@@ -58,10 +58,16 @@ class ScriptedDecoder:
         """Choices take the texts in turn. `then` is an error to raise, or a coroutine function to
         wait for, in place of the end token."""
         self._scripts = [self.tokenizer.encode(text).ids for text in texts]
+        self._reply_to = None
         self._group, self._then, self._logprob = group, then, logprob
         self._delay_s = delay_s
         self.starts.clear()
         self._num_choices = 0
+
+    def replies(self, reply_to):
+        """`reply_to` takes each call's prompt, and returns the answer or raises."""
+        self.says("")
+        self._reply_to = reply_to
 
     @property
     def prompt(self):
@@ -71,6 +77,8 @@ class ScriptedDecoder:
     async def _handle(self, stream):
         start = (await stream.read("start")).start
         self.starts.append(start)
+        if self._reply_to:
+            self._scripts = [self.tokenizer.encode(self._reply_to(self.prompt)).ids]
         self.tenant = current_tenant.get()
         self.headers = {"x-request-id": request_id.get()} | outgoing_headers()
         first, self._num_choices = self._num_choices, self._num_choices + start.num_choices

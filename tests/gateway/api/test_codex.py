@@ -79,10 +79,10 @@ def allows(stack, definition, text, syntax="lark"):
     reply = stack.http.post(RESPONSES, json=body | {"enable_thinking": False})
     assert reply.is_success, reply.text
     call = qwen_call("edit", {"input": text}).replace("\\ud83d\\ude00", "😀")
-    if "<function=" in stack.decoder.prompt:
+    if "qwen_xml" in (tag := stack.decoder.starts[-1].sampling.structural_tag):
         parameter = f"<parameter=input>\n{text}\n</parameter>"
         call = f"<tool_call>\n<function=edit>\n{parameter}\n</function>\n</tool_call>"
-    return matches(translate(stack.decoder.starts[-1].sampling.structural_tag).lark, call)
+    return matches(translate(tag).lark, call)
 
 
 def matches(lark, text):

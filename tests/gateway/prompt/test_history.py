@@ -131,7 +131,7 @@ def test_a_history_that_fits_to_the_token_stays_whole(agent):
 
 def test_older_images_that_are_larger_than_the_latest_still_end_in_a_fit(agent):
     messages = []
-    for seed, side in enumerate([2536] * 6 + [256] * 3):
+    for seed, side in enumerate([2048] * 3 + [256] * 3):
         messages += [
             user(image_part(noise((side, side), seed))),
             {"role": "assistant", "content": "A"},

@@ -67,7 +67,7 @@ def speaker(request, tmp_path_factory):
     folder, (options, settings) = tmp_path_factory.mktemp("speaker"), WAYS[request.param]
     tokenizer = write_speaker(folder, settings)
     with Serve(folder, **options) as stack:
-        stack.tokenizer, stack.options = tokenizer, options
+        stack.tokenizer = tokenizer
         yield stack.wait_ready()
 
 
@@ -83,11 +83,11 @@ def test_a_parser_reads_on_from_a_lost_decoders_tokens(speaker):
     port = int(speaker.child("decoder").environ()["CHIASM_PORT"])
     with (
         reached_twice(port) as (addresses, cutter),
-        Gateway(speaker.model, decoder_peers=addresses, **speaker.options) as gateway,
+        Gateway(speaker.model, decoder_peers=addresses) as gateway,
     ):
         for num_bytes in (120, 200, 280):
-            gateway.wait_for_decoders(2)
-            cutter.num_bytes = num_bytes
+            gateway.wait_ready().wait_for_decoders(2)
+            cutter.cut_after(num_bytes)
             assert said(gateway, tools=[WEATHER], temperature=0) == expected
         assert gateway.metric("chiasm_resumed_answers_total") >= 2
 

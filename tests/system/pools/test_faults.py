@@ -1,9 +1,7 @@
 """Faults under continuous load. Every answer is checked against transformers'."""
 
 import signal
-from concurrent.futures import ThreadPoolExecutor
 
-import openai
 import pytest
 
 from tests.support.photos import noise, user

@@ -65,7 +65,7 @@ def test_a_stream_that_is_cut_equals_one_that_is_not(stack, front):
         for salt in [""] if is_slow else ["", "other"]:
             wait_until(lambda: front.metric("chiasm_peers", role="decoder", state="ready") == 2)
             with front.growth("chiasm_resumed_answers_total") as resumed:
-                front.cutter.num_bytes = 20 * usage[1]
+                front.cutter.cut_after((30 if is_slow else 20) * usage[1])
                 cut = streamed(front, body | {"cache_salt": salt})
                 assert resumed() == 1, name
             assert cut == (whole, pytest.approx(scores, abs=1e-3), usage), name

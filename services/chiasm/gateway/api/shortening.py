@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -14,7 +14,7 @@ from chiasm.gateway.prompt import history
 from chiasm.gateway.prompt.chat_spec import ChatSpec
 from chiasm.gateway.prompt.conversation import Turn, check_media
 from chiasm.gateway.prompt.history import Edits, Shortened, Sizes
-from chiasm.gateway.request import Prompt
+from chiasm.gateway.request import Media, Prompt
 from chiasm.runtime.errors import InvalidRequest
 
 SAMPLE_CHARS = 8192  # a longer text's tokens are counted from this much of it
@@ -33,6 +33,21 @@ async def conversation_of(
         shortened = await _Shortener(request, spec, edits, pipeline, responder.ctx).run()
         responder.ctx.num_dropped_turns = shortened.num_dropped
     return replace(spec, turns=shortened.turns), shortened
+
+
+class _Measured:
+    """The sizes of the latest media. Earlier items are taken to be like those of their kind."""
+
+    def __init__(self) -> None:
+        self._by_kind: dict[str, dict[int, int]] = {}  # and then by the item's id
+
+    def add(self, item: Media, size: int) -> None:
+        self._by_kind.setdefault(item.kind, {})[id(item)] = size
+
+    def guessing(self, pick: Callable[[Iterable[int]], int]) -> Callable[[Media], int]:
+        guesses = {kind: pick(sizes.values()) for kind, sizes in self._by_kind.items()}
+        known = {key: size for sizes in self._by_kind.values() for key, size in sizes.items()}
+        return lambda item: known.get(id(item), guesses.get(item.kind, 0))
 
 
 class _Shortener:
@@ -64,13 +79,13 @@ class _Shortener:
             return shortened
         measured = await self._measure(shortened.turns, history.KEPT_MEDIA)
         if self._edits.truncates:
-            self._sizes = replace(self._sizes, of_media={k: min(v) for k, v in measured.items()})
+            self._sizes = replace(self._sizes, of_media=measured.guessing(min))
             whole = await asyncio.to_thread(self._whole_if_it_may_fit)
             if whole and await self._fits(whole.turns):
                 return whole
         too_long = None
         for share in SHARES:
-            self._sizes = replace(self._sizes, of_media={k: max(v) for k, v in measured.items()})
+            self._sizes = replace(self._sizes, of_media=measured.guessing(max))
             shortened = await asyncio.to_thread(self._edit, int(share * self._room), self._edits)
             if shortened != too_long and await self._fits(shortened.turns):
                 break
@@ -105,18 +120,16 @@ class _Shortener:
         least = sum(bare.of(replace(turn, reasoning="")) for turn in whole.turns)
         return whole if least <= self._room else None
 
-    async def _measure(self, turns: Sequence[Turn], count: int) -> dict[str, list[int]]:
-        """The sizes of the latest media, by kind. Earlier items are taken to be like these."""
-        latest, sizes = history.media_of(turns)[-max(1, count) :], dict[str, list[int]]()
+    async def _measure(self, turns: Sequence[Turn], count: int) -> _Measured:
+        latest, measured = history.media_of(turns)[-max(1, count) :], _Measured()
         for item in latest:
             check_media(self._model, [item])
         prompt = Prompt("", latest, page_break=self._model.template.page_break)
         layouts = await self._pipeline.layouts(self._request.completed_prompt(prompt), self._ctx)
         for item, layout in zip(latest, layouts, strict=True):
             texts = ("".join(layout.texts), layout.file_text)
-            size = layout.num_rows + sum(map(self._sizes.of_text, texts))
-            sizes.setdefault(item.kind, []).append(size)
-        return sizes
+            measured.add(item, layout.num_rows + sum(map(self._sizes.of_text, texts)))
+        return measured
 
     async def _fits(self, turns: Sequence[Turn]) -> bool:
         try:

@@ -6,8 +6,8 @@ estimates, because media that is dropped is never opened.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from chiasm.gateway.prompt.conversation import Turn
@@ -56,12 +56,12 @@ class Sizes:
     """Estimates, in tokens."""
 
     of_text: Callable[[str], int]
-    of_media: Mapping[str, int] = field(default_factory=dict)  # by kind
+    of_media: Callable[[Media], int] = lambda _: 0
     of_markup: int = 12  # around a turn, and twice around a call
 
     def of(self, turn: Turn) -> int:
         sizes = [
-            self.of_text(part) if isinstance(part, str) else self.of_media.get(part.kind, 0)
+            self.of_text(part) if isinstance(part, str) else self.of_media(part)
             for part in (*turn.parts, turn.reasoning)
         ]
         calls = (self.of_text(c.name + c.arguments) + 2 * self.of_markup for c in turn.tool_calls)

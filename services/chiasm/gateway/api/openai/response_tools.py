@@ -14,7 +14,7 @@ from chiasm.gateway.prompt.lark_pattern import MAX_CHARS, lark_pattern
 from chiasm.runtime.errors import InvalidRequest
 
 # OpenAI's servers run these. Clients such as Codex offer some by default, and work without them.
-HOSTED = re.compile(r"(web_search|file_search|code_interpreter|image_generation|mcp)(_\w+)?")
+HOSTED = re.compile(r"((?:web|file|tool)_search|code_interpreter|image_generation|mcp)(_\w+)?")
 INPUT_BEGIN = re.compile(r'\s*\{\s*"input"\s*:\s*"')
 # A JSON string's text, as far as its escapes and surrogate pairs are whole.
 WHOLE_TEXT = re.compile(r'(?:[^"\\]+|\\[^u]|\\u(?![dD][89abAB]).{4}|\\u.{4}\\u.{4})*+')
