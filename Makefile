@@ -97,6 +97,7 @@ bench-stages: setup
 bench-scale: setup
 	@scripts/get-redis
 	$(BIN)/python -m benchmarks.scale $(ARGS)
+	$(BIN)/python -m benchmarks.scale --stored $(ARGS)
 
 # A stream beside long prompts, with and without a prefiller; `chiasm plan` against real loads;
 # a simulated day under the autoscaler; and live requests beside a batch.

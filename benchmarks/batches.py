@@ -64,7 +64,10 @@ def latency(serve, name):
     batch = submit(serve, lines_of(replace(plan, seed=2), 30 * count, serve.model))
     once(serve, batch, lambda batch: batch.status == "in_progress")
     time.sleep(5)
+    began, before = time.perf_counter(), serve.metric("chiasm_requests_total")
     beside = first_tokens(serve.url, replace(plan, seed=3, output_tokens=1), count)
+    pace = (serve.metric("chiasm_requests_total") - before - count) / (time.perf_counter() - began)
+    print(f"| {name}: the batch's lines/s meanwhile | | {pace:.2f} | |")
     assert serve.client.batches.cancel(batch.id).status == "cancelling", "it ended too soon"
     once(serve, batch)
     for percentile, a, b in zip(("median", "99th percentile"), alone, beside, strict=True):

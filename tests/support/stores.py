@@ -68,9 +68,7 @@ class Seaweed(Process):
         options = ports | {"dir": folder, "ip": "127.0.0.1", "ip.bind": "127.0.0.1"}
         options |= {"s3.config": folder / "s3.json", "s3.port.iceberg": 0, "s3": "true"}
         options |= {"master.telemetry": "false", "master.volumeSizeLimitMB": 256, "volume.max": 64}
-        command = [tool("weed"), "server", *(f"-{k}={v}" for k, v in options.items())]
-        # It would make more volumes after its first upload, and hold the second for 15 seconds.
-        super().__init__(command, {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"})
+        super().__init__([tool("weed"), "server", *(f"-{k}={v}" for k, v in options.items())])
 
     def bucket(self, prefix):
         config = {name.lower(): value for name, value in self.variables.items()}
@@ -81,9 +79,11 @@ class Seaweed(Process):
         )
 
     def is_ready(self):
-        """It makes the bucket at the first upload."""
+        """It makes the bucket at the first upload, and may hold the second for 20 seconds."""
         with suppress(httpx.TransportError, obstore.exceptions.BaseError, OSError):
-            return httpx.get(self.url).status_code and self.bucket("probe").put("a", b"a")
+            return httpx.get(self.url).status_code and [
+                self.bucket("probe").put(n, b"a") for n in "ab"
+            ]
 
 
 class LocalPlace:
