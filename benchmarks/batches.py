@@ -25,7 +25,7 @@ from tests.support.scripted import ScriptedDecoder
 TEXT = LoadSpec(Scenario.TEXT, output_tokens=16)
 PHOTOS = LoadSpec(Scenario.NEW_IMAGES, image_size=(640, 480), detail="low", output_tokens=16)
 # Each load, with the number of its live requests and of the lines whose throughput is measured.
-LOADS = {"Text": (TEXT, 50, 256), "New photos": (PHOTOS, 20, 64)}
+LOADS = {"Text": (TEXT, 200, 256), "New photos": (PHOTOS, 40, 64)}
 CONCURRENCIES = (16, 64)
 
 
@@ -61,7 +61,7 @@ def first_tokens(url, plan, count):
 def latency(serve, name):
     plan, count, _ = LOADS[name]
     alone = first_tokens(serve.url, replace(plan, seed=1, output_tokens=1), count)
-    batch = submit(serve, lines_of(replace(plan, seed=2), 30 * count, serve.model))
+    batch = submit(serve, lines_of(replace(plan, seed=2), 10 * count, serve.model))
     once(serve, batch, lambda batch: batch.status == "in_progress")
     time.sleep(5)
     began, before = time.perf_counter(), serve.metric("chiasm_requests_total")

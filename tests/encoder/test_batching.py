@@ -78,6 +78,32 @@ def values(embedding):
     return torch.frombuffer(embedding.data, dtype=torch.float32)
 
 
+async def test_a_live_unit_interrupts_a_batchs_pass_and_changes_neither_result(tiny):
+    model = EncoderModel(runner_of(tiny("kimi-vl")))
+    bulk, live = unit(8, seed=1), unit(4, seed=2)
+    expected = [values(model.start([own])()[0]) for own in (bulk, live)]
+    begun, is_done = threading.Event(), threading.Event()
+
+    def start(units):
+        while units[0] is bulk and not is_done.is_set():  # its pass lasts as long as it must
+            begun.set()
+            torch.ones(1).add(1)
+        return model.start(units)
+
+    with ThreadPoolExecutor(1) as thread:
+        batcher = Batcher(start, thread, 14, max_patches=99)
+        async with in_background(batcher.run()):
+            current_tenant.set(DEFAULT_SHARE.for_batches())
+            slow = asyncio.create_task(batcher.encode("bulk", bulk))
+            await asyncio.to_thread(begun.wait)
+            current_tenant.set(DEFAULT_SHARE)
+            try:
+                quick = await asyncio.wait_for(batcher.encode("live", live), 20)
+            finally:
+                is_done.set()
+            torch.testing.assert_close([values(await slow), values(quick)], expected)
+
+
 def test_running_out_of_device_memory_splits_the_batch(tiny):
     """A CPU cannot be made to raise a GPU's error, so the runner is wrapped."""
     runner = runner_of(tiny("kimi-vl"))

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import stat
 import time
 from pathlib import Path
@@ -193,7 +194,6 @@ def assert_whole(start, place):
     assert list(map(list, results(gateway, finished))) == [["a"], ["b"]]
     good, _ = results(gateway, once(gateway, unfinished))
     assert (len(good), len(gateway.decoder.starts)) == (34, 2)
-    return gateway
 
 
 @pytest.mark.slow
@@ -225,3 +225,15 @@ def test_without_storage_the_routes_say_how_to_get_it(running_stack):
         ),
     ):
         assert "--data-dir" in error_of(reply, status)["message"]
+
+
+def test_what_version_2_stored_opens(start, new_place):
+    place = new_place()
+    kind = "sqlite" if "data_dir" in place.options else "postgresql"
+    saved = json.loads(VERSION_1.with_name("version-2.json").read_text())[kind]
+    restore(place, "\n".join(saved["rows"]), saved["objects"])
+    place.sql(f"UPDATE responses SET expires_at = {int(time.time()) + 3600}")
+    gateway, last = start(place).wait_ready(), saved["last_response"]
+    assert gateway.client.responses.retrieve(last).instructions == "Be brief. " * 210
+    gateway.client.responses.create(model="chat", input="Third.", previous_response_id=last)
+    assert re.search(r"First.*naïve.*ok.*Second.*ok.*Third", gateway.decoder.prompt, re.S)

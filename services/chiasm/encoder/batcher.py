@@ -6,12 +6,13 @@ import time
 from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
 from chiasm.encoder import metrics
+from chiasm.encoder.interruptions import Interruptions
 from chiasm.encoder.model import Pending, Unit
 from chiasm.runtime.concurrency import gather
 from chiasm.runtime.errors import RequestError
@@ -65,6 +66,8 @@ class Batcher:
         self._tenants: dict[str, _Tenant] = {}
         self._line: list[_Tenant] = []  # the same, by rank
         self._order = FairOrder()
+        self._interruptions: Interruptions | None = None
+        self._under_way: list[bool] = []  # whether each pass is for /v1/batches
         self._last_ended, self._live_at = 0.0, -math.inf
         self._arrived = asyncio.Event()
         self._stopped: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -105,31 +108,54 @@ class Batcher:
     async def run(self, depth: int = 1) -> None:
         """Keeps up to `depth` batches under way, until it is cancelled. An exception from the
         tower means that the device is broken."""
+        if depth == 1:  # as on a CPU
+            self._interruptions = Interruptions(self._executor)
         try:
-            await gather(self._run_batches() for _ in range(depth))
+            await gather(self._run_batches() for _ in range(max(2, depth)))
         finally:
             self._stopped.set_result(None)
 
     async def _run_batches(self) -> None:
         while True:
             await self._arrived.wait()
-            if batch := self._next_batch():
-                await self._guard(self._run_batch(batch))
-            else:
+            if not (self._line and self._may_begin(is_bulk := self._line[0].share.is_batch)):
                 self._arrived.clear()
+                continue
+            self._under_way.append(is_bulk)
+            await self._guard(self._run_batch(self._next_batch(), is_bulk=is_bulk))
+            self._under_way.remove(is_bulk)
+            self._arrived.set()
+
+    def _may_begin(self, is_bulk: bool) -> bool:
+        """At a depth of one, a second pass begins only to interrupt one for /v1/batches."""
+        if not (self._interruptions and self._under_way):
+            return True
+        return all(self._under_way) and not is_bulk
+
+    def _submit(self, units: Sequence[Unit], *, is_bulk: bool) -> Future[Pending]:
+        if not (interruptions := self._interruptions):
+            return self._executor.submit(self._start, units)
+
+        def interruptible() -> Pending:
+            with interruptions:
+                return self._start(units)
+
+        if is_bulk:
+            return self._executor.submit(interruptible)
+        return interruptions.submit(lambda: self._start(units))
 
     def _next_batch(self) -> list[_Waiting]:
         batch: list[_Waiting] = []
-        room, is_batch_work = self._max_patches, False
+        room, is_bulk = self._max_patches, False
         while self._line:
             tenant = self._line[0]
             request_id, queue = next(iter(tenant.queues.items()))
             if not batch:
-                is_batch_work = tenant.share.is_batch
-                if is_batch_work and time.monotonic() - self._live_at < LIVE_MEMORY_S:
+                is_bulk = tenant.share.is_batch
+                if is_bulk and time.monotonic() - self._live_at < LIVE_MEMORY_S:
                     room = 0  # a live unit that comes now will wait for only one
             # Live units do not wait for those of /v1/batches, which would share their pass.
-            elif queue[0].num_patches > room or tenant.share.is_batch != is_batch_work:
+            elif queue[0].num_patches > room or tenant.share.is_batch != is_bulk:
                 break
             batch.append(queue.popleft())
             room -= batch[-1].num_patches
@@ -145,14 +171,14 @@ class Batcher:
                 del self._tenants[tenant.share.name]
         return batch
 
-    async def _run_batch(self, batch: list[_Waiting]) -> None:
+    async def _run_batch(self, batch: list[_Waiting], *, is_bulk: bool) -> None:
         num_patches = sum(waiting.num_patches for waiting in batch)
         for waiting in batch:
             metrics.QUEUE_SECONDS.observe(time.perf_counter() - waiting.since)
         began = time.perf_counter()
         with metrics.BATCH_SECONDS.time():
             units = [waiting.unit for waiting in batch]
-            pending = await asyncio.wrap_future(self._executor.submit(self._start, units))
+            pending = await asyncio.wrap_future(self._submit(units, is_bulk=is_bulk))
             results = await asyncio.to_thread(pending)
         began = max(began, self._last_ended)  # batches overlap, and no time may count twice
         self._last_ended = time.perf_counter()

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
@@ -16,6 +17,7 @@ from tests.support.documents import pdf
 from tests.support.fleet import FleetGateway, entry
 from tests.support.photos import file_of, noise, user
 from tests.support.processes import wait_until
+from tests.support.recordings import FORMATS, recording
 from tests.support.scripted import ScriptedDecoder, another_gateway
 
 pytestmark = pytest.mark.browser
@@ -66,13 +68,17 @@ def test_asking_twice_shows_the_cache_and_markup_stays_text(k25):
 
 def choose(page, *files):
     """Each is a name and its bytes."""
-    listed = [{"name": n, "mimeType": mimetypes.guess_type(n)[0], "buffer": b} for n, b in files]
+    listed = [
+        {"name": name, "mimeType": mimetypes.guess_type(name)[0] or "", "buffer": content}
+        for name, content in files
+    ]
     page.set_input_files("#files", listed)
 
 
 def attach(page, *files):
     choose(page, *files)
     expect(page.locator("#attachments")).to_contain_text(files[-1][0])
+    expect(page.locator(".loading")).to_have_count(0)
 
 
 def hold_requests(page):
@@ -99,7 +105,7 @@ def test_a_refused_file_is_named_and_its_question_comes_back(smol):
         ask(page, "Read this.")
         page.fill("#text", "And more.")
         last_held(page, held).continue_()
-        expect(page.locator("#error")).to_contain_text("scan.png: The file is a PDF")
+        expect(page.locator("#error")).to_contain_text("scan.png: The PDF is damaged")
         expect(page.locator("#text")).to_have_value("Read this.\nAnd more.")
         page.get_by_label("Remove scan.png").click()
         expect(page.locator("#error")).to_be_hidden()
@@ -261,11 +267,11 @@ def test_the_picker_knows_what_each_model_takes(smol, tiny, tmp_path):
         expect(page.locator("#model option")).to_have_text(
             ["chat (pictures, clips)", "starting (not ready)", "invoices (pictures, clips)"]
         )
-        choose(page, ("note.mp3", b"ID3"))
+        choose(page, ("note.mp3", b"ID3\3"))
         expect(page.locator("#error")).to_have_text("chat does not take files like note.mp3.")
         page.select_option("#model", "starting")
         expect(page.locator("#attach")).to_be_enabled()
-        expect(page.locator("#files")).to_have_attribute("accept", "image/*,.heic,.pdf")
+        expect(page.locator("#files")).to_have_attribute("accept", "image/*,.heic,.pdf,text/*")
         page.select_option("#model", "invoices")
         ask(page, "Hello")
         expect(page.locator(".assistant .text")).to_have_text("ok")
@@ -287,3 +293,105 @@ def test_the_page_asks_for_a_key_and_names_every_file_that_is_too_large(smol):
         expect(page.locator("#error")).to_contain_text(re.compile("a.png is too large.*b.png is"))
         ask(page, "Hello")
         expect(page.locator(".assistant .text")).to_have_text("ok")
+
+
+SLOW_READS = """() => {
+  const read = FileReader.prototype.readAsDataURL;
+  FileReader.prototype.readAsDataURL = function (file) {
+    window.finishRead = () => read.call(this, file);
+  };
+}"""
+
+
+def test_send_waits_for_a_file_that_is_being_read(smol):
+    with opened(smol.url) as page:
+        page.evaluate(SLOW_READS)
+        choose(page, PICTURE)
+        ask(page, "What is it?")
+        expect(page.locator("#send")).to_have_text("Stop")
+        wait_until(lambda: page.evaluate("Boolean(window.finishRead)"))
+        page.evaluate("finishRead()")
+        expect(summary(page)).to_contain_text("image unit")
+        assert len(smol.decoder.starts) == 1
+
+
+def test_code_is_of_the_request_under_way_and_tells_namesakes_apart(smol):
+    smol.decoder.says("one", then=asyncio.Event().wait)
+    with opened(smol.url) as page:
+        for seed in (1, 2):
+            hand_over(page, "paste", "image.png", "image/png", file_of(noise((60, 60), seed)))
+        ask(page, "Compare.")
+        expect(page.locator(".assistant .text")).to_have_text("one")
+        page.fill("#text", "Not sent.")
+        page.click("#showCode")
+        code = page.input_value("#snippet")
+        assert re.findall("base64 < '(.*?)'", code) == ["image.png", "image (2).png"]
+        assert ("Compare." in code, "Not sent." in code) == (True, False)
+        page.context.grant_permissions(["clipboard-read"])
+        page.click("#copyCode")
+        assert page.evaluate("navigator.clipboard.readText()") == code
+
+
+def test_a_question_that_did_not_fit_is_kept_for_the_new_chat(smol):
+    with opened(smol.url) as page:
+        ask(page, question := "wo rd" * 1100)
+        expect(summary(page)).to_contain_text("tokens in")
+        ask(page, question * 2)
+        expect(page.locator("#error")).to_contain_text("Start a new chat")
+        page.click("#clear")
+        expect(page.locator("#welcome")).to_be_visible()
+        assert page.input_value("#text") == question * 2
+
+
+def test_the_view_follows_an_answer_while_a_file_is_attached(smol):
+    smol.decoder.says("line\n" * 80, then=asyncio.Event().wait)
+    with opened(smol.url) as page:
+        ask(page, "Go.")
+        wait_until(lambda: page.inner_text(".assistant .text").count("line") == 80)
+        attach(page, PICTURE)
+        assert page.evaluate("chat.scrollHeight - chat.scrollTop - chat.clientHeight") < 2
+
+
+def test_a_refused_file_is_in_view_on_a_phone(smol):
+    with opened(smol.url) as page:
+        page.set_viewport_size({"width": 390, "height": 660})
+        attach(page, *((f"a-photo-with-a-long-name-{n}.png", PICTURE[1]) for n in range(7)), BAD)
+        ask(page, "Read.")
+        expect(page.locator(".refused")).to_contain_text("scan.png")
+        expect(page.locator(".refused")).to_be_in_viewport(ratio=0.9)
+
+
+def test_a_files_bytes_decide_what_it_is(smol):
+    clip = Video.noise((64, 64), 3, fps=1).file
+    files = [("photo", PICTURE[1]), ("clip.png", clip), ("scan.jpg", pdf("A")), ("t.mp4", b"a,b\n")]
+    with opened(smol.url) as page:
+        attach(page, *files)
+        held = hold_requests(page)
+        ask(page, "Read.")
+        (message,) = (route := last_held(page, held)).request.post_data_json["messages"]
+        kinds = [part["type"] for part in message["content"]]
+        assert kinds == ["image_url", "video_url", "file", "file", "text"]
+        route.continue_()
+        expect(page.locator(".assistant .text")).to_have_text("ok")
+        for format in FORMATS:
+            choose(page, (f"{format}.png", recording([np.zeros(9600, "float32")], 48000, format)))
+            expect(page.locator("#error")).to_contain_text(f"does not take files like {format}.png")
+
+
+def test_advice_is_such_as_the_page_can_follow(smol):
+    with opened(smol.url) as page:
+        attach(page, ("long.pdf", pdf(*["A"] * 101)))
+        ask(page, "Read.")
+        limit = "The file has 101 pages, and the limit is 100 at a time."
+        expect(page.locator("#error")).to_have_text(
+            f"long.pdf: {limit} Attach a file with fewer pages."
+        )
+
+
+def test_a_long_models_name_is_shown_whole(smol):
+    name = "a-research-group/" + "Long-" * 12 + "Instruct"
+    with another_gateway(smol, served_model_name=name) as gateway, opened(gateway.url) as page:
+        expect(page.locator("#model")).to_have_value(name)
+        width = page.locator("#model").bounding_box()["width"]
+        page.evaluate("model.style = 'position: fixed; width: max-content; max-width: none'")
+        assert width >= page.locator("#model").bounding_box()["width"] - 1

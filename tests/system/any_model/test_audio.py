@@ -5,10 +5,12 @@ import json
 import numpy as np
 import openai
 import pytest
+from playwright.sync_api import expect
 
 from tests.support.any_model import ask, assert_matches, sound
+from tests.support.browser import opened
 from tests.support.photos import noise
-from tests.support.processes import Serve, run_chiasm
+from tests.support.processes import Serve, run_chiasm, wait_until
 from tests.support.recordings import FORMATS, audio_url, recording
 from tests.support.replies import CHAT
 from tests.system.any_model.checks import ENCODED, IN_CHUNKS, assert_every_kind_matches
@@ -47,6 +49,17 @@ def test_a_recording_takes_25_tokens_a_second(served, model, format):
     placeholder = model.reference.model.config.audio_token_id
     count = ask(served, [audio_url(file)]).prompt_token_ids.count(placeholder)
     assert count == pytest.approx(50, abs=2)
+
+
+@pytest.mark.browser
+def test_the_playground_takes_a_recording(served):
+    file = recording([sound(1, seed=10, rate=48000).samples], 48000, "Chrome's webm")
+    with opened(served.url) as page, served.growth(ENCODED) as encoded:
+        expect(page.locator("#model option")).to_contain_text("(sound)")
+        page.set_input_files("#files", {"name": "a.webm", "mimeType": "video/webm", "buffer": file})
+        expect(page.locator("#attachments audio")).to_be_visible()
+        page.click("#send")
+        wait_until(lambda: page.evaluate("1") and encoded() == 1)
 
 
 def test_the_commands_send_sound_files(served, tmp_path):

@@ -24,6 +24,9 @@ class Claims:
         """Where the unit is, if it is staged. It stays there at least until the next `update`."""
         return self._paths[self._tickets[claim]] if claim in self._tickets else None
 
+    def awaits_encoder(self, request_id: str) -> bool:
+        return any(claim.request_id == request_id for claim in self._encoding.values())
+
     def receive(self, timeout_s: float) -> bool:
         """Reads the service's news, waiting up to `timeout_s` if any is due. Returns whether a unit
         has begun or ended a wait for an encoder, which calls for an `update`."""

@@ -15,6 +15,7 @@ from vllm.v1.request import Request
 from chiasm.decoder.plugin.pace import Pace
 from chiasm.decoder.plugin.shares import Shares
 from chiasm.decoder.staging.engine_link import TENANT
+from chiasm.runtime.host.cores import cores_are_shared
 from chiasm.runtime.tenancy import BATCH_PLACE, TenantShare
 
 # How many sequences may be paused for one request. More would not help if, say, it waits for an
@@ -61,6 +62,8 @@ class FairScheduler(Scheduler):
         self._note_step(output, was_paced=self.max_num_scheduled_tokens < whole)
         self.max_num_scheduled_tokens = whole
         has_moved = not awaited.isdisjoint(output.num_scheduled_tokens)
+        # An encoder that shares these cores is at work on it.
+        has_moved |= cores_are_shared() and any(map(self.awaits_encoder, awaited))
         self._has_rested_in_vain, self._batches_rest = self._batches_rest and not has_moved, False
         self._had_tokens_to_spare = output.total_num_scheduled_tokens < whole
         return output
@@ -109,6 +112,9 @@ class FairScheduler(Scheduler):
     def could_begin(self, request: Request) -> bool:
         """Whether a waiting request lacks nothing but room."""
         return bool(self._handle_blocked_waiting_request(request))
+
+    def awaits_encoder(self, request_id: str) -> bool:
+        return False
 
     def _make_room(self) -> None:
         """Pauses one sequence by preemption, if a tenant below its share waits for its place or its

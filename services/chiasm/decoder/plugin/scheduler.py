@@ -107,6 +107,9 @@ class OnDemandScheduler(FairScheduler):
         self._num_running_prompts = num_prompts  # vLLM will ask again, and that counts
         return can_go_on
 
+    def awaits_encoder(self, request_id: str) -> bool:
+        return self._claims.awaits_encoder(request_id)
+
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         # Data-parallel engines step together, so there an idle one must not hold the others up.
         may_wait = self._idle and self.parallel_config.data_parallel_size == 1

@@ -7,6 +7,7 @@ a media worker locks one byte of it while it computes, and the kernel unlocks th
 import fcntl
 import functools
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,6 +15,8 @@ LOCK_FILE = "CHIASM_CORES_LOCK"  # the variable that names the file
 # How many times an idle OpenMP thread polls for work before it sleeps. OpenMP's own count is the
 # quicker by up to a third alone, and makes a token take eight times as long beside other work.
 SHORT_SPIN, LONG_SPIN = "10000", "300000"
+
+_outermost = threading.Lock()  # the end of a block within another must not unlock the byte
 
 
 def tune_cpu_libraries(spin: str = SHORT_SPIN) -> None:
@@ -33,13 +36,14 @@ def cores_are_shared() -> bool:
 @contextmanager
 def needing_cores() -> Iterator[None]:
     """Engines give way while this block runs. It never waits: each process has its own byte."""
-    if not cores_are_shared():
+    if not cores_are_shared() or not _outermost.acquire(blocking=False):
         yield
         return
     fcntl.lockf(_lock_file(), fcntl.LOCK_EX, 1, os.getpid())
     try:
         yield
     finally:
+        _outermost.release()
         fcntl.lockf(_lock_file(), fcntl.LOCK_UN, 1, os.getpid())
 
 

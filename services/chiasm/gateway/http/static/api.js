@@ -5,7 +5,11 @@ const ADVICE = {
   429: "The server is busy; send it again in a moment.",
   503: "A part of the server is down or starting; send it again in a moment.",
   context_length_exceeded: "Start a new chat, or choose low detail.",
+  too_many_pages: "Attach a file with fewer pages.",
+  too_many_frames: "Attach a shorter clip.",
 };
+// A sentence in which the server tells a program which field or part to send.
+const ABOUT_FIELDS = /(?<=\.)\s[^.]*("pages"|mm_processor_kwargs|document part)[^.]*\./g;
 
 async function call(path, key, options = {}) {
   if (/[^ -~]/.test(key)) throw new Error("An API key holds only plain ASCII characters.");
@@ -17,7 +21,8 @@ async function call(path, key, options = {}) {
   }
   const error = (await response.json().catch(() => null))?.error;
   const advice = ADVICE[error?.code] ?? ADVICE[response.status] ?? "";
-  throw new Error(`${error?.message ?? `The server answered with status ${response.status}.`} ${advice}`.trim());
+  const message = error?.message?.replace(ABOUT_FIELDS, "") ?? `The server answered with status ${response.status}.`;
+  throw new Error(`${message} ${advice}`.trim(), { cause: error?.code });
 }
 
 // A browser's own words for a network fault tell a user nothing.

@@ -1,16 +1,27 @@
 // The next question: its text, its files, and the line for errors above them.
 
+import { kindOf, readAsUrl } from "./files.js";
 import { takes } from "./picker.js";
-import { element, preview, ui } from "./views.js";
+import { element, following, preview, ui } from "./views.js";
 
-let files = [];
+let files = []; // each is { name, loading }, and once it has been read also { url, kind }
+const urlsByName = new Map(); // of the whole chat
 
 export function complain(message) {
-  ui.error.textContent = message;
-  ui.error.hidden = !message;
+  following(() => {
+    ui.error.textContent = message;
+    ui.error.hidden = !message;
+  });
 }
 
-export const draft = () => ({ text: ui.text.value.trim(), files });
+export const draft = () => ({ text: ui.text.value.trim(), files: files.filter((file) => file.url) });
+
+// Waits for the files that are being read, and tells whether all could be.
+export async function loaded() {
+  let isWhole = true;
+  for (let file; (file = files.find(({ url }) => !url)); ) isWhole = (await file.loading) && isWhole;
+  return isWhole;
+}
 
 export function clear() {
   ui.text.value = "";
@@ -18,38 +29,55 @@ export function clear() {
   complain("");
 }
 
+export function forgetEarlierFiles() {
+  urlsByName.clear();
+  for (const { name, url } of draft().files) urlsByName.set(name, url);
+}
+
 // Puts a question that got no answer back, before whatever has been added since.
-export function restore(question) {
+export function restore(question, refusedFile) {
   ui.text.value = [question.text, ui.text.value].filter(Boolean).join("\n");
   show([...question.files, ...files]);
+  const figure = ui.attachments.children[files.indexOf(refusedFile)];
+  figure?.classList.add("refused");
+  figure?.scrollIntoView({ block: "nearest" });
 }
 
-export async function attach(chosen, maxBodyBytes) {
+export function attach(chosen, maxBodyBytes) {
   const problems = [];
-  for (const file of [...chosen]) {
-    if (!takes(kindOf(file))) {
-      problems.push(`${ui.model.value} does not take files like ${file.name}.`);
-      continue;
-    }
-    const tooLarge = (file.size * 4) / 3 > maxBodyBytes; // as base64
-    const url = !tooLarge && (await readAsUrl(file));
-    if (url) show([...files, { name: file.name, url, kind: kindOf(file) }]);
-    else problems.push(`${file.name} ${tooLarge ? "is too large for this server" : "cannot be read"}.`);
+  complain("");
+  for (const source of [...chosen]) {
+    const file = { name: source.name };
+    show([...files, file]);
+    file.loading = read(source, maxBodyBytes).then(
+      (content) => {
+        Object.assign(file, content, { name: distinctName(file.name, content.url) });
+        show(files);
+        return true;
+      },
+      (error) => {
+        problems.push(error instanceof DOMException ? `${file.name} cannot be read.` : error.message);
+        show(files.filter((other) => other !== file));
+        complain(problems.join(" "));
+        return false;
+      },
+    );
   }
-  complain(problems.join(" "));
 }
 
-function kindOf({ type }) {
-  if (type === "application/pdf") return "pdf";
-  return ["video", "audio"].find((kind) => type.startsWith(`${kind}/`)) ?? "image";
+async function read(file, maxBodyBytes) {
+  if ((file.size * 4) / 3 > maxBodyBytes) throw new Error(`${file.name} is too large for this server.`); // as base64
+  const kind = await kindOf(file);
+  if (!takes(kind)) throw new Error(`${ui.model.value} does not take files like ${file.name}.`);
+  return { kind, url: await readAsUrl(file) };
 }
 
-function readAsUrl(file) {
-  return new Promise((resolve) => {
-    const reader = new FileReader();
-    reader.onloadend = () => resolve(reader.result);
-    reader.readAsDataURL(file);
-  });
+// Browsers call every pasted picture image.png, and copied code finds a file by its name.
+function distinctName(given, url) {
+  let name = given;
+  for (let n = 2; (urlsByName.get(name) ?? url) !== url; n++) name = given.replace(/(\.[^.]*)?$/, (end) => ` (${n})${end}`);
+  urlsByName.set(name, url);
+  return name;
 }
 
 function show(list) {
@@ -62,5 +90,5 @@ function show(list) {
     };
     return preview(file, element("button", { type: "button", ariaLabel: `Remove ${file.name}`, onclick }, "×"));
   });
-  ui.attachments.replaceChildren(...previews);
+  following(() => ui.attachments.replaceChildren(...previews));
 }

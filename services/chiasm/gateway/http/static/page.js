@@ -12,6 +12,8 @@ let turns = [];
 let server = {};
 let detailChosen = false;
 let running = null; // the AbortController of the answer under way
+let lastSent = null; // the latest request's turns and settings
+let wasTooLong = false; // the question in the composer did not fit this chat
 let reconnecting;
 let numConnects = 0;
 
@@ -45,24 +47,30 @@ async function connect() {
 const asTurn = ({ text, files }) => ({ text: text || ui.text.placeholder, files });
 
 async function send() {
-  const typed = composer.draft();
+  running = new AbortController();
+  ui.send.textContent = "Stop";
+  if ((await composer.loaded()) && !running.signal.aborted) await ask(composer.draft());
+  running = null;
+  ui.send.textContent = "Send";
+}
+
+async function ask(typed) {
   if (!typed.text && !typed.files.length) return;
   const [conversation, turn, reply] = [turns, asTurn(typed), new Reply()];
-  const shown = question(turn);
+  const [sent, shown] = [[...conversation, turn], question(turn)];
   ui.chat.append(shown, reply.node);
   composer.clear();
   scrollToEnd();
-  running = new AbortController();
-  ui.send.textContent = "Stop";
-  let problem = "";
+  lastSent = [sent, settings()];
+  let error = { message: "" };
   try {
-    await chat(requestBody([...conversation, turn], settings()), key(), running.signal, reply);
-  } catch (error) {
-    if (error.name !== "AbortError") problem = withFileName(error.message, [...conversation, turn]);
+    await chat(requestBody(...lastSent), key(), running.signal, reply);
+  } catch (caught) {
+    if (caught.name !== "AbortError") error = caught;
   }
-  running = null;
-  ui.send.textContent = "Send";
   if (conversation !== turns) return; // a new chat has begun
+  const [problem, refusedFile] = withFileName(error.message, sent);
+  wasTooLong = error.cause === "context_length_exceeded";
   if (reply.hasBegun || reply.finishReason) {
     reply.finish(problem);
     turns.push({ ...turn, answer: reply.text });
@@ -70,24 +78,26 @@ async function send() {
     // The server may not have accepted its files, and in the history they would fail every turn.
     shown.remove();
     reply.node.remove();
-    composer.restore(typed);
     composer.complain(problem);
+    composer.restore(typed, refusedFile);
   }
 }
 
 // Errors name a file by its place in the request, where each turn is two messages.
 function withFileName(message, sent) {
-  const place = /^messages\[(\d+)\]\.content\[(\d+)\]/;
-  return message.replace(place, (whole, index, part) => sent[index / 2]?.files[part]?.name ?? whole);
+  const [place, index, part] = message.match(/^messages\[(\d+)\]\.content\[(\d+)\]/) ?? [];
+  const file = sent[index / 2]?.files[part];
+  return [file ? file.name + message.slice(place.length) : message, file];
 }
 
 // Of the question being written, or else of the last one that was sent.
 function showCode() {
   const typed = composer.draft();
   const isEmpty = !typed.text && !typed.files.length;
-  const shown = isEmpty && turns.length ? [...turns.slice(0, -1), asTurn(turns.at(-1))] : [...turns, asTurn(typed)];
+  const request = (isEmpty || running) && lastSent ? lastSent : [[...turns, asTurn(typed)], settings()];
   const write = ui.language.value === "curl" ? asCurl : asPython;
-  ui.snippet.value = write(shown, settings(), new URL("v1", location.href).href);
+  ui.snippet.value = write(...request, new URL("v1", location.href).href);
+  ui.copyCode.textContent = "Copy";
   if (!ui.code.open) ui.code.showModal();
   ui.snippet.select();
 }
@@ -105,15 +115,21 @@ ui.text.onkeydown = (event) => {
 };
 ui.clear.onclick = () => {
   running?.abort();
-  turns = [];
+  wasTooLong ? composer.complain("") : composer.clear();
+  composer.forgetEarlierFiles();
+  [turns, lastSent, wasTooLong] = [[], null, false];
   ui.chat.replaceChildren(ui.welcome);
-  composer.clear();
 };
 ui.showCode.onclick = ui.language.onchange = showCode;
+ui.copyCode.onclick = () => {
+  ui.snippet.select();
+  // navigator.clipboard needs HTTPS, which a gateway on a private network often lacks.
+  if (document.execCommand("copy")) ui.copyCode.textContent = "Copied";
+};
 ui.closeCode.onclick = () => ui.code.close();
 ui.attach.onclick = () => ui.files.click();
-ui.files.onchange = async () => {
-  await attach(ui.files.files);
+ui.files.onchange = () => {
+  attach(ui.files.files);
   ui.files.value = "";
 };
 ui.detail.onchange = () => (detailChosen = true);

@@ -3,7 +3,7 @@
 import { element, ui } from "./views.js";
 
 const KINDS = {
-  image: { word: "pictures", accept: "image/*,.heic,.pdf" },
+  image: { word: "pictures", accept: "image/*,.heic,.pdf,text/*" },
   video: { word: "clips", accept: "video/*" },
   audio: { word: "sound", accept: "audio/*" },
 };
@@ -13,7 +13,7 @@ let models = [];
 const kindsOf = (model) => Object.keys(KINDS).filter((kind) => model?.input_modalities?.includes(kind) ?? true);
 const chosenKinds = () => kindsOf(models.find(({ id }) => id === ui.model.value));
 
-export const takes = (kind) => chosenKinds().includes(kind === "pdf" ? "image" : kind);
+export const takes = (kind) => chosenKinds().includes(kind === "document" ? "image" : kind);
 
 const chats = (model) => (model.task ?? "generate") === "generate";
 
@@ -35,6 +35,7 @@ export function show(listed) {
 
 export function fitControls() {
   const kinds = chosenKinds();
+  ui.model.title = ui.model.value;
   ui.files.accept = kinds.map((kind) => KINDS[kind].accept).join();
   ui.attach.disabled = !kinds.length;
   ui.detail.disabled = !takes("image");

@@ -4,13 +4,14 @@ const PARTS = {
   image: (url, detail) => ({ type: "image_url", image_url: { url, detail } }),
   video: (url, detail) => ({ type: "video_url", video_url: { url, detail } }),
   audio: (url) => ({ type: "audio_url", audio_url: { url } }),
-  pdf: (url, detail) => ({ type: "file", file: { file_data: url, detail } }),
+  document: (url, detail, filename) => ({ type: "file", file: { file_data: url, filename, detail } }),
 };
 
 // Each turn is { text, files, answer }. The settings hold for all of them, also for earlier ones.
 export function requestBody(turns, { detail, ...settings }, urlOf = (file) => file.url) {
+  const asPart = (file) => PARTS[file.kind](urlOf(file), detail, file.name);
   const messages = turns.flatMap(({ text, files, answer }) => [
-    { role: "user", content: [...files.map((file) => PARTS[file.kind](urlOf(file), detail)), { type: "text", text }] },
+    { role: "user", content: [...files.map(asPart), { type: "text", text }] },
     ...(answer === undefined ? [] : [{ role: "assistant", content: answer }]),
   ]);
   return { ...settings, messages };

@@ -8,7 +8,7 @@ const AT_END_PX = 40;
 export const scrollToEnd = () => (ui.chat.scrollTop = ui.chat.scrollHeight);
 
 // Keeps the end in view through a change, unless the reader has scrolled away from it.
-function following(change) {
+export function following(change) {
   const wasAtEnd = ui.chat.scrollHeight - ui.chat.scrollTop - ui.chat.clientHeight < AT_END_PX;
   change();
   if (wasAtEnd) scrollToEnd();
@@ -22,7 +22,8 @@ export function element(tag, properties = {}, ...children) {
 
 export function preview({ name, url, kind }, ...extras) {
   const figure = element("figure", {}, element("figcaption", {}, name, ...extras));
-  if (kind === "pdf") return figure;
+  figure.classList.toggle("loading", !url);
+  if (!url || kind === "document") return figure;
   const media = kind !== "image" ? element(kind, { src: url, controls: true }) : element("img", { src: url, alt: "" });
   media.onerror = () => media.remove(); // the server reads formats that a browser cannot show
   figure.prepend(media);
