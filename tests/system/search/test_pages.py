@@ -20,7 +20,8 @@ from tests.system.search.test_text import assert_close
 
 pytestmark = [pytest.mark.engine, pytest.mark.models, pytest.mark.slow]
 
-PAGES = [noise((120 + 30 * seed, 90), seed) for seed in range(3)]
+# They need no resizing, in which vLLM's processor would differ from the reference's Pillow.
+PAGES = [noise((256 + 32 * seed, 256), seed) for seed in range(3)]
 IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 FRAME = "<|im_start|>user\nTask: {}\nQuery: {}\nPage: {}<|im_end|>\n<|im_start|>assistant"
 TEMPLATE = FRAME.format(
