@@ -86,12 +86,14 @@ chaos: tools
 bench: setup
 	@scripts/get-redis
 	$(BIN)/python -m benchmarks.versus_stock $(ARGS)
-	$(BIN)/python -m benchmarks.text_in_turns
+	$(BIN)/python -m benchmarks.in_turns
+	$(BIN)/python -m benchmarks.mixed
 	$(BIN)/python -m benchmarks.rerank
 
 bench-stages: setup
 	@scripts/get-redis
-	for stage in towers preprocessing resizers video overhead fleet large_body; do $(BIN)/python -m benchmarks.$$stage || exit; done
+	for stage in towers preprocessing resizers dtypes video overhead embedding_path fleet large_body; do \
+	  $(BIN)/python -m benchmarks.$$stage || exit; done
 
 # A conversation of 100 screenshots, with embeddings of 39 MB.
 bench-scale: setup

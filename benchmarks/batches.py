@@ -40,7 +40,7 @@ def lines_of(plan, count, model):
 def with_client(url, work):
     async def run():
         async with Server.reach(url) as server:
-            return await work(Client([server], {}))
+            return await work(Client(server, {}))
 
     return asyncio.run(run())
 

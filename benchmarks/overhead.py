@@ -11,13 +11,16 @@ import psutil
 import uvloop
 
 from benchmarks import ratios
+from chiasm.decoder.chunks import chunk_delay_s
+from chiasm.decoder.settings import DecoderOptions
 from chiasm_loadtest import pictures
 from tests.support.checkpoints import write_checkpoint
 from tests.support.photos import image_part, user
 from tests.support.replies import CHAT, HELLO
 from tests.support.scripted import scripted_stack
 
-STREAMS, TOKENS, ROUNDS = 256, 400, 3
+STREAMS, TOKENS, ROUNDS = 256, 300, 3
+STEP_S = 0.015  # assumed for an H100 with that many sequences
 
 
 def cached_request_ms(stack, num_images, size, repeats):
@@ -54,8 +57,11 @@ async def count_events(port):
     return sum(await asyncio.gather(*(stream() for _ in range(STREAMS))))
 
 
-def streaming(stack):
+def streaming(stack, max_delay_s):
     """Tokens and events a second, and tokens for each second of the gateway's CPU time."""
+    steps = max(1, int(chunk_delay_s(STREAMS, max_delay_s) / STEP_S))
+    stack.decoder.says(" one" * TOKENS, group=steps)
+    stack.decoder.pause_s = steps * STEP_S
     gateway = psutil.Process(stack.process.pid)
     began, used = time.perf_counter(), sum(gateway.cpu_times()[:2])
     num_events = uvloop.run(count_events(stack.port))
@@ -70,14 +76,15 @@ def main():
         loads = [(1, (1920, 1080), 200), (25, (512, 512), 30), (250, (512, 512), 30)]
         with scripted_stack(model, log_level="info", max_model_len=32768) as stack:
             cached = [cached_request_ms(stack, *load) for load in loads]
-            stack.decoder.says(" one" * TOKENS)
-            rounds = [streaming(stack) for _ in range(ROUNDS)]
+            delays = (0, DecoderOptions().max_chunk_delay)
+            rounds = {delay: [streaming(stack, delay) for _ in range(ROUNDS)] for delay in delays}
 
     ratios.heading("Cached images", "Body, kB", "Whole request, ms")
     for (count, (width, height), _), (times, num_bytes) in zip(loads, cached, strict=True):
         print(f"| {count} of {width}x{height} | {num_bytes / 1000:.0f} | {ratios.spread(times)} |")
-    ratios.heading("Tokens/s", "Events/s", "Tokens for each CPU second of the gateway")
-    print("|", " | ".join(map(ratios.spread, zip(*rounds, strict=True))), "|")
+    ratios.heading("--max-chunk-delay", "Tokens/s", "Events/s", "Tokens for a gateway's CPU second")
+    for delay, figures in rounds.items():
+        print(f"| {delay} |", " | ".join(map(ratios.spread, zip(*figures, strict=True))), "|")
 
 
 if __name__ == "__main__":

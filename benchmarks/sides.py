@@ -1,4 +1,4 @@
-"""Stock vLLM and Chiasm, each as a list of URLs to use in turn."""
+"""Stock vLLM and Chiasm, each behind one URL."""
 
 import sys
 import time
@@ -13,7 +13,7 @@ from benchmarks import documents
 from chiasm.models.checkpoint.files import Checkpoint
 from chiasm.runtime.host.machine import free_port, num_cores
 from chiasm.runtime.settings import DEFAULT_MODEL
-from tests.support.processes import Process, RedisServer, Serve, flags
+from tests.support.processes import Process, Serve, flags
 
 ON_GPU = torch.cuda.is_available()
 SHARED = {"dtype": "bfloat16" if ON_GPU else "float32", "max_model_len": 4096}
@@ -30,7 +30,7 @@ def model_folder():
 
 @dataclass
 class Running:
-    urls: list[str]
+    url: str
     processes: list[Process]
     seconds_to_ready: float
 
@@ -73,6 +73,22 @@ class StockServer(Process):
             return httpx.get(f"{self.url}/health").status_code == 200
 
 
+class Router(Process):
+    """vllm-router. Its clients name their session, which is what its best policies go by."""
+
+    POLICIES = ("sticky_least_loaded", "consistent_hash", "cache_aware")
+
+    def __init__(self, servers, policy):
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        options = flags(host="127.0.0.1", port=port, policy=policy, log_level="warning")
+        options += flags(prometheus_host="127.0.0.1", prometheus_port=free_port())
+        program = [sys.executable, "-m", "vllm_router.launch_router"]
+        super().__init__([*program, *options, "--worker-urls", *(one.url for one in servers)])
+
+    is_ready = StockServer.is_ready
+
+
 class Stock:
     # It ignores `detail`, and this is the same thing in its words.
     low_detail = {"mm_processor_kwargs": {"do_image_splitting": False}}
@@ -89,26 +105,30 @@ class Stock:
                 servers.append(running.enter_context(StockServer(threads)))
                 if ON_GPU:  # an engine must be alone while it measures the device
                     servers[-1].wait_ready()
-            urls = [server.wait_ready().url for server in servers]
-            yield Running(urls, servers, time.perf_counter() - began)
+            front, *_ = [server.wait_ready() for server in servers]
+            if replicas > 1:
+                front = running.enter_context(Router(servers, Router.POLICIES[0])).wait_ready()
+            yield Running(front.url, servers, time.perf_counter() - began)
 
 
-@dataclass
 class Chiasm:
-    """With its defaults. Redis outlives the replicas, as in a deployment."""
+    """With its defaults, but for `options`. Redis outlives the replicas, as in a deployment."""
 
-    redis: RedisServer
     low_detail = {}
     show_document = staticmethod(documents.as_pdf)
 
+    def __init__(self, redis, **options):
+        memory = " ".join(flags(**MEMORY))
+        self._options = SHARED | {"engine_args": memory, "redis_url": redis.url} | options
+        self._redis = redis
+
     @contextmanager
     def start(self, replicas):
-        began = time.perf_counter()
-        options = SHARED | {"engine_args": " ".join(flags(**MEMORY)), "redis_url": self.redis.url}
-        with Serve(model_folder(), decoders=replicas, encoders=replicas, **options) as serve:
+        folder, began = model_folder(), time.perf_counter()
+        with Serve(folder, decoders=replicas, encoders=replicas, **self._options) as serve:
             serve.wait_ready()
             while serve.metric("chiasm_peers", state="down"):
                 time.sleep(0.1)
-            yield Running([serve.url], [serve, self.redis], time.perf_counter() - began)
+            yield Running(serve.url, [serve, self._redis], time.perf_counter() - began)
             serve.process.terminate()
             serve.process.wait()

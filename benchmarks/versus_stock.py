@@ -2,16 +2,19 @@
 
 import argparse
 import asyncio
+import re
 import sys
 import time
-from contextlib import AsyncExitStack
+import zlib
 from dataclasses import replace
-from itertools import cycle, pairwise
+from itertools import pairwise
 
+import aiohttp
 import torch
 
 from benchmarks import documents, ratios, sides
 from chiasm_loadtest import arrivals, scenarios
+from chiasm_loadtest.client import send
 from chiasm_loadtest.plan import LoadSpec, Scenario
 from chiasm_loadtest.run import Server
 from tests.support.processes import RedisServer
@@ -24,14 +27,11 @@ REPEATS = LoadSpec(Scenario.REPEATS, detail="low", image_size=(640, 480), output
 # Each figure's label, and whether more is better.
 FIGURES = {
     "pause": ("Longest pause in a text stream while a new photo arrives, s", False),
-    "seen": ("First token, image seen by another replica, s", False),
+    "seen": ("First token, image seen by a replica that is gone, s", False),
     "corner": ("First token, 1080p screenshot with one corner changed, s", False),
     "turn 10": ("First token, turn 10 of an agent whose screen changes in one corner, s", False),
-    "revised": ("First token, ten pages with one revised, on another replica, s", False),
-    "new": ("First token, new 1080p image, s", False),
-    "text 1": ("Text-only tokens/s, 1 at once", True),
-    "text 16": ("Text-only tokens/s, 16 at once", True),
-    "repeats": ("Requests/s, 100 over 20 images, two replicas", True),
+    "revised": ("First token, ten pages with one revised, on a new replica, s", False),
+    "repeats": ("Requests/s, 50 over 10 images, two replicas", True),
     "memory": ("Total memory (PSS), GiB", False),
     "ready": ("Time to ready, s", False),
     "again": ("First token, the same request again, s", False),
@@ -40,20 +40,24 @@ FIGURES = {
 
 
 class Client:
-    """Goes round-robin over a side's URLs."""
-
-    def __init__(self, servers, answers):
-        self._servers, self._turns, self.answers = servers, cycle(servers), answers
+    def __init__(self, server, answers):
+        self._server, self.answers = server, answers
 
     def body(self, plan, number=0, earlier=()):
-        return self._servers[0].body(plan, scenarios.messages(plan, number, earlier))
+        return self._server.body(plan, scenarios.messages(plan, number, earlier))
 
     def document(self, side, revised):
         plan = replace(SCREEN, extra_body=side.low_detail)
-        return self._servers[0].body(plan, side.show_document(documents.report(revised)))
+        return self._server.body(plan, side.show_document(documents.report(revised)))
 
-    async def send(self, body):
-        sample = await next(self._turns).send(body, time.perf_counter())
+    async def send(self, body, session_id=None):
+        """By default, requests that begin with the same picture are one session to a router."""
+        picture = re.search(rb'data:[^"]*', body)
+        session_id = session_id or zlib.crc32(picture[0] if picture else body)
+        headers = {"Content-Type": "application/json", "X-Session-ID": str(session_id)}
+        route = f"{self._server.url}/chat/completions"
+        async with aiohttp.ClientSession(headers=headers) as session:
+            sample = await send(session, route, body, time.perf_counter())
         assert sample.failure is None, sample.complaint
         return sample
 
@@ -75,7 +79,7 @@ class Client:
     async def pause(self):
         """The text stream's longest gap, and the photo's time to its first token."""
         counting = [{"role": "user", "content": "Count on: 1, 2, 3, 4, 5, 6,"}]
-        (server,), photo, times = self._servers, self.body(PHOTO), []
+        server, photo, times = self._server, self.body(PHOTO), []
         # Only one token is allowed, so that every token has text and an event.
         endless = replace(TEXT, output_tokens=4000, extra_body={"logit_bias": {"1000": 100}})
         route = f"{server.url}/chat/completions"
@@ -96,11 +100,7 @@ async def one_replica(client, side, running):
     warm_up = replace(REPEATS, seed=1, extra_body=side.low_detail)
     await client.send(client.body(warm_up))
     figures = {"ready": running.seconds_to_ready}
-    for concurrency, requests in ((1, 3), (16, 16)):
-        plan = replace(TEXT, seed=concurrency)
-        rate = await client.per_second(plan, requests, concurrency)
-        figures[f"text {concurrency}"] = rate * plan.output_tokens
-    figures["new"] = await client.first_token("new", client.body(SCREEN))
+    await client.first_token("new", client.body(SCREEN))
     figures["again"] = await client.first_token("again", client.body(SCREEN))
     figures["corner"] = await client.first_token("corner", client.body(SCREEN, 0, ["Done."]))
     steps = [f"I have clicked button {number}." for number in range(1, 10)]
@@ -113,7 +113,7 @@ async def one_replica(client, side, running):
 
 async def two_replicas(client, side, running):
     """Both replicas are new. The single one before them saw the screenshot and the document."""
-    rate = await client.per_second(replace(REPEATS, extra_body=side.low_detail), 100, 8)
+    rate = await client.per_second(replace(REPEATS, extra_body=side.low_detail), 50, 8)
     return {
         "repeats": rate,
         "seen": await client.first_token("seen", client.body(SCREEN)),
@@ -122,9 +122,8 @@ async def two_replicas(client, side, running):
 
 
 async def measure(phase, side, running, answers):
-    async with AsyncExitStack() as opened:
-        servers = [await opened.enter_async_context(Server.reach(url)) for url in running.urls]
-        return await phase(Client(servers, answers), side, running)
+    async with Server.reach(running.url) as server:
+        return await phase(Client(server, answers), side, running)
 
 
 def one_round(side, answers):

@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, aclosing
 from functools import partial
 from typing import Any
 
+from chiasm.decoder.chunks import chunk_delay_s
 from chiasm.decoder.cluster.ranks import Ranks
 from chiasm.decoder.cluster.remote_prefill import Outputs, RemotePrefill
 from chiasm.decoder.engine.engine import Engine
@@ -160,6 +161,9 @@ class DecoderService:
                     if parser:
                         parser.annotate(tokens)
                     await stream.write(pb.GenerateResponse(tokens=tokens))
+                    delay_s = chunk_delay_s(self._sequences.used, self._options.max_chunk_delay)
+                    if delay_s and not tokens.finish_reason:
+                        await asyncio.sleep(delay_s)
 
         with self._ranks.taking(start.affinity, len(choices)) as rank:
             await gather(map(generate, choices))

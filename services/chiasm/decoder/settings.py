@@ -93,6 +93,13 @@ class DecoderOptions(CacheSettings, DeviceSettings, NamingSettings, ReasoningSet
         gt=0,
         description="Most sequences, running or waiting, that a decoder takes. It refuses more.",
     )
+    max_chunk_delay: float = Field(
+        0.05,
+        ge=0,
+        le=1,
+        description="Most seconds that a decoder with 40 or more sequences holds tokens back, to "
+        "send several in one chunk. A first token never waits.",
+    )
     max_prefill_tokens: int = Field(
         1_048_576,
         gt=0,

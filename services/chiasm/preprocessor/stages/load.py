@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import asdict, replace
 from itertools import accumulate, pairwise
 
@@ -29,17 +29,26 @@ async def load(call: Call, urls: memoryview, stream: Stream, lease: Lease) -> li
     """Each item's source. Items that show one file under the same options share theirs."""
     items, request_options = call.start.items, json.loads(call.start.options_json or "{}")
     media = call.shared.family.media
-    usual_rules = media.with_options(request_options)
+    media.with_options(request_options)  # a fault in these is the request's, and not an item's
     bounds = pairwise(accumulate((item.url_bytes for item in items), initial=0))
     fetch_slots = asyncio.Semaphore(MAX_FETCHES_PER_REQUEST)
     by_key: dict[bytes, Source] = {}
+    options_by_kind: dict[Hashable, tuple[DecodeOptions, str]] = {}
+
+    def options_of(item: pb.MediaItem) -> tuple[DecodeOptions, str]:
+        """How to read it, and the same as text for its key. Most items of a request are alike."""
+        kind = (item.kind, item.low_detail, item.pages, item.options_json)
+        if kind not in options_by_kind:
+            rules = media.with_options(request_options | json.loads(item.options_json or "{}"))
+            options = _decode_options(call, item, rules)
+            # Even its limits may change a page's size, so the key covers them too.
+            options_by_kind[kind] = options, json.dumps(asdict(options), default=repr)
+        return options_by_kind[kind]
 
     async def load_one(item: pb.MediaItem, url: memoryview) -> Source:
         async with fetch_slots:
             with errors_at(item.param):
-                own = json.loads(item.options_json or "{}")
-                rules = media.with_options(request_options | own) if own else usual_rules
-                source = await _read(call, item, _decode_options(call, item, rules), url, lease)
+                source = await _read(call, item, *options_of(item), url, lease)
         source = by_key.setdefault(source.key, source)
         source.keys_only |= item.answered and not call.asked_for
         return source
@@ -61,7 +70,7 @@ async def load(call: Call, urls: memoryview, stream: Stream, lease: Lease) -> li
 
 
 async def _read(
-    call: Call, item: pb.MediaItem, options: DecodeOptions, url: memoryview, lease: Lease
+    call: Call, item: pb.MediaItem, options: DecodeOptions, how: str, url: memoryview, lease: Lease
 ) -> Source:
     """A stored file's source has no bytes yet."""
     limits, start = call.shared.options, call.start
@@ -70,7 +79,6 @@ async def _read(
     )
     check_size(item.file_bytes, max_bytes)
     file = b"" if item.file_hash else await call.shared.fetcher.read(url, max_bytes, lease)
-    how = json.dumps(asdict(options), default=repr)  # even its limits may change a page's size
     key = source_key(start.fingerprint, start.cache_salt, how, item.file_hash or await _hash(file))
     if item.expected_source_key and key != item.expected_source_key:
         raise MediaChanged(f"{item.param}: The URL's content changed during the request.")

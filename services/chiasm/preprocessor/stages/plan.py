@@ -22,11 +22,12 @@ async def plan(call: Call, items: Sequence[Source]) -> list[Layout]:
 async def recall(call: Call, sources: Iterable[Source]) -> list[Source]:
     """Fills in the sources that the cache knows, and returns the others."""
     shared, unknown = call.shared, {source.key: source for source in sources}
-    entries = shared.recent_sources.get(unknown)
     stored = await shared.store.get_sources(list(unknown))  # which also renews their expiry
+    remembered = shared.recent_sources.get(key for key in unknown if key not in stored)
     for key, entry in stored.items():
-        shared.recent_sources.put(key, entry)
-    for key, entry in (entries | stored).items():
+        if not shared.recent_sources.renew(key):
+            shared.recent_sources.put(key, entry)
+    for key, entry in (remembered | stored).items():
         source = unknown.pop(key)
         source.layout, source.unit_keys = entry.layout, list(entry.unit_keys)
         source.cached = not call.asked_for  # the gateway asks again for a unit that is gone

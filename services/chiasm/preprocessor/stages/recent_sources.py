@@ -18,6 +18,7 @@ MAX_UNITS = 16384  # about 7 MiB of entries
 # A new row gets the highest rowid, so the lowest is the entry that was used longest ago.
 SCHEMA = """
 PRAGMA page_size = 65536;  -- few allocations, so that they pin little of malloc's heap
+PRAGMA journal_mode = OFF;  -- or each write would first copy its pages
 CREATE TABLE entries (key BLOB UNIQUE, num_units INTEGER, entry BLOB);
 """
 
@@ -32,29 +33,29 @@ class RecentSources:
     def get(self, keys: Iterable[bytes]) -> dict[bytes, SourceEntry]:
         found = {}
         for key in keys:
-            if row := self._remove(key):
-                self._append(key, *row)
-                found[key] = pickle.loads(row[1])
+            if self.renew(key):
+                rows = self._table.execute("SELECT entry FROM entries WHERE key = ?", (key,))
+                found[key] = pickle.loads(*rows.fetchone())
         return found
+
+    def renew(self, key: bytes) -> bool:
+        """Marks the entry as just used. Returns whether there is one."""
+        query = "UPDATE entries SET rowid = (SELECT max(rowid) FROM entries) + 1 WHERE key = ?"
+        return self._table.execute(query, (key,)).rowcount > 0
 
     def put(self, key: bytes, entry: SourceEntry) -> None:
         if len(entry.unit_keys) > self._max_units:
             return
         self._remove(key)
-        self._append(key, len(entry.unit_keys), pickle.dumps(entry))
+        row = (key, len(entry.unit_keys), pickle.dumps(entry))
+        self._table.execute("INSERT INTO entries VALUES (?, ?, ?)", row)
+        self._num_units += len(entry.unit_keys)
         while self._num_units > self._max_units:
             oldest = self._table.execute("SELECT key FROM entries ORDER BY rowid LIMIT 1")
             self._remove(*oldest.fetchone())
 
-    def _append(self, key: bytes, num_units: int, entry: bytes) -> None:
-        self._table.execute("INSERT INTO entries VALUES (?, ?, ?)", (key, num_units, entry))
-        self._num_units += num_units
-
-    def _remove(self, key: bytes) -> tuple[int, bytes] | None:
-        """The removed entry's number of units and its pickle, if there was one."""
-        query = "SELECT num_units, entry FROM entries WHERE key = ?"
-        row: tuple[int, bytes] | None = self._table.execute(query, (key,)).fetchone()
-        if row:
+    def _remove(self, key: bytes) -> None:
+        rows = self._table.execute("SELECT num_units FROM entries WHERE key = ?", (key,))
+        if row := rows.fetchone():
             self._table.execute("DELETE FROM entries WHERE key = ?", (key,))
             self._num_units -= row[0]
-        return row
