@@ -20,7 +20,8 @@ from tests.support.processes import RedisServer
 
 # Each session's kind and number of requests.
 SESSIONS = [("agent", 5)] * 2 + [("document", 4)] * 2 + [("photo", 1)] * 4 + [("text", 1)] * 8
-FIRST_TOKEN_LIMIT_S, TOKEN_LIMIT_S, ATTAINMENT = 15, 0.5, 0.9
+# On two cores, stock takes a third of the first limit for an agent's turn with nothing else to do.
+FIRST_TOKEN_LIMIT_S, TOKEN_LIMIT_S, ATTAINMENT = 25, 0.5, 0.9
 OUTPUT_TOKENS = 24
 FIVE_TILES = {"mm_processor_kwargs": {"size": {"longest_edge": 1024}}}
 seeds = count(1)  # each run has its own pictures, so that it finds nothing cached
@@ -66,8 +67,10 @@ async def meets_limits(side, url, rate, repeats):
         await asyncio.sleep(start_s)
         sample = await client.send(body, session_id)
         first, last = sample.token_times[0], sample.token_times[-1]
-        if first > FIRST_TOKEN_LIMIT_S or (last - first) / (OUTPUT_TOKENS - 1) > TOKEN_LIMIT_S:
-            missed[kind] += 1
+        if first > FIRST_TOKEN_LIMIT_S:
+            missed[f"{kind}, first token"] += 1
+        elif (last - first) / (OUTPUT_TOKENS - 1) > TOKEN_LIMIT_S:
+            missed[f"{kind}, later tokens"] += 1
         if (len(arrivals) - missed.total()) / len(arrivals) < ATTAINMENT:
             raise TooSlow
 
@@ -81,7 +84,7 @@ async def meets_limits(side, url, rate, repeats):
                     group.create_task(ask(time / rate, kind, f"{seed}-{session}", body))
         except* TooSlow:
             passed = False
-        # One answer from each replica shows that the abandoned work has ended.
+        # A few more answers wait for the abandoned work to end.
         texts = (server.body(*request(side, "text", n, 0, -seed)) for n in range(4))
         await asyncio.gather(*map(client.send, texts))
     print(f"  {rate:.3f} a second: {'passed' if passed else 'failed'}, late {dict(missed)}")
@@ -102,8 +105,8 @@ def search(passes, rate, num_steps):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rate", type=float, default=0.3, help="to try first")
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--rate", type=float, default=0.2, help="to try first on stock")
+    parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--repeats", type=int, default=1, help="of the 30 requests in a run")
     options = parser.parse_args()
 
@@ -123,7 +126,8 @@ def main():
         theirs = search(with_any_policy, options.rate, options.steps)
     print("Chiasm:")
     with RedisServer() as redis, sides.Chiasm(redis).start(2) as running:
-        ours = search(partial(run, sides.Chiasm, running.url), options.rate, options.steps)
+        first = 2 * theirs[0] or options.rate
+        ours = search(partial(run, sides.Chiasm, running.url), first, options.steps)
     ratios.heading("Requests/s", "Highest that passed", "Lowest that failed")
     for name, (passed, failed) in (("Stock vLLM", theirs), ("Chiasm", ours)):
         print(f"| {name} | {passed:.3f} | {failed:.3f} |")
