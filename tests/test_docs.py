@@ -1,7 +1,6 @@
 """The manual's links lead somewhere, and its reference covers every flag."""
 
 import re
-from pathlib import Path
 from typing import get_args
 
 import pytest
@@ -13,9 +12,8 @@ from chiasm.models.registry import REASONING_FORMATS
 from chiasm.tools.plan.cards import CARDS
 from chiasm.tools.tiny.command import TINY_MODELS
 from chiasm_loadtest.plan import Scenario
+from tests.support.manual import PAGES, ROOT
 
-ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 FOLDERS = ["services", "loadtest", "tests", "benchmarks", "examples", "scripts"]
 DTYPES = ["auto", "float32", "bfloat16", "float16"]
 KERNELS = get_args(EncoderOptions.model_fields["attention_kernel"].annotation)

@@ -20,11 +20,16 @@ def is_worse(name, verdict):
 def write(verdicts):
     counts = Counter(verdict.result for name, verdict in verdicts.items() if ", as " not in name)
     absent = [_short(name) for name, verdict in verdicts.items() if verdict.note == ABSENT]
+    unbuilt = [
+        _short(name)
+        for name, verdict in verdicts.items()
+        if verdict.result == NOT_TRIED and verdict.note != ABSENT
+    ]
     rows = [
         f"| {_short(name)} | {result} | {', '.join(verdict.kinds)} | {_cell(verdict.note)} |"
-        for result in RESULTS
+        for result in (MATCHED, ONLY_VLLM, REFUSED)
         for name, verdict in verdicts.items()
-        if verdict.result == result and verdict.note != ABSENT
+        if verdict.result == result
     ]
     lines = [
         "",
@@ -35,6 +40,9 @@ def write(verdicts):
         "| Architecture | Verdict | Media | Note |",
         "|---|---|---|---|",
         *rows,
+        "",
+        f"These {len(unbuilt)} were not tried, as no tiny model could be built that unsplit vLLM "
+        f"runs; the sweep prints each error: {', '.join(unbuilt)}.",
         "",
         f"These {len(absent)} were not tried, as transformers has no class of the name from which "
         f"to build a tiny model: {', '.join(absent)}.",

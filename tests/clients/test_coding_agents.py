@@ -1,7 +1,6 @@
 """The real Codex CLI and Claude Code, set up as docs/agents.md says, over a scripted decoder."""
 
 import os
-import re
 import socket
 import subprocess
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from chiasm.runtime.errors import Overloaded
+from tests.support import manual
 from tests.support.photos import noise
 from tests.support.replies import qwen_call
 from tests.support.scripted import scripted_stack
@@ -46,8 +46,7 @@ def work(tmp_path):
 
 
 def from_the_manual(stack, language, word):
-    blocks = re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/agents.md").read_text(), re.S)
-    return next(b for b in blocks if word in b).replace("http://127.0.0.1:8000", stack.url)
+    return manual.block(language, "agents.md", word).replace(manual.URL, stack.url)
 
 
 def finish(stack, work, calls, command, **variables):

@@ -2,6 +2,6 @@ apiVersion: v2
 name: chiasm
 description: Vision-language models as separate preprocessor, encoder and decoder services.
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0
 kubeVersion: ">=1.30.0-0" # for the preStop sleep action

@@ -1,6 +1,7 @@
 """A published embedder and a published reranker at one URL, against transformers."""
 
 import json
+import subprocess
 
 import cohere
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 import transformers
 from langchain_openai import OpenAIEmbeddings
 
+from tests.support import manual
 from tests.support.processes import Serve, run_chiasm
 from tests.support.replies import CHAT, HELLO, error_of
 
@@ -189,3 +191,10 @@ def test_late_interaction_sums_each_query_tokens_best_match():
     )
     expected = np.array([(query @ rows.T).amax(1).sum() for rows in documents])
     assert_close([item["score"] for item in reply.json()["data"]], expected)
+
+
+def test_the_manuals_rerank_request(stack):
+    command = manual.block("sh", "documents.md", "/v1/rerank").replace(manual.URL, stack.url)
+    command = command.replace('"rerank"', f'"{RERANKER}"')
+    (best,) = json.loads(subprocess.check_output(f"no_proxy=* {command}", shell=True))["results"]
+    assert best["index"] == scored(["Who signed?"] * 2, ["A text", "Another"]).argmax()

@@ -37,7 +37,7 @@ def memory(stack):
 
 
 def allowed_peaks():
-    """The formulas of docs/operations.md, in MiB, with the budgets as full as this load can make
+    """The formulas of docs/memory.md, in MiB, with the budgets as full as this load can make
     them. Pixels, embeddings and weights are too small here to count for more than 10."""
     bodies = 64 * 32 * len(pictures.noise("any", (512, 512))) / 2**20
     return {

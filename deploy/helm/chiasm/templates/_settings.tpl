@@ -1,6 +1,6 @@
 {{/*
 A service's CHIASM_* variables, without their prefix, as YAML. Takes the root context and a role.
-The byte budgets are shares of the memory limit, by the formulas in docs/operations.md.
+The byte budgets are shares of the memory limit, by the formulas in docs/memory.md.
 */}}
 {{- define "chiasm.settings" -}}
 {{- $root := first . }}
