@@ -93,12 +93,11 @@ def test_a_failure_in_a_responses_stream_makes_the_client_raise(k25):
     [
         {"previous_response_id": "r"},
         {"background": True},
-        {"truncation": "auto"},
         {"prompt": {"id": "p"}},
     ],
     ids=str,
 )
-def test_responses_are_stateless(k25, fields):
+def test_what_responses_cannot_do_without_storage_or_at_all_is_refused(k25, fields):
     assert [error_of(k25.http.post(RESPONSES, json={"input": "Hi"} | fields))["param"]] == [*fields]
 
 

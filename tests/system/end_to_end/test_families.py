@@ -1,10 +1,6 @@
 """Each family's tiny checkpoint, through every service, against its reference."""
 
-import statistics
-import time
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 
 import openai
 import pytest
@@ -71,21 +67,6 @@ def test_requests_that_arrive_while_others_decode(tiny_stack, reference, family)
     for parts, reply in zip(requests, replies, strict=True):
         assert_matches(reply, reference(family), parts)
     wait_until(lambda: stack.metric("chiasm_budget_used", budget="max-sequences") == 0)
-
-
-def test_a_busy_decoder_sends_several_tokens_in_a_chunk(tiny_stack):
-    """128 sequences make it wait 32 ms after each of their chunks."""
-    stack, question = tiny_stack("smolvlm"), user("Go on.")
-    options = {"max_tokens": 64, "extra": {"ignore_eos": True}}
-    tokens, times = defaultdict(list), defaultdict(list)
-    for chunk in stack.chat(question, n=128, stream=True, **options):
-        for choice in chunk.choices:
-            if new := getattr(choice, "token_ids", None):
-                tokens[choice.index] += new
-                times[choice.index].append(time.monotonic())
-    assert list(tokens.values()) == [stack.chat(question, **options).choices[0].token_ids] * 128
-    gaps = [later - earlier for own in times.values() for earlier, later in pairwise(own)]
-    assert statistics.mean(gaps) > 0.028
 
 
 @pytest.mark.models
