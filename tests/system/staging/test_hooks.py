@@ -1,6 +1,7 @@
 """Hooks into vLLM that would fail silently. docs/vllm.md lists all of them, with their tests."""
 
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
@@ -8,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from chiasm.runtime.tenancy import LIVE_MEMORY_S
 from tests.support.batches import once, results, submit
 from tests.support.photos import user
 from tests.support.processes import Gateway, wait_until
@@ -88,6 +90,7 @@ def test_live_requests_take_every_place_from_a_batch(stack, tmp_path):
         stack.another_gateway(stack.preprocessor, data_dir=tmp_path) as front,
         stack.decoder.growth("vllm:num_preemptions_total") as preemptions,
     ):
+        time.sleep(LIVE_MEMORY_S)  # until then, earlier tests' requests keep a batch to a few lines
         batch = submit(front.wait_ready(), lines)
         wait_until(lambda: stack.decoder.metric("vllm:num_requests_running") == 8)
         stack.check(stack.ask(["Now."], 1, gateway=front), ["Now."])
