@@ -49,7 +49,7 @@ async def measure(settings):
 
 def main():
     print(ratios.processor())
-    with RedisServer() as redis:
+    with RedisServer(maxmemory="1gb") as redis:  # room for every round, so that none is evicted
         times = uvloop.run(measure(CacheSettings(redis_url=redis.url)))
     ratios.heading(f"{SPEC.num_bytes / 1e6:.0f} MB", "ms")
     for step, column in zip(STEPS, times.T, strict=True):

@@ -119,7 +119,9 @@ class Chiasm:
 
     def __init__(self, redis, **options):
         memory = " ".join(flags(**MEMORY))
-        self._options = SHARED | {"engine_args": memory, "redis_url": redis.url} | options
+        # Stock gets a PDF's pages as bare images, so labels would give the sides other prompts.
+        own = {"engine_args": memory, "redis_url": redis.url, "label_pages": "off"}
+        self._options = SHARED | own | options
         self._redis = redis
 
     @contextmanager
