@@ -134,6 +134,7 @@ stubs: setup
 
 reference: setup
 	$(BIN)/python scripts/generate_reference.py
+	$(BIN)/python -m benchmarks.plot
 
 # Keeps the pinned versions where it can; ARGS=--upgrade moves them.
 lock:

@@ -6,6 +6,7 @@ from typing import get_args
 import pytest
 import typer.main
 
+from benchmarks import plot
 from chiasm.cli.main import build_app
 from chiasm.encoder.settings import EncoderOptions
 from chiasm.models.registry import REASONING_FORMATS
@@ -56,6 +57,10 @@ def test_the_map_has_every_folder_of_the_package():
     package = ROOT / "services/chiasm"
     inits = [*package.glob("*/__init__.py"), *package.glob("*/*/__init__.py")]
     assert [init.parent.name for init in inits if f"{init.parent.name}/" not in tree] == []
+
+
+def test_the_plot_shows_the_tables_figures():
+    assert plot.PLOT.read_text() == plot.draw(), "run make reference"
 
 
 def test_every_flag_has_help():

@@ -8,7 +8,7 @@ from chiasm.tools.plan.search import Sizing
 from chiasm.tools.plan.speeds import NODE_CARDS
 from chiasm.tools.plan.topologies import MOST_UTILISATION, NETWORK_BYTES_S, Topology
 
-# Tokens a second for one gateway: 60% of the lowest figure in docs/performance.md.
+# Tokens a second for one gateway: half of docs/performance.md's figure with one token a chunk.
 GATEWAY_TOKENS_S = 5000
 POD_CORES = 4  # in one preprocessor pod
 CACHED_S = 600  # how long Redis should keep an image that may be repeated
