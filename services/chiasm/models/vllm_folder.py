@@ -18,6 +18,8 @@ from chiasm.runtime.settings import DeviceSettings
 COMMIT = re.compile("[0-9a-f]{40}")
 # With these beside the usual files, vLLM and transformers would switch to Mistral's own formats.
 MISTRAL_FILES = ("params.json", "tekken.json", "consolidated.safetensors.index.json")
+# transformers reads these in place of what a plain tokenizer's settings omit, and fails on some.
+LEGACY_TOKENIZER_FILES = ("special_tokens_map.json", "added_tokens.json")
 NAMING_CODE = (
     "config.json",
     "tokenizer_config.json",
@@ -61,6 +63,7 @@ def write_vllm_folder(
         config = _without(config, "auto_map")
         if tuned or family.chat.tokenizer_json is not published_tokenizer:
             written = _plain_tokenizer(checkpoint, family)
+            left_out.update(LEGACY_TOKENIZER_FILES)
     if family and (tuned or "text_config" in (family.language.engine_config or {})):
         config = _without(family.language.engine_config or config, "auto_map")
     if family and tuned and not is_classifier(checkpoint.config.get("architectures")):
