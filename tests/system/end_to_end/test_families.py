@@ -102,6 +102,15 @@ def test_the_largest_unit_passes_through_the_engine(tiny_stack, reference, famil
 
 
 @pytest.mark.models
+def test_kimis_images_may_fill_the_context(tiny_stack, reference):
+    """Its prompt is read in one step on a CPU, so the engine must hold every image at once."""
+    parts = [noise((896, 896), seed) for seed in range(7)]
+    reply = ask(tiny_stack("kimi-vl"), parts, max_tokens=2)
+    assert reply.usage.prompt_tokens > 7 * 1024
+    assert_matches(reply, reference("kimi-vl"), parts)
+
+
+@pytest.mark.models
 def test_options_are_part_of_the_source_key(tiny_stack, reference):
     parts = [photo("astronaut", (300, 200))]
     for options in ({}, {"max_image_size": 490}):

@@ -35,6 +35,9 @@ def adapt_to_cpu(args: AsyncEngineArgs, options: DecoderSettings, model: Any) ->
     if model.use_mla:
         # CPU_MLA has no chunked prefill, so its buffers grow with the context.
         args.max_model_len = args.max_model_len or min(CPU_MAX_MODEL_LEN, model.max_model_len)
+        # A prompt's images must then fit together, and vLLM leaves room for only one chunk's.
+        context = model.max_model_len if args.max_model_len == -1 else args.max_model_len
+        args.encoder_cache_size = args.encoder_cache_size or context
     else:
         # With the default, a short repeated prompt reuses nothing.
         args.block_size = args.block_size or 32
