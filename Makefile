@@ -35,18 +35,24 @@ tools: redis
 	@scripts/get-kubernetes-tools
 	@scripts/get-chromium
 
+# The linters and the main suite, with one real engine.
 test: lint redis
 	$(PYTEST) -m "not ($(BEYOND_MAIN) or $(BEYOND_CI))"
 
+# The same without the engine.
 test-quick: lint redis
 	$(PYTEST) -m "not (engine or $(BEYOND_MAIN) or $(BEYOND_CI))"
 
+# Each family's engine and tower, models with vLLM's towers, and all that needs real weights.
 test-models: redis
 	$(PYTEST) -m "models and not (slow or $(BEYOND_CI))"
 
+# The chart on a real control plane, and the playground in a browser.
 test-deploy: tools
 	$(PYTEST) -m "(kubernetes or browser) and not ($(BEYOND_CI))"
 
+# Faults under load, several workers and nodes, the GPU's model runner, fine-tunes, speculation,
+# prefillers, a short soak and installs.
 test-slow: tools
 	$(PYTEST) -m "slow and not ($(BEYOND_CI))"
 
@@ -54,10 +60,13 @@ test-slow: tools
 test-rest: tools
 	$(PYTEST) -m "($(BEYOND_MAIN)) and not ($(BEYOND_CI))"
 
+# What CI has no time for: real sizes, int4, more parallel layouts, resaved checkpoints, EAGLE3 and
+# installs by pip. Those take their git URL from your last commit, not from the working tree.
 test-large: tools
 	$(BIN)/pytest -m large $(ARGS)
 
 # Every multimodal architecture of vLLM's, tiny, against transformers. ARGS are parts of names.
+# It rewrites the table in docs/models.md, and fails on a wrong answer or a lost match.
 test-architectures: redis
 	$(BIN)/python -m tests.architectures.sweep $(ARGS)
 
@@ -71,14 +80,19 @@ test-cluster: tools
 	CHIASM_TEST_HELM_ARGS="--set image.registry=$(REGISTRY) --set-string image.tag=$(TAG) $(ARGS)" \
 	  $(BIN)/pytest -m cluster -x -rP tests/system/cluster
 
-# Installs the chart on a control plane that has the published CRDs in the folder CRDS.
+# Installs the chart on a control plane that has the published CRDs in the folder CRDS: those of
+# LeaderWorkerSet, KEDA (ScaledObject), Prometheus Operator (PodMonitor, PrometheusRule), the Gateway
+# API (HTTPRoute, BackendTLSPolicy) and cert-manager (Certificate).
 test-crds: tools
 	CHIASM_TEST_CRDS=$(or $(CRDS),$(error Set CRDS)) $(BIN)/pytest tests/deploy/test_install.py $(ARGS)
 
+# Whether memory stays flat, in about half an hour on two cores.
 soak: tools
 	SOAK_REQUESTS=1024 $(BIN)/pytest -s tests/system/soak
 
 # Faults in twos and threes under load, for ten minutes in each of two modes. CHAOS_SEED picks another mix.
+# In the first, each request must get its right answer or a retryable error, and every budget must
+# return to zero. In the second, each pool keeps a healthy replica, and no request may fail.
 chaos: tools
 	CHAOS_SECONDS=600 $(BIN)/pytest -s tests/system/chaos
 

@@ -6,10 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args, get_origin
 
-import typer.main
-
 from chiasm.cli.flags import default_text, flag
-from chiasm.cli.main import build_app
 from chiasm.cli.settings import DecoderCommandSettings
 from chiasm.decoder.settings import DecoderSettings
 from chiasm.encoder.settings import EncoderSettings
@@ -37,7 +34,7 @@ chiasm serve --max-images 16 --max-body-bytes 32MiB --allowed-origins '*'
 CHIASM_MAX_IMAGES=16 CHIASM_MAX_BODY_BYTES=32MiB CHIASM_ALLOWED_ORIGINS='*' chiasm serve
 ```
 
-- A flag wins over its variable. The other commands' tables name the variables that they read.
+- A flag wins over its variable.
 - A list is a repeated flag, or items with commas between them.
 - A size is a number of bytes, or a number with a unit such as `512MiB`.
 - A switch is turned off with `--no-`, as in `--no-fused-steps`.
@@ -46,6 +43,7 @@ CHIASM_MAX_IMAGES=16 CHIASM_MAX_BODY_BYTES=32MiB CHIASM_ALLOWED_ORIGINS='*' chia
 - `chiasm decoder --with-encoder` also takes the encoder's flags.
 - [vLLM's own flags](from-vllm.md#flags) work too.
 
+For any other command's flags and variables, run `chiasm COMMAND --help`.
 [Architecture](architecture.md#terms) defines tower, unit, engine and the other terms.
 """
 
@@ -55,7 +53,6 @@ class Row(NamedTuple):
     default: str
     description: str
     choices: tuple[str, ...] = ()
-    variable: str = ""
 
 
 def choices_of(annotation):
@@ -69,19 +66,6 @@ def setting_rows(kind):
         Row(flag(name), default_text(field), field.description, choices_of(field.annotation))
         for name, field in kind.model_fields.items()
     ]
-
-
-def parameter_row(parameter):
-    """The row of a flag or a positional argument, of a command that has no settings class."""
-    if parameter.param_type_name == "argument":
-        name = parameter.metavar or parameter.name.upper()
-    else:
-        name = ", ".join(parameter.opts)
-    if isinstance(parameter.show_default, str):
-        default = parameter.show_default
-    else:
-        default = "" if parameter.default is None else str(parameter.default)
-    return Row(name, default, parameter.help, variable=parameter.envvar or "")
 
 
 def service_sections():
@@ -105,31 +89,18 @@ def service_sections():
     return sections
 
 
-def command_sections():
-    sections = {}
-    for name, command in sorted(typer.main.get_command(build_app()).commands.items()):
-        if name == "serve" or name in SERVICES:
-            continue
-        sections[f"`chiasm {name}`"] = [parameter_row(p) for p in command.params]
-        for subname, subcommand in getattr(command, "commands", {}).items():
-            sections[f"`chiasm {name} {subname}`"] = [parameter_row(p) for p in subcommand.params]
-    return sections
-
-
 def table_line(row):
     text = re.sub(r"(?<![\w-])--[a-z][a-z-]*", r"`\g<0>`", row.description)
     words = re.findall(r"\w[\w-]*", row.description)
     if not set(row.choices) <= set(words):
         text += f" The choices are {', '.join(f'`{choice}`' for choice in row.choices)}."
-    if row.variable:
-        text += f" (`{row.variable}`)"
     default = f"`{row.default}`" if row.default else ""
     return f"| `{row.flag}` | {default} | {text} |\n"
 
 
 def page():
     text = INTRODUCTION
-    for title, rows in (service_sections() | command_sections()).items():
+    for title, rows in service_sections().items():
         text += f"\n## {title}\n\n| Flag | Default | Meaning |\n|---|---|---|\n"
         text += "".join(map(table_line, rows))
     return text

@@ -5,6 +5,7 @@ from typing import get_args
 
 import pytest
 import typer.main
+from typer.testing import CliRunner
 
 from benchmarks import plot
 from chiasm.cli.main import build_app
@@ -67,6 +68,15 @@ def test_every_flag_has_help():
     assert [p.name for p in parameters(typer.main.get_command(build_app())) if not p.help] == []
 
 
+@pytest.mark.parametrize("command", ["ask", "check", "loadtest", "run-batch", "verify"])
+def test_the_help_names_each_variable_that_a_command_reads(command):
+    options = typer.main.get_command(build_app()).commands[command].params
+    variables = [option.envvar for option in options if option.envvar and not option.hidden]
+    shown = CliRunner().invoke(build_app(), [command, "--help"]).output
+    assert variables
+    assert [name for name in variables if name not in shown] == []
+
+
 @pytest.mark.parametrize(
     ("flag", "choices"),
     [
@@ -82,9 +92,13 @@ def test_every_flag_has_help():
         ("FAMILY", list(TINY_MODELS)),
     ],
 )
-def test_the_reference_shows_a_flags_choices(flag, choices):
+def test_the_reference_or_the_help_shows_a_flags_choices(flag, choices):
     reference = (ROOT / "docs/configuration.md").read_text()
-    descriptions = re.findall(rf"^\| `{flag}` \|.*\|(.*)\|$", reference, re.MULTILINE)
+    descriptions = re.findall(rf"^\| `{flag}` \|.*\|(.*)\|$", reference, re.MULTILINE) or [
+        parameter.help
+        for parameter in parameters(typer.main.get_command(build_app()))
+        if flag in (*parameter.opts, parameter.name.upper())
+    ]
     assert descriptions
     for description in descriptions:
         assert set(choices) <= set(re.findall(r"\w[\w.-]*\w", description))

@@ -32,7 +32,7 @@ app = typer.Typer(invoke_without_command=True)
 
 
 def _option(variable: str, help: str, **more: Any) -> Any:
-    return typer.Option(envvar=f"CHIASM_{variable}", help=help, show_envvar=False, **more)
+    return typer.Option(envvar=f"CHIASM_{variable}", help=help, **more)
 
 
 def _count(variable: str, help: str, least: int = 1) -> Any:

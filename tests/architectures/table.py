@@ -1,7 +1,7 @@
 """The table of verdicts, which is the end of docs/models.md."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,7 +14,8 @@ MAX_NOTE = 160
 
 
 def is_worse(name, verdict):
-    return verdict.result != MATCHED and f"| {_short(name)} | {MATCHED} |" in PAGE.read_text()
+    rows = re.findall(rf"^\| (.+?) \| {MATCHED} \|", PAGE.read_text(), re.MULTILINE)
+    return verdict.result != MATCHED and _short(name) in "; ".join(rows).split("; ")
 
 
 def write(verdicts):
@@ -25,12 +26,12 @@ def write(verdicts):
         for name, verdict in verdicts.items()
         if verdict.result == NOT_TRIED and verdict.note != ABSENT
     ]
-    rows = [
-        f"| {_short(name)} | {result} | {', '.join(verdict.kinds)} | {_cell(verdict.note)} |"
-        for result in (MATCHED, ONLY_VLLM, REFUSED)
-        for name, verdict in verdicts.items()
-        if verdict.result == result
-    ]
+    alike = defaultdict(list)
+    for result in (MATCHED, ONLY_VLLM, REFUSED):
+        for name, verdict in verdicts.items():
+            if verdict.result == result:
+                alike[result, ", ".join(verdict.kinds), _cell(verdict.note)].append(_short(name))
+    rows = [f"| {' | '.join(['; '.join(names), *cells])} |" for cells, names in alike.items()]
     lines = [
         "",
         f"With vLLM {version('vllm')} and transformers {version('transformers')}: "

@@ -13,7 +13,8 @@ from tests.support.kubernetes import tool
 
 pytestmark = pytest.mark.kubernetes
 
-# The assumptions of docs/kubernetes.md.
+# The assumptions behind the rates in docs/kubernetes.md. An answer's token costs as much as five of
+# a prompt's, and a preprocessor's core handles 10 images a second. An L4 is a third of an L40S.
 L40S, A100, DECODER_CARD = 120, 180, 175  # TFLOP/s
 ANSWER_TOKENS, ANSWER_TOKEN_COST, IMAGES_A_CORE, GATEWAY_TOKENS = 200, 5, 10, 8400
 PRESETS = {  # active parameters in billions, an image's tokens and patches, the encoders' cards

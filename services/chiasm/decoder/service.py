@@ -1,4 +1,7 @@
-"""One prompt's way through a decoder: check, admit, and generate as its units are staged."""
+"""One prompt's way through a decoder: check, admit, and generate as its units are staged.
+
+A prompt's first choice is prefilled alone, and the others then find it in the prefix cache.
+"""
 
 import asyncio
 import time

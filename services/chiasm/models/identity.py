@@ -1,4 +1,9 @@
-"""Hashes that tell services whether they hold the same model, wherever each got it."""
+"""Hashes that tell services whether they hold the same model, wherever each got it.
+
+A fingerprint covers every byte of the tower and projector, the dtype, the configuration and the
+preprocessing settings. For vLLM's towers it also covers the processor's options, the checkpoint's
+code, and the versions of vLLM and transformers.
+"""
 
 import json
 from collections.abc import Collection

@@ -1,4 +1,7 @@
-"""Tenants' files. The object is written first and its row second, and deleted the other way."""
+"""Tenants' files. The object is written first and its row second, and deleted the other way.
+
+Each content is stored once for each tenant, under its hash. A sweep removes objects with no row.
+"""
 
 from collections.abc import AsyncIterable, Sequence
 from dataclasses import asdict, dataclass, field, replace

@@ -2,6 +2,8 @@
 
 vLLM makes one in the scheduler, which lists each step's loads, and one in each worker, which does
 them. What is staged, and when, is decided in `scheduler.py`.
+
+If the first pipeline stage spans several nodes, its first worker broadcasts each embedding.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,9 @@
-"""vLLM's scheduler, made to read each prompt only as far as its embeddings have been staged."""
+"""vLLM's scheduler, made to read each prompt only as far as its embeddings have been staged.
+
+A prompt that waits for an embedding holds KV cache meanwhile, so such prompts may take at most half
+of the batch. An engine without chunked prefill, such as Kimi's on a CPU, needs all of a prompt's
+units at once.
+"""
 
 import math
 import os

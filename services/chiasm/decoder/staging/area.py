@@ -2,6 +2,9 @@
 
 Whatever touches an embedding's bytes runs on the staging thread, which has its own event loop and
 Redis connection. So the loop that streams tokens never waits for a copy or a checksum.
+
+Each embedding's shape and values are checked, since vLLM checks neither: a wrong width kills the
+engine, and a NaN makes it emit token 0 without end.
 """
 
 import asyncio

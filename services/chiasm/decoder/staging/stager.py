@@ -1,4 +1,9 @@
-"""Stages the units that the engine claims: from the cache, or else from the request's gateway."""
+"""Stages the units that the engine claims: from the cache, or else from the request's gateway.
+
+The sources are tried in this order, so a request succeeds even without Redis. First, a copy that is
+staged already. Then Redis. Then the gateway is told that the unit is "wanted", and Redis is read
+again once it answers "ready". Last, the unit is "missing", and the gateway sends it inline.
+"""
 
 import asyncio
 import uuid

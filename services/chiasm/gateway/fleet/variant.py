@@ -1,4 +1,9 @@
-"""One variant's life in a gateway: getting its files, following its pools, and draining."""
+"""One variant's life in a gateway: getting its files, following its pools, and draining.
+
+Which weights to expect follows from the gateway's own settings, never from a peer's word: a sample
+of every tensor for a folder, the id and commit for the hub, or with --model-from-peers the model
+and revision that a decoder was given.
+"""
 
 import asyncio
 import logging

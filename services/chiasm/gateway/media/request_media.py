@@ -1,5 +1,10 @@
 """One request's calls to the preprocessors, which measure its files, cut them into units, and have
-the units encoded."""
+the units encoded.
+
+A decoder may ask for a unit that nobody is encoding or that Redis has lost, and its file is then
+prepared again. So a request's URLs are kept until its last token, and one that gives other bytes
+the second time is a 409.
+"""
 
 import asyncio
 import json

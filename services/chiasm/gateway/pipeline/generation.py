@@ -1,4 +1,9 @@
-"""One request's Generate calls: its tokens, and the units that the decoder asks for meanwhile."""
+"""One request's Generate calls: its tokens, and the units that the decoder asks for meanwhile.
+
+If a decoder is lost, the prompt and each choice's tokens go to another, and the gateway's parsers
+keep their state. That engine takes the tokens as it would after a preemption, so penalties, limits
+and seeds carry on.
+"""
 
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence

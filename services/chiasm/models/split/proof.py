@@ -2,6 +2,11 @@
 
 The proof needs no weights. It uses the gateway's own template and splice, and vLLM's processor on
 a whole prompt as their reference.
+
+For each kind it checks that a marker in the prompt stands for an item, that an item's tokens depend
+on its size alone, that the spliced prompt equals the processor's, and that what the tower gets for
+an item does not depend on the others. As it starts, an encoder also checks that the tower gives a
+row of the language model's width for each place.
 """
 
 import re

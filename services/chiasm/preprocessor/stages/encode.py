@@ -4,6 +4,10 @@ Four budgets bound the work. Two are shared by all requests: `backlog_tokens` (a
 encoded) and `pixel_bytes` (decoded, and not yet encoded). Two keep one request from crowding out
 the others: `decoded_ahead`, its share of `pixel_bytes`, and `in_flight`, its share of the encoders'
 queues.
+
+Two kinds of file are encoded only if the engine asks: one whose keys are known, and one that stands
+before an assistant's turn, which the prefix cache probably covers. So flushing Redis costs a
+conversation only some decoding.
 """
 
 import asyncio

@@ -1,4 +1,8 @@
-"""Sends each unit to the encoder that its key picks."""
+"""Sends each unit to the encoder that its key picks.
+
+The choice is by rendezvous hashing, and passes over an encoder only if it is full, slow or gone. An
+encoder joins calls for one unit, so no distributed lock is needed to encode each once.
+"""
 
 import time
 from collections.abc import Awaitable, Callable

@@ -1,4 +1,10 @@
-"""What a layout with so many replicas does under a load."""
+"""What a layout with so many replicas does under a load.
+
+Each encoder, prefiller and decoder is an M/D/1 queue. The limit on the first token is compared with
+the sum of their 99th percentiles, and that on further tokens with a mean. A decoder's batch is its
+rate times a request's duration, and must fit its KV cache. A repeated image is neither preprocessed
+nor encoded, but a plain vLLM replica has cached only the images that came to it.
+"""
 
 import math
 from dataclasses import dataclass

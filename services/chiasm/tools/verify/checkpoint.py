@@ -1,4 +1,8 @@
-"""A checkpoint on this machine: our pixels, prompts and tower, against transformers'."""
+"""A checkpoint on this machine: our pixels, prompts and tower, against transformers'.
+
+Errors are measured against transformers in float32, or in float64 for a tower in float32. Kimi's
+remote code is never run: its prompt's reference is transformers' template renderer and tiktoken.
+"""
 
 import time
 from collections.abc import Sequence

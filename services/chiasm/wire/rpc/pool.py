@@ -1,4 +1,9 @@
-"""The replicas of one service: their health, and a call's attempts on them."""
+"""The replicas of one service: their health, and a call's attempts on them.
+
+A caller uses only peers whose protocol number, configuration, tokenizer and fingerprint match its
+own. A call moves to another replica only if the first refused it or was lost, never for a fault of
+the request or of a service further on.
+"""
 
 import asyncio
 import logging

@@ -1,4 +1,7 @@
-"""The two ends of a bidirectional call. Each message sets one field of a oneof named `step`."""
+"""The two ends of a bidirectional call. Each message sets one field of a oneof named `step`.
+
+A refusal is a message in the stream, since gRPC can lose a status that arrives during an upload.
+"""
 
 import asyncio
 from collections.abc import Iterator
