@@ -60,7 +60,6 @@ class Seaweed(Process):
         self.url = f"http://127.0.0.1:{ports['s3.port']}"
         self.variables = {
             "AWS_ENDPOINT_URL": self.url,
-            "AWS_ALLOW_HTTP": "true",
             "AWS_REGION": "test",
             "AWS_ACCESS_KEY_ID": "test",
             "AWS_SECRET_ACCESS_KEY": "test",
@@ -72,7 +71,7 @@ class Seaweed(Process):
 
     def bucket(self, prefix):
         config = {name.lower(): value for name, value in self.variables.items()}
-        client = {"allow_http": bool(config.pop("aws_allow_http"))}
+        client = {"allow_http": True}
         once = {"max_retries": 0}
         return obstore.store.S3Store(
             "files", prefix=prefix, config=config, client_options=client, retry_config=once

@@ -7,6 +7,7 @@ leaves only ordinary objects, which a sweep can list, and no multipart upload th
 import asyncio
 import logging
 import os
+import os
 import secrets
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
@@ -51,6 +52,8 @@ class Objects:
         if isinstance(place, str):
             if not place.startswith("s3://"):
                 raise StartupError("--object-store-url must begin with s3://")
+            # obstore would fail each call to an AWS_ENDPOINT_URL of http://, and name no cause.
+            os.environ.setdefault("AWS_ALLOW_HTTP", "true")
             try:
                 self._store = from_url(place, retry_config=RETRIES)  # type: ignore[call-overload]
             except (BaseError, ValueError) as error:
