@@ -27,7 +27,8 @@ class Linear:
 
 
 class OneDnnLinear(Linear):
-    """By the operator that torch.compile emits. torch's default, MKL, is slow on AMD's CPUs."""
+    """By the operator that torch.compile emits. With AVX-512 on AMD's CPUs, it is quicker than
+    torch's default, MKL."""
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._then(x, "none", "")
@@ -42,8 +43,9 @@ class OneDnnLinear(Linear):
         return output
 
 
-class Avx2Linear(OneDnnLinear):
-    """With AVX2 alone, oneDNN's GELU takes half as long as the product that it follows."""
+class Avx2Linear(Linear):
+    """With AVX2 alone, torch's default product is a sixth quicker than oneDNN's, and either
+    library's GELU takes at least a fifth as long as the product that it follows."""
 
     def then_gelu(self, x: Tensor) -> Tensor:
         """The tanh form, by (1 + tanh(u)) / 2 = sigmoid(2u), since a sigmoid is far quicker."""
@@ -55,10 +57,11 @@ class Avx2Linear(OneDnnLinear):
 
 
 def linear_layer(weight: Tensor, bias: Tensor | None) -> Linear:
-    instructions = torch.backends.cpu.get_cpu_capability()
-    on_x86 = weight.is_cpu and instructions.startswith("AVX")
     # Half precision must round as the references do, and a fused activation would not.
-    if on_x86 and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        kind = Avx2Linear if instructions == "AVX2" else OneDnnLinear
-        return kind(torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS), bias)
+    if weight.is_cpu and weight.dtype == torch.float32:
+        instructions = torch.backends.cpu.get_cpu_capability()
+        if instructions == "AVX2":
+            return Avx2Linear(weight, bias)
+        if instructions == "AVX512" and torch.backends.mkldnn.is_available():
+            return OneDnnLinear(torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS), bias)
     return Linear(weight, bias)
