@@ -7,7 +7,6 @@ leaves only ordinary objects, which a sweep can list, and no multipart upload th
 import asyncio
 import logging
 import os
-import os
 import secrets
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
