@@ -41,10 +41,14 @@ SAME_UNIT_ERROR = 0.1  # between batches of other sizes; another unit's embeddin
 def check_kernels(report, label, dtype):
     """Returns the quickest attention kernel and the steps, as an encoder would pick them."""
     bench = Bench(DEVICE, dtype, towers.HEAD_SIZE, LENGTHS)
-    attention, (steps, fused) = try_kernels(KERNELS, bench), try_steps(bench)
+    candidates = dict(KERNELS)
+    if not ON_GPU and dtype == torch.bfloat16:
+        del candidates["triton"]  # the interpreter's matrix product misreads bfloat16
+    attention, (steps, fused) = try_kernels(candidates, bench), try_steps(bench)
     for name, trial in (attention | fused).items():
-        if trial.error is None:  # only an attention kernel may be absent
-            report.add(f"{name}, {label}", "skip" if name in KERNELS else "fail", trial.problem)
+        if trial.error is None:  # only another library's kernel may be absent
+            is_ours = name == "triton" or name in fused
+            report.add(f"{name}, {label}", "fail" if is_ours else "skip", trial.problem)
         else:
             timing = f"{1000 * trial.seconds:.1f} ms a batch" if trial.seconds else ""
             report.within(f"{name}, {label}", "error", trial.error, TOLERANCES[dtype], timing)

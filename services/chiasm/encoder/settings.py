@@ -26,15 +26,16 @@ class EncoderOptions(CacheSettings, DeviceSettings):
         "flash-attn-3",
         "flash-attn-2",
         "flash-attn",
+        "triton",
         "torch-varlen",
         "cudnn",
         "sdpa",
     ] = Field(
         "auto",
         description="Attention kernel of the vision tower: flash-attn-4, flash-attn-3 or "
-        "flash-attn-2 (vLLM's builds), flash-attn, torch-varlen, cudnn or sdpa. auto takes the "
-        "fastest on a GPU, timed at start, and sdpa on a CPU. A kernel that fails its start-up "
-        "check is replaced by another.",
+        "flash-attn-2 (vLLM's builds), flash-attn, triton (ours), torch-varlen, cudnn or sdpa. "
+        "auto takes the fastest on a GPU, timed at start, and sdpa on a CPU. A kernel that fails "
+        "its start-up check is replaced.",
     )
     fused_steps: bool = Field(
         True,

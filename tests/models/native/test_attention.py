@@ -42,3 +42,24 @@ def test_no_score_matrix_is_allocated():
         sdpa(query, key, value, segments, segments)
     largest = max(event.cpu_memory_usage for event in recording.events())
     assert query.nbytes / 2 <= largest < length * length * 4 / 4
+
+
+def test_sdpa_never_runs_cudnn_whose_plans_another_trial_has_paid_for(monkeypatch):
+    allowed = []
+
+    def attend(query, key, value):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return query
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
+    for name in ("cudnn", "sdpa"):
+        KERNELS[name](*torch.zeros(3, 5, 2, 72), *[Segments.of([5], CPU)] * 2)
+    assert allowed == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("head_size", "dtype"), [(32, torch.float16), (88, torch.bfloat16), (72, torch.float32)]
+)
+def test_our_kernel_refuses_what_it_would_get_wrong(head_size, dtype):
+    (trial,) = try_kernels({"triton": KERNELS["triton"]}, Bench(CPU, dtype, head_size)).values()
+    assert "half precision, and heads of 64 to 80" in trial.problem

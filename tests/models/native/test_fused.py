@@ -18,7 +18,7 @@ from triton.compiler import ASTSource
 from chiasm.encoder import kernels
 from chiasm.encoder.main import full_batch
 from chiasm.encoder.settings import EncoderOptions
-from chiasm.models.native.layers import fused, steps
+from chiasm.models.native.layers import fused, steps, triton_attention
 from chiasm.models.native.layers.attention import KERNELS, Segments, sdpa
 from chiasm.models.native.layers.tuning import Bench, quickest, try_kernels, try_steps
 from tests.support.towers import family_of
@@ -28,6 +28,7 @@ pytestmark = pytest.mark.models
 CPU = torch.device("cpu")
 ROOT = Path(__file__).parents[3]
 POINTERS = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.float16: "*fp16"}
+POINTERS[torch.int32] = "*i32"
 
 
 def test_the_gpu_check_passes_under_the_interpreter_without_our_other_dependencies(tmp_path):
@@ -44,7 +45,7 @@ def test_the_gpu_check_passes_under_the_interpreter_without_our_other_dependenci
     each_dtype = [
         f"{name}, {d}" for name in [*towers, *vars(steps.PLAIN)] for d in ("bf16", "fp16")
     ]
-    for name in [*each_dtype, "streams", "out of memory"]:
+    for name in [*each_dtype, "triton, fp16", "streams", "out of memory"]:
         assert checks[name]["result"] == "pass"
         assert checks[name]["limit"] <= 0.1
     assert "import of vllm halted" in checks["flash-attn-3, bf16"]["detail"]
@@ -64,11 +65,14 @@ def launches(monkeypatch, num_patches, dtype):
     with monkeypatch.context() as patch:
         for name in ("rotate_kernel", "add_and_norm_kernel"):
             patch.setattr(fused, name, Recorder(getattr(fused, name)))
+        attention = Recorder(triton_attention.attention_kernel)
+        patch.setattr(triton_attention, "attention_kernel", attention)
         x, angles = torch.zeros(num_patches, 1152, dtype=dtype), torch.zeros(num_patches, 36)
         for switch in (True, False):
             qkv = torch.zeros(num_patches, 3, 16, 72, dtype=dtype)
             fused.rotate(qkv[:, :2], steps.Rotary(angles, angles, switch))
             fused.add_and_norm(x, x if switch else None, steps.LayerNorm(x[0], x[0], 1e-5))
+        KERNELS["triton"](*qkv.unbind(1), *[Segments.of([num_patches - 1, 1], CPU)] * 2)
     return [(k, [POINTERS[t.dtype] for t in tensors], fixed) for k, tensors, fixed in recorded]
 
 
@@ -77,7 +81,7 @@ def launches(monkeypatch, num_patches, dtype):
 def test_the_kernels_compile_for_real_cards(monkeypatch, tmp_path, capability, dtype):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     started = launches(monkeypatch, 5, dtype)
-    assert len(started) == 4
+    assert len(started) == 5
     for kernel, pointers, fixed in started:
         signature = dict(zip(kernel.arg_names, pointers + ["constexpr"] * len(fixed), strict=True))
         aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(pointers))}

@@ -73,7 +73,7 @@ def verify(
         str | None,
         Option(
             help="The only attention kernel to try: flash-attn-4, flash-attn-3, flash-attn-2, "
-            "flash-attn, torch-varlen, cudnn or sdpa. auto tries all."
+            "flash-attn, triton, torch-varlen, cudnn or sdpa. auto tries all."
         ),
     ] = None,
     encoder_impl: EncoderImpl = None,

@@ -22,8 +22,8 @@ class Tower:
     ) -> None:
         self._config = config
         self._embed = weights.linear(f"{PATCH_EMBED}.proj")
-        # [1, width, rows, columns], in float32 because it is resampled
-        self._table = weights.tensor(f"{PATCH_EMBED}.pos_emb.weight").float()[None].movedim(3, 1)
+        # [rows, columns, width], in float32 because it is resampled
+        self._table = weights.tensor(f"{PATCH_EMBED}.pos_emb.weight").float()
         self._blocks = [
             Block(
                 attention_norm=weights.layer_norm(f"{block}.norm0", EPS),
@@ -64,8 +64,7 @@ class Tower:
 
     def _positions(self, frames: int, rows: int, columns: int) -> Tensor:
         """[patches, width]: the table resampled to the grid, and in a video each frame's time."""
-        space = functional.interpolate(self._table, (rows, columns), mode="bicubic")
-        space = space[0].flatten(1).T
+        space = _bicubic(self._table, rows, columns).flatten(0, 1)
         if frames == 1:
             return space
         angles = self._angles(frames, self._config.width // 2)
@@ -83,3 +82,17 @@ class Tower:
         device = self._table.device
         frequencies = 1 / WAVELENGTH_BASE ** (torch.arange(count, device=device) / count)
         return torch.outer(torch.arange(length, device=device).float(), frequencies)
+
+
+def _bicubic(table: Tensor, rows: int, columns: int) -> Tensor:
+    """Resamples [rows, columns, width] by a matrix product along each axis. On a GPU,
+    `interpolate` goes through the channels one by one, and takes longer than a small image's
+    blocks. Here it only gives the weights, as what it makes of an identity matrix."""
+
+    def weights(old: int, new: int) -> Tensor:
+        identity = torch.eye(old, device=table.device)[None, None]
+        return functional.interpolate(identity, (new, old), mode="bicubic")[0, 0]
+
+    old_rows, old_columns, width = table.shape
+    taller = (weights(old_rows, rows) @ table.flatten(1)).view(rows, old_columns, width)
+    return weights(old_columns, columns) @ taller

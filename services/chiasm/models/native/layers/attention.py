@@ -71,7 +71,25 @@ def torch_varlen(query: Tensor, key: Tensor, value: Tensor, q: Segments, k: Segm
     return output
 
 
+def triton(query: Tensor, key: Tensor, value: Tensor, q: Segments, k: Segments) -> Tensor:
+    from chiasm.models.native.layers.triton_attention import attend  # Triton may be missing
+
+    return attend(query, key, value, q.bounds, k.bounds, max(q.lengths))
+
+
 def sdpa(query: Tensor, key: Tensor, value: Tensor, q: Segments, k: Segments) -> Tensor:
+    """Without cuDNN, which torch prefers on some cards. That takes about 65 ms to plan for each
+    new length, and would look quick here after the trial of `cudnn` has made the plans."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return _unit_by_unit(query, key, value, q, k)
+
+
+def cudnn(query: Tensor, key: Tensor, value: Tensor, q: Segments, k: Segments) -> Tensor:
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return _unit_by_unit(query, key, value, q, k)
+
+
+def _unit_by_unit(query: Tensor, key: Tensor, value: Tensor, q: Segments, k: Segments) -> Tensor:
     units = zip(query.split(q.lengths), key.split(k.lengths), value.split(k.lengths), strict=True)
     outputs = [
         # Add a batch dimension: without one, torch uses the kernel that materialises the scores.
@@ -83,14 +101,10 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, q: Segments, k: Segments) ->
     return torch.cat([output.transpose(0, 1) for output in outputs])
 
 
-def cudnn(query: Tensor, key: Tensor, value: Tensor, q: Segments, k: Segments) -> Tensor:
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return sdpa(query, key, value, q, k)
-
-
 KERNELS: dict[str, Kernel] = {
     **{f"flash-attn-{version}": partial(vllm_flash_attn, version) for version in (4, 3, 2)},
     "flash-attn": flash_attn,
+    "triton": triton,
     "torch-varlen": torch_varlen,
     "cudnn": cudnn,
     "sdpa": sdpa,

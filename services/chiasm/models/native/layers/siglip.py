@@ -1,6 +1,7 @@
 """The SigLIP tower with stretched positions that SmolVLM and Aria share."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -45,22 +46,24 @@ class Siglip:
         """The last block's output, and where each unit lies in it."""
         patch, side = self._config.patch_size, self._config.side
         segments = Segments.of([unit.num_patches(patch) for unit in units], patches.device)
-        position_ids = [
-            self._stretch(unit.height // patch)[:, None] * side + self._stretch(unit.width // patch)
-            for unit in units
-        ]
-        index = torch.cat([ids.flatten() for ids in position_ids])
+        index = torch.cat([_position_ids(u.height // patch, u.width // patch, side) for u in units])
         x = self._embed(patches) + self._positions[to_device(index, patches.device)]
         for block in self._blocks:
             x = block(x, segments)
         return x, segments
 
-    def _stretch(self, length: int) -> Tensor:
-        """Spreads `length` patches over the table's side.
 
-        This is index * side // length, but for float32 rounding at the boundaries. The rounding
-        is the reference's, so it is kept, and it stays in float32 whatever the model's dtype.
-        """
-        step = 1 / self._config.side
-        fractions = torch.arange(length, dtype=torch.float32) * (1.0 / torch.tensor(length))
-        return torch.bucketize(fractions, torch.arange(step, 1.0, step), right=True)
+@lru_cache(maxsize=32)  # a GPU would wait for these, and most units have one of a few sizes
+def _position_ids(rows: int, columns: int, side: int) -> Tensor:
+    return (_stretch(rows, side)[:, None] * side + _stretch(columns, side)).flatten()
+
+
+def _stretch(length: int, side: int) -> Tensor:
+    """Spreads `length` patches over the table's side.
+
+    This is index * side // length, but for float32 rounding at the boundaries. The rounding
+    is the reference's, so it is kept, and it stays in float32 whatever the model's dtype.
+    """
+    step = 1 / side
+    fractions = torch.arange(length, dtype=torch.float32) * (1.0 / torch.tensor(length))
+    return torch.bucketize(fractions, torch.arange(step, 1.0, step), right=True)
