@@ -102,20 +102,3 @@ def test_the_reference_or_the_help_shows_a_flags_choices(flag, choices):
     assert descriptions
     for description in descriptions:
         assert set(choices) <= set(re.findall(r"\w[\w.-]*\w", description))
-
-
-def test_each_hook_into_vllm_names_its_code_and_a_test():
-    rows = re.findall(r"`(\S+\.py)` \| `(\S+)::(\w+)` \|$", prose(ROOT / "docs/vllm.md"), re.M)
-    decoder = ROOT / "services/chiasm/decoder"
-    for code, file, test in rows:
-        assert (decoder / code).exists()
-        assert f"def {test}(" in (ROOT / "tests" / file).read_text()
-    importing = {
-        str(path.relative_to(decoder))
-        for path in decoder.rglob("*.py")
-        if re.search(r"from vllm\S+ ", path.read_text())
-    }
-    # The CPU operators have one row for all, and the others use only vLLM's settings.
-    operators = {code for code in importing if code.startswith("plugin/cpu/")}
-    others = importing - (operators - {"plugin/cpu/worker.py"})
-    assert others - {code for code, _, _ in rows} == {"engine/arguments.py", "main.py"}

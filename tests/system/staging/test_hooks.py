@@ -1,4 +1,4 @@
-"""Hooks into vLLM that would fail silently. docs/vllm.md lists all of them, with their tests."""
+"""Hooks into vLLM that would fail silently. tests/decoder/test_hook_list.py lists all."""
 
 import json
 import time

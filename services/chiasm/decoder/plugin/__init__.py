@@ -1,1 +1,1 @@
-"""What runs inside vLLM's processes. docs/vllm.md lists each hook."""
+"""What runs inside vLLM's processes. tests/decoder/test_hook_list.py lists each hook."""
