@@ -52,6 +52,8 @@ def check_kernels(report, label, dtype):
         else:
             timing = f"{1000 * trial.seconds:.1f} ms a batch" if trial.seconds else ""
             report.within(f"{name}, {label}", "error", trial.error, TOLERANCES[dtype], timing)
+    if not ON_GPU and "triton" in attention:  # it is the slowest here, and the one to check
+        return "triton", steps
     return quickest(attention) or "sdpa", steps
 
 
