@@ -86,7 +86,7 @@ test-cluster: tools
 test-crds: tools
 	CHIASM_TEST_CRDS=$(or $(CRDS),$(error Set CRDS)) $(BIN)/pytest tests/deploy/test_install.py $(ARGS)
 
-# Whether memory stays flat, in about half an hour on two cores.
+# Whether memory stays flat, in a quarter of an hour on two cores.
 soak: tools
 	SOAK_REQUESTS=1024 $(BIN)/pytest -s tests/system/soak
 

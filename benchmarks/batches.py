@@ -1,4 +1,8 @@
-"""What a batch costs live requests, how fast it runs alone, and the memory that it takes."""
+"""What a batch costs live requests, how fast it runs alone, and the memory that it takes.
+
+Live requests come one at a time, alone and beside a batch of the same kind: 200 of text, and 40
+with a new photo at low detail. Alone, a batch is compared with the load test at 16 and 64 at once.
+"""
 
 import argparse
 import asyncio

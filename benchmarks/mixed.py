@@ -1,6 +1,9 @@
 """The highest rate at which two replicas keep a mix of work within its latency limits.
 
 Stock runs behind vllm-router, and passes a rate if any of the router's policies does.
+
+A run is 30 requests at random times: two agents with five screenshots each, two documents of three
+pages with four readers each, four new photos and eight texts. Each rate is tried once.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""What the services themselves cost, over a scripted decoder that costs next to nothing."""
+"""What the services themselves cost, over a scripted decoder that costs next to nothing.
+
+The gateway, the preprocessor and Redis are real, and the client shares their cores. A request's
+time runs from its first byte to the end of a one-token answer.
+"""
 
 import asyncio
 import json

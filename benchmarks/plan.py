@@ -2,6 +2,15 @@
 
 The highest rate is what the server completes with many requests always open. The plan's is the
 rate at which it calls this machine full, which is before its 10% of headroom.
+
+Uncalibrated plans against published results on GPUs, in requests a second, published then planned:
+
+- vLLM's blog, December 2025, Qwen3-VL-4B on four A100. With one 640x640 image: plain, 23 and 45;
+  an encoder pool, 24 and 40. With four images: plain, 6 and 17; an encoder pool, 12 and 17.
+- vLLM's pull request 41567, Qwen3.5-35B-A3B on GB200 with MuirBench, which the plan takes as 4.3
+  images of 1280x720 on a B200. Plain, on one card, 21.8 and 11; a pool, on two, 32.8 and 17.
+- llm-d's blog, August 2026, Kimi-VL on one H200 with plain SGLang, four 1080p images and 8 requests
+  at once: 0.32 and 4.4.
 """
 
 import json

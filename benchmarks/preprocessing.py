@@ -1,4 +1,8 @@
-"""A 1080p JPEG to each family's tower input on one core, against transformers' processors."""
+"""A 1080p JPEG to each family's tower input on one core, against transformers' processors.
+
+Theirs is the default one, which uses torchvision. Our time includes the hashes for the cache.
+Decoding the JPEG costs both sides the same, and Kimi-K2.5 does not resize an image of this size.
+"""
 
 from dataclasses import replace
 from io import BytesIO

@@ -2,6 +2,8 @@
 
 The reranker is a Qwen3-VL with random weights: the tower of the 2B model, before a language model
 of about the size of SmolVLM2-256M's.
+
+The corpus has 60 pages of 64 tokens, and stock's cache holds 32 of them.
 """
 
 import json

@@ -1,6 +1,8 @@
 """How far each resizer moves SmolVLM2-256M's log-probabilities from those with Pillow's pixels.
 
 The model is transformers' in every column, so only the pixels differ.
+
+The images are three photos and a screenshot.
 """
 
 from dataclasses import replace

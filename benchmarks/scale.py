@@ -3,6 +3,9 @@
 The checkpoint is a Kimi-K2.5 with one narrow layer and no tower blocks, so a 1080p image is still
 2,691 rows of 7,168. It runs with plain attention: on a CPU, vLLM's latent attention has neither the
 prefix cache nor the chunked prefill that it has on a GPU.
+
+Time outside the engine is the whole turn less the engine's CPU time. The loop's longest hold is the
+slowest health check that the decoder answered meanwhile.
 """
 
 import argparse

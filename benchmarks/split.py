@@ -2,6 +2,9 @@
 
 The decoder has the first half of the cores to itself, and all else has the other half. The images
 are encoded beforehand, so that only prefill is measured.
+
+Three prompts with a 1080p image arrive in turn. The one engine reads 64 tokens of a prompt in each
+step, as is the default on a CPU. Longer steps would give it longer gaps and a quicker first token.
 """
 
 import itertools

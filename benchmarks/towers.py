@@ -1,6 +1,8 @@
 """The towers at their real sizes, with random weights, against transformers.
 
 Needs only torch, transformers and this tree: PYTHONPATH=services python -m benchmarks.towers
+
+Ours starts from uint8 pixels, and transformers from floats. The images are in `tower_cases`.
 """
 
 import argparse

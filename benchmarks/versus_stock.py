@@ -1,4 +1,8 @@
-"""Stock vLLM and Chiasm in turn, on the same cores or GPU, with SmolVLM2-256M."""
+"""Stock vLLM and Chiasm in turn, on the same cores or GPU, with SmolVLM2-256M.
+
+Both run in float32, with the same context and KV cache. On a new replica, Chiasm has the Redis that
+an earlier one filled. Stock gets a PDF's pages as images. Answers that differ are printed.
+"""
 
 import argparse
 import asyncio

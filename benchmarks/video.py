@@ -1,4 +1,7 @@
-"""Eight frames from a clip of one minute and from one of ten, on one core."""
+"""Eight frames from a clip of one minute and from one of ten, on one core.
+
+The clips are H.264 at 640x360. A long one costs more only for reading its frames' times.
+"""
 
 import os
 import time

@@ -9,10 +9,10 @@ OWNER = Owner._fields
 
 REQUESTS = Counter(
     "chiasm_requests",
-    "Finished requests, by HTTP status and error code.",
+    "Finished requests. The outcome is ok, cancelled or an error code.",
     ["route", "status", "outcome", *OWNER],
 )
-TOKENS = Counter("chiasm_tokens", "Tokens of finished requests.", ["kind", *OWNER])
+TOKENS = Counter("chiasm_tokens", "Prompt, cached and completion tokens.", ["kind", *OWNER])
 REQUEST_SECONDS = Histogram(
     "chiasm_request_seconds",
     "From arrival to the last byte.",
@@ -21,7 +21,7 @@ REQUEST_SECONDS = Histogram(
 )
 FIRST_TOKEN_SECONDS = Histogram(
     "chiasm_time_to_first_token_seconds",
-    "From arrival to the first token.",
+    "From arrival to the first token, for requests with and without media.",
     ["input", *OWNER],
     buckets=SECONDS_BUCKETS,
 )
@@ -30,7 +30,7 @@ INTER_TOKEN_SECONDS = Histogram(
 )
 STAGE_SECONDS = Histogram(
     "chiasm_stage_seconds",
-    "A request's time in each stage.",
+    "A request's time in fetch, preprocess, encode, remote-prefill and prefill.",
     ["stage", *OWNER],
     buckets=SECONDS_BUCKETS,
 )

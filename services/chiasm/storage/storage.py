@@ -21,7 +21,10 @@ from chiasm.storage.schema import blobs, chunks
 
 log = logging.getLogger(__name__)
 
-UP = Gauge("chiasm_storage_up", "Whether the database and the object store answered lately.")
+UP = Gauge(
+    "chiasm_storage_up",
+    "Whether the database and the object store answered lately. Absent without storage.",
+)
 
 DATABASE_FILE, OBJECTS_FOLDER = "chiasm.sqlite", "objects"
 OPEN_WAIT_S = 5  # that a request waits for a gateway that has just started
