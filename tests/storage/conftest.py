@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import openai
 import pytest
 
-from tests.support.processes import Gateway
+from tests.support.processes import Gateway, wait_until
 from tests.support.scripted import scripted_stack
 from tests.support.stores import LocalPlace, Postgres, Seaweed, SharedPlace
 
@@ -66,6 +66,8 @@ def running_gateway(new_gateway, new_place):
 
 @pytest.fixture
 def gateway(running_gateway):
+    # An earlier test may have stopped the stores. Until it finds them back, it keeps no response.
+    wait_until(lambda: running_gateway.metric("chiasm_storage_up"), 60)
     running_gateway.decoder.says("ok")
     return running_gateway
 
