@@ -154,14 +154,15 @@ def test_entries_that_were_replaced_do_not_pile_up_while_preprocessors_are_down(
 
 def test_a_stream_outlives_its_entry(rollout):
     rollout.weighs(old=1)
-    rollout.old.says(" one" * 40)
-    rollout.old.pause_s = 0.03
+    rollout.old.says(" one" * 600)
+    rollout.old.pause_s = 0.1  # until the list has changed, however long that takes
     try:
         with rollout.chat(*HELLO, model="chat", stream=True, max_tokens=999) as stream:
             next(stream)
             rollout.weighs(new=1)
             assert rollout.old.num_active == 1
-            assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == " one" * 40
+            rollout.old.pause_s = 0
+            assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == " one" * 600
     finally:
         rollout.old.pause_s = 0
 
