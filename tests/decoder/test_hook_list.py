@@ -164,6 +164,12 @@ HOOKS = [
         "test_an_engine_ends_when_its_decoder_alone_is_killed",
     ),
     (
+        "A CPU's engine is forked ahead of time",
+        "engine/standby.py",
+        "system/staging/test_hooks.py",
+        "test_the_engine_is_a_fork_of_its_decoder",
+    ),
+    (
         "A few of vLLM's log lines get through",
         "plugin/reports.py",
         "system/staging/test_hooks.py",

@@ -51,12 +51,17 @@ def encoder(settings: EncoderSettings) -> None:
 
 def decoder(settings: DecoderCommandSettings) -> None:
     """Run the language model on vLLM."""
+    from chiasm.decoder.engine.device import can_fork_engine
     from chiasm.decoder.engine.environment import prepare_environment
     from chiasm.decoder.engine.imports import run_first_in_children
 
     require_engine(settings.allow_untested_vllm)
     prepare_environment(settings)
     run_first_in_children()
+    with large_import():
+        from chiasm.decoder.engine.standby import fork_standby
+    if can_fork_engine(settings.decoder_device):
+        fork_standby()
     with large_import():
         from chiasm.decoder.main import run
 

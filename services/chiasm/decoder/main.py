@@ -17,6 +17,7 @@ from chiasm.decoder.cluster.rendezvous import meet
 from chiasm.decoder.engine.arguments import parallel_args
 from chiasm.decoder.engine.engine import Engine
 from chiasm.decoder.engine.folder import engine_folder
+from chiasm.decoder.engine.standby import dismiss_standby
 from chiasm.decoder.engine.worker_node import WorkerNode
 from chiasm.decoder.model import EngineModel, prepare_model
 from chiasm.decoder.service import DecoderService
@@ -90,6 +91,7 @@ async def _load_worker(options: DecoderSettings) -> AsyncIterator[Service]:
     async def refuse(stream: Any) -> None:
         raise Unavailable("Only the first node of a decoder takes requests.")
 
+    dismiss_standby()  # this node runs no engine
     async with _prepare(options) as model:
         with closing(await asyncio.to_thread(WorkerNode, model.args)) as node:
             yield Service(DescribeResponse(), refuse, node.watch, drains_with_others=True)

@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -108,3 +109,10 @@ def test_the_lines_that_an_operator_needs_get_through(stack):
     assert "KV cache size" in stack.decoder.log
     assert "GiB of weights" in stack.decoder.log
     assert [name for name in LOGGERS if not find_spec(name)] == [PROGRESS_LOGGER]
+
+
+def test_the_engine_is_a_fork_of_its_decoder(stack):
+    forked_without_exec = 0x40  # among the kernel's flags of a process; see `man proc_pid_stat`
+    (engine,) = [child for child in stack.decoder.descendants() if "EngineCor" in child.name()]
+    flags = Path(f"/proc/{engine.pid}/stat").read_text().rpartition(")")[2].split()[6]
+    assert int(flags) & forked_without_exec

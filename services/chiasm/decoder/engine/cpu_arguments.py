@@ -46,7 +46,7 @@ def adapt_to_cpu(args: AsyncEngineArgs, options: DecoderSettings, model: Any) ->
             args.long_prefill_token_threshold = step
     if args.kv_cache_memory_bytes is None:
         args.kv_cache_memory_bytes = _cpu_kv_cache_bytes(args, model)
-    # The engine's processes start later and inherit these variables.
+    # The engine's processes inherit these variables.
     num_workers = args.tensor_parallel_size * args.pipeline_parallel_size
     threads = options.decoder_threads or max(1, num_cores() // num_workers // num_local_ranks(args))
     os.environ["OMP_NUM_THREADS"] = str(threads)
@@ -61,7 +61,6 @@ def _adapt_to_cpu_build(args: AsyncEngineArgs, model: Any) -> None:
         raise StartupError("vLLM's CPU build has neither expert nor data parallelism")
     if _num_linear_layers(model) and args.dtype != "bfloat16":
         raise StartupError("with vLLM's CPU build, this model needs --dtype bfloat16")
-    os.environ["TORCHDYNAMO_DISABLE"] = "1"  # or the experts' router needs a C++ compiler
     if model.use_mla:
         args.compilation_config.custom_ops = ["all", "-rotary_embedding"]  # wrong for this layout
         if args.dtype != "bfloat16":  # the only dtype of the AMX kernel that vLLM would pick

@@ -12,6 +12,12 @@ def vllm_is_built_for_cpu() -> bool:
     return "cpu" in installed_version("vllm")
 
 
+def can_fork_engine(wanted: str) -> bool:
+    """CUDA fails in a fork if any import has touched it, and vLLM's CPU build preloads an
+    allocator into its engine."""
+    return engine_device(wanted) == "cpu" and not vllm_is_built_for_cpu()
+
+
 def engine_device(wanted: str) -> Literal["cuda", "cpu"]:
     """Resolves --decoder-device. The answer is cuda wherever a GPU is meant, working or not."""
     if vllm_is_built_for_cpu():

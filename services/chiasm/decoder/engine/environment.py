@@ -46,6 +46,7 @@ def prepare_environment(options: DecoderOptions) -> None:
     if on_cpu:
         defaults["UCX_TLS"] = "tcp,self"  # on a GPU, UCX finds the quickest way itself
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"  # or the experts' router needs a C++ compiler
         if not vllm_is_built_for_cpu():
             os.environ.pop("VLLM_TARGET_DEVICE", None)  # with "cpu", vLLM would skip our platform
     for name, value in defaults.items():

@@ -17,8 +17,12 @@ def run_first_in_children() -> None:
     sys.modules["__main__"].__spec__ = __spec__
 
 
-def _end_with(parent: int) -> None:
+def end_with_parent() -> None:
     """vLLM's engine would outlive a decoder that is killed, and keep its GPUs."""
+    threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
+
+
+def _end_with(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(PARENT_POLL_S)
     os.kill(os.getpid(), signal.SIGTERM)
@@ -27,6 +31,6 @@ def _end_with(parent: int) -> None:
 
 
 if __name__ == "__mp_main__":  # multiprocessing's name for the main module in a child
-    threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
+    end_with_parent()
     with large_import():
         import vllm.v1.engine.core  # noqa: F401
