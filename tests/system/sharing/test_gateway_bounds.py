@@ -85,7 +85,9 @@ def test_a_gathered_reply_counts_and_what_can_never_fit_is_a_413(gateway):
 
 PIECES = st.one_of(
     st.sampled_from(["\\", '"', "\n", "é", "\U0001f600", "<", ", "]),
-    st.builds(str.__mul__, st.sampled_from(["n", "0", "u00e9", "Ab+/"]), st.integers(2030, 2050)),
+    st.builds(
+        str.__mul__, st.sampled_from(["n", "0", "u00e9", "Ab+/", "[{, "]), st.integers(2030, 2050)
+    ),
 )
 
 
@@ -93,6 +95,15 @@ PIECES = st.one_of(
 def test_long_strings_are_read_as_the_json_module_reads_them(texts, escaped):
     body = json.dumps({"texts": texts, **dict.fromkeys(texts, 1)}, ensure_ascii=escaped).encode()
     assert parse_body(body, 8) == json.loads(body)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_long_lists_spaces_and_strings_in_each_encoding(encoding):
+    strings = {"chinese": "中" * 5000, "plain": "a b" * 5000}
+    for body in (strings, strings | {"ids": [1] * 5000}):
+        for indent in (None, 5000 // len(body.get("ids", "a"))):
+            text = json.dumps(body, ensure_ascii=False, indent=indent)
+            assert parse_body(text.encode(encoding), 8) == body
 
 
 def test_an_error_after_a_long_string_gives_its_real_place():

@@ -45,7 +45,7 @@ def _load(body: bytes | bytearray, max_depth: int) -> dict[str, Any]:
 
 
 def _clean(value: Any, depth_left: int, max_depth: int, elided: ElidedJson) -> Any:
-    """Checks the depth, restores the elided base64, and replaces lone surrogates.
+    """Checks the depth, restores the elided text, and replaces lone surrogates.
 
     JavaScript leaves those when it slices an emoji, and they have no UTF-8 form.
     """

@@ -2,13 +2,12 @@
 would pause every stream."""
 
 import secrets
-import string
 from collections.abc import Iterable
 
 STEP_CHARS = 256 * 1024
 BLOCK_BYTES = 2048
+QUOTE, BACKSLASH = b'"\\'
 LONGEST_ESCAPE = len(rb"\u0000")
-BASE64 = (string.ascii_letters + string.digits + "+/-_=").encode()
 
 
 def joined(pieces: Iterable[str | memoryview]) -> str:
@@ -22,20 +21,28 @@ def joined(pieces: Iterable[str | memoryview]) -> str:
     return text
 
 
+def _is_plain(block: bytes | bytearray) -> bool:
+    """Whether the block, inside a string, would stand for itself."""
+    return block.isascii() and QUOTE not in block and BACKSLASH not in block
+
+
 class ElidedJson:
-    """A JSON body with a short placeholder for each long run of base64, so that it parses quickly.
-    A run outside a string makes the result invalid JSON."""
+    """A JSON body with a short placeholder for each long run of plain text, such as base64, so that
+    it parses quickly. A run outside a string makes the result invalid JSON."""
 
     def __init__(self, body: bytes | bytearray) -> None:
         self._view, self._runs = memoryview(body), list[slice]()
         self._mark = f"<{secrets.token_hex(16)}:"
         kept, in_run = [], False
+        if 0 in body[:4]:  # JSON in UTF-16 or UTF-32, whose bytes only look like ASCII
+            self.json = body
+            return
         for start in range(0, len(body), BLOCK_BYTES):
             block, end = body[start : start + BLOCK_BYTES], start + BLOCK_BYTES
             # A run must not begin inside an escape such as \u00e9.
             may_begin = in_run or b"\\" not in body[max(0, start - LONGEST_ESCAPE) : start]
             was_in_run = in_run
-            in_run = may_begin and not block.translate(None, BASE64)  # only base64 in the block
+            in_run = may_begin and _is_plain(block)
             if not in_run:
                 kept.append(bytes(block))
             elif was_in_run:
@@ -46,7 +53,7 @@ class ElidedJson:
         self.json = b"".join(kept) if self._runs else body
 
     def restore(self, text: str) -> str:
-        """Puts the base64 back into a string that was parsed from `json`."""
+        """Puts the runs back into a string that was parsed from `json`."""
         if not self._runs or self._mark not in text:
             return text
         # A regular expression with the mark in it would be compiled and cached for every request.
