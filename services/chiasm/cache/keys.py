@@ -14,5 +14,5 @@ def unit_key(fingerprint: str, salt: str, shape: UnitShape, pixels: memoryview) 
 
 
 def source_key(fingerprint: str, salt: str, options: str, file_hash: bytes) -> bytes:
-    """By the file's hash, so that a stored file can be recognised without being read."""
+    """By the file's hash, so that a known file need not be sent or read."""
     return digest("source", fingerprint, salt, options, file_hash)

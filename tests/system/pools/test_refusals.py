@@ -76,11 +76,20 @@ def test_held_bytes(stack):
         stack.chat(*HELLO)
 
 
-def test_media_bytes(stack):
-    # A data URL counts, and then its file too.
-    assert_refused(post(stack, filler(40 * MB)), 413, "max-media-bytes")
-    with under_way(stack, 1, filler(30 * MB)):
-        assert_refused(post(stack, filler(10 * MB)), 429, "max-media-bytes")
+def unrepaired(num_bytes):
+    """A filler that goes to the preprocessor as a URL. That counts, and then its file too."""
+    part = filler(num_bytes)
+    part["image_url"]["url"] += "\n"
+    return part
+
+
+def test_media_bytes_which_a_known_file_does_not_take(stack):
+    known, new = (image_part(file_of(noise((28, 28), seed)) + bytes(9 * MB)) for seed in (8, 9))
+    assert post(stack, known).is_success
+    assert_refused(post(stack, unrepaired(40 * MB)), 413, "max-media-bytes")
+    with under_way(stack, 1, unrepaired(30 * MB)):
+        assert_refused(post(stack, new), 429, "max-media-bytes")
+        assert post(stack, known).is_success
         stack.chat(user(noise((28, 28))))
 
 

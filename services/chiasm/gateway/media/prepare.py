@@ -5,9 +5,10 @@ import random
 from collections.abc import AsyncGenerator, Sequence
 from typing import TypeAlias
 
+from chiasm.gateway.media.data_files import DataFile, data_file
 from chiasm.gateway.request import Media
 from chiasm.gateway.stored_files import StoredFiles
-from chiasm.runtime.concurrency import gather
+from chiasm.runtime.concurrency import gather, in_thread_if_large
 from chiasm.wire.rpc.peer import Peer
 from chiasm.wire.rpc.pool import Pool
 from chiasm.wire.rpc.streams import CHUNK_BYTES, ClientStream, chunks, open_stream
@@ -34,20 +35,25 @@ async def prepare(
 
     `items` are added to `start`, each with the source key that it must still have, if any.
     """
-    # An ASCII URL's length in bytes is known without a copy, so it is encoded as it is sent.
-    urls = [media.url if media.url.isascii() else media.url.encode() for media, _ in items]
-    for (media, source_key), url in zip(items, urls, strict=True):
+    given = [media.url for media, _ in items]
+    files = await in_thread_if_large(sum(map(len, given)), lambda: [*map(data_file, given)])
+    urls: list[str | bytes] = []
+    for (media, source_key), file in zip(items, files, strict=True):
+        # An ASCII URL's length in bytes is known without a copy, so it is encoded as it is sent.
+        urls.append("" if file else media.url if media.url.isascii() else media.url.encode())
         item = start.items.add(
             kind=KINDS[media.kind],
             param=media.param,
-            url_bytes=len(url),
+            url_bytes=len(urls[-1]),
             low_detail=media.low_detail,
             expected_source_key=source_key,
             answered=media.answered,
             pages=media.pages,
             options_json=json.dumps(dict(media.options)) if media.options else "",
         )
-        if media.file_id:
+        if file:
+            item.file_hash, item.file_bytes = file.hash, file.num_bytes
+        elif media.file_id:
             content = stored.found[media.file_id].content
             item.file_hash, item.file_bytes = bytes.fromhex(content.hash), content.num_bytes
 
@@ -69,7 +75,8 @@ async def prepare(
             plan, _ = await gather([stream.read(), _upload(stream, start, urls)])
             assert plan is not None
             if wanted := plan.files_wanted.file_hashes:
-                plan, _ = await gather([stream.read(), _send_files(stream, stored, wanted)])
+                sending = _send_files(stream, wanted, files, stored)
+                plan, _ = await gather([stream.read(), sending])
                 assert plan is not None
             yield plan
             await stream.write(pb.PrepareRequest(proceed=pb.PrepareProceed()))
@@ -78,11 +85,18 @@ async def prepare(
             return
 
 
-async def _send_files(stream: Stream, stored: StoredFiles, hashes: Sequence[bytes]) -> None:
+async def _send_files(
+    stream: Stream, hashes: Sequence[bytes], files: Sequence[DataFile | None], stored: StoredFiles
+) -> None:
+    in_request = {file.hash: file for file in files if file}
     for file_hash in hashes:
-        async for part in stored.read(file_hash):
-            for chunk in chunks(part):
+        if file := in_request.get(file_hash):
+            for chunk in file.chunks():
                 await stream.write(pb.PrepareRequest(file_chunk=chunk))
+        else:
+            async for part in stored.read(file_hash):
+                for chunk in chunks(part):
+                    await stream.write(pb.PrepareRequest(file_chunk=chunk))
 
 
 async def _upload(stream: Stream, start: pb.PrepareStart, urls: Sequence[str | bytes]) -> None:

@@ -58,8 +58,8 @@ async def load(call: Call, urls: memoryview, stream: Stream, lease: Lease) -> li
             load_one(item, urls[begin:end])
             for item, (begin, end) in zip(items, bounds, strict=True)
         )
-        if stored := {s: item for s, item in zip(sources, items, strict=True) if item.file_hash}:
-            await _read_stored(call, stored, stream, lease)
+        if named := {s: item for s, item in zip(sources, items, strict=True) if item.file_hash}:
+            await _ask_for_files(call, named, stream, lease)
     for source in by_key.values():
         if source.options.kind == "document" and source.file and text_files.is_text(source.file):
             with errors_at(source.param):
@@ -72,7 +72,7 @@ async def load(call: Call, urls: memoryview, stream: Stream, lease: Lease) -> li
 async def _read(
     call: Call, item: pb.MediaItem, options: DecodeOptions, how: str, url: memoryview, lease: Lease
 ) -> Source:
-    """A stored file's source has no bytes yet."""
+    """The source of a file that is named by its hash has no bytes yet."""
     limits, start = call.shared.options, call.start
     max_bytes = {"video": limits.max_video_bytes, "audio": limits.max_audio_bytes}.get(
         options.kind, limits.max_image_bytes
@@ -85,10 +85,10 @@ async def _read(
     return Source(key, item.param, replace(options, source_key=key), file)
 
 
-async def _read_stored(
+async def _ask_for_files(
     call: Call, items: Mapping[Source, pb.MediaItem], stream: Stream, lease: Lease
 ) -> None:
-    """Has the caller send the stored files that must be opened: those that the cache lacks."""
+    """Has the caller send the files that must be opened: those that the cache lacks."""
     await recall(call, items)
     unknown = {source: item for source, item in items.items() if not source.cached}
     sizes = {item.file_hash: item.file_bytes for item in unknown.values()}

@@ -172,7 +172,7 @@ class MediaItem(_message.Message):
     options_json: _builtins.str
     """Options for this item alone, on top of the call's."""
     file_hash: _builtins.bytes
-    """A stored file has these in place of a URL: its BLAKE3 hash, and its size."""
+    """In place of a URL, a file that the caller holds: its BLAKE3 hash, and its size."""
     file_bytes: _builtins.int
     def __init__(
         self,

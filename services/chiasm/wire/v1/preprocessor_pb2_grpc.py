@@ -47,7 +47,7 @@ class PreprocessorServiceServicer:
     def Prepare(self, request_iterator, context):
         """Turns one request's media into embeddings. In order:
         caller: start, then url_chunk until every item's URL has been sent
-        server: files_wanted, if it does not know some of the stored files
+        server: files_wanted, if it does not know some of the files that are named by hash
         caller: file_chunk until those have been sent
         server: plan, from cache entries and file headers alone
         caller: proceed, or it cancels because the prompt would not fit

@@ -34,7 +34,7 @@ class PreprocessorServiceStub:
     Prepare: _grpc.StreamStreamMultiCallable[_preprocessor_pb2.PrepareRequest, _preprocessor_pb2.PrepareResponse]
     """Turns one request's media into embeddings. In order:
       caller: start, then url_chunk until every item's URL has been sent
-      server: files_wanted, if it does not know some of the stored files
+      server: files_wanted, if it does not know some of the files that are named by hash
       caller: file_chunk until those have been sent
       server: plan, from cache entries and file headers alone
       caller: proceed, or it cancels because the prompt would not fit
@@ -50,7 +50,7 @@ class PreprocessorServiceAsyncStub(PreprocessorServiceStub):
     Prepare: _aio.StreamStreamMultiCallable[_preprocessor_pb2.PrepareRequest, _preprocessor_pb2.PrepareResponse]  # type: ignore[assignment]
     """Turns one request's media into embeddings. In order:
       caller: start, then url_chunk until every item's URL has been sent
-      server: files_wanted, if it does not know some of the stored files
+      server: files_wanted, if it does not know some of the files that are named by hash
       caller: file_chunk until those have been sent
       server: plan, from cache entries and file headers alone
       caller: proceed, or it cancels because the prompt would not fit
@@ -69,7 +69,7 @@ class PreprocessorServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_preprocessor_pb2.PrepareResponse], _abc.AsyncIterator[_preprocessor_pb2.PrepareResponse]]:
         """Turns one request's media into embeddings. In order:
           caller: start, then url_chunk until every item's URL has been sent
-          server: files_wanted, if it does not know some of the stored files
+          server: files_wanted, if it does not know some of the files that are named by hash
           caller: file_chunk until those have been sent
           server: plan, from cache entries and file headers alone
           caller: proceed, or it cancels because the prompt would not fit
