@@ -35,9 +35,9 @@ def assert_matches(reply, reference, parts, tolerance=TOLERANCE, **options):
     assert choice.token_ids == expected.argmax(-1).tolist()
 
 
-def assert_greedy_within_rounding(reply, reference, parts):
+def assert_greedy_within_rounding(reply, reference, parts, steps=slice(None)):
     """Half precision may swap two tokens that are nearly as likely."""
     (choice,) = reply.choices
     _, expected = reference.score(parts, choice.token_ids)
     chosen = expected[range(len(expected)), choice.token_ids]
-    assert (expected.max(-1).values - chosen).max() < 0.2
+    assert (expected.max(-1).values - chosen)[steps].max() < 0.2

@@ -275,6 +275,16 @@ class KimiVlReference(KimiK25Reference):
             save_file(tensors, Path(renamed, "model.safetensors"))
             return super().load(renamed)
 
+    def expert_margins(self, parts, continuation):
+        """At each step, how far the last layer's chosen experts score above the next one."""
+        router, inputs = self.model.model.language_model.layers[-1].mlp.gate, []
+        with router.register_forward_pre_hook(lambda _, given: inputs.append(given[0])):
+            self.score(parts, continuation)
+        states = inputs[0].flatten(0, -2)[-len(continuation) - 1 : -1]
+        scores = (states @ router.weight.T).sigmoid() + router.e_score_correction_bias
+        *_, last_chosen, first_left = scores.topk(router.top_k + 1).values.T
+        return last_chosen - first_left
+
 
 REFERENCES = {
     "kimi-vl": KimiVlReference,

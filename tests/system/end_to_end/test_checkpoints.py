@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+import torch
 from PIL import Image, ImageDraw, ImageFont
 
 from chiasm.runtime.settings import DEFAULT_MODEL
@@ -163,7 +164,11 @@ def test_kimi_in_half_precision(tiny, reference, dtype):
     with Serve(tiny("kimi-vl"), resizer="pillow", dtype=dtype, max_model_len=1024) as stack:
         replies = [ask(stack.wait_ready(), parts) for _ in range(2)]
     for reply in replies:
-        assert_greedy_within_rounding(reply, reference("kimi-vl"), parts)
+        # Rounding may also swap two experts that score alike, which gives quite another token.
+        margins = reference("kimi-vl").expert_margins(parts, reply.choices[0].token_ids)
+        clear = margins > torch.finfo(getattr(torch, dtype)).eps
+        assert clear.sum() >= 10
+        assert_greedy_within_rounding(reply, reference("kimi-vl"), parts, clear)
 
 
 @pytest.mark.slow
