@@ -41,6 +41,7 @@ class RequestUnits:
         self.by_name = {unit.name: unit for unit in units}
         self._gateway = gateway
         self._area = area
+        self._encoded: set[bytes] = set()  # the keys that the gateway has reported ready
         self._reads = asyncio.Semaphore(MAX_READS_PER_CALL)
         self._failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self._ended = asyncio.Event()
@@ -74,13 +75,20 @@ class RequestUnits:
         if slot.tensor:
             return
         evicted = not (unit.encoding or unit.inline)
-        announce(ENCODING)
-        await self._gateway.wait_until_ready(unit, then=partial(announce, ENCODED))
-        await self._read(unit, slot, "repaired" if evicted else "cache")
+        # A request that waits may lose its claims to others, and then starts here again. If it
+        # waited again for a unit that Redis has lost since, it would never get to the inline copy.
+        if unit.key not in self._encoded:
+            announce(ENCODING)
+            await self._gateway.wait_until_ready(unit, partial(self._note_encoded, unit, announce))
+            await self._read(unit, slot, "repaired" if evicted else "cache")
         async with slot.receiving:
             if not slot.tensor:
                 await self._gateway.receive(unit, slot)
                 SPANS.labels("repaired" if evicted else "inline").inc()
+
+    def _note_encoded(self, unit: PromptUnit, announce: Callable[[str], None]) -> None:
+        self._encoded.add(unit.key)
+        announce(ENCODED)
 
     async def _read(self, unit: PromptUnit, slot: Slot, origin: str) -> None:
         if unit.inline:
