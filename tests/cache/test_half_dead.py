@@ -49,6 +49,12 @@ async def test_a_slow_redis_is_bypassed_until_it_is_quick(redis):
             await eventually_stores(store)
 
 
+async def test_a_call_may_take_as_long_as_the_timeout_says(redis):
+    async with open_store(redis.url, redis_timeout=30) as store:
+        redis.client.client_pause(11_000)  # longer than two tries with redis-py's own limit
+        assert await store.put_unit(KEY, embedding())
+
+
 async def test_sentinel_names_the_primary_before_and_after_a_failover(tmp_path):
     locked, port = ["--requirepass", "word", "--masterauth", "word"], free_port()
     with (

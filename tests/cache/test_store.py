@@ -127,3 +127,17 @@ async def test_an_unbounded_redis_is_refused(options, advice):
     with RedisServer(**options) as redis, pytest.raises(StartupError, match=advice):
         async with open_store(redis.url):
             pass
+
+
+async def test_a_call_ends_when_it_is_cancelled_at_any_step(store):
+    async def keep_asking():
+        for _ in range(100):
+            await store.present_units({KEY: SPEC})
+
+    for num_steps in range(40):
+        asking = asyncio.create_task(keep_asking())
+        for _ in range(num_steps):
+            await asyncio.sleep(0)
+        asking.cancel()
+        await asyncio.wait([asking])
+        assert asking.cancelled(), num_steps

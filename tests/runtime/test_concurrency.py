@@ -86,6 +86,21 @@ async def test_a_failure_keeps_its_type_and_leaves_no_cancellation_behind():
     assert not asyncio.current_task().cancelling()
 
 
+async def test_a_background_job_that_swallows_its_cancellation_still_ends(monkeypatch):
+    monkeypatch.setattr("chiasm.runtime.concurrency.CLEAN_UP_S", 0.01)
+    rounds = []
+
+    async def job():
+        for number in range(2):
+            with suppress(asyncio.CancelledError):
+                await asyncio.sleep(5)
+                rounds.append(number)
+
+    async with in_background(job()):
+        await turns(1)
+    assert rounds == []
+
+
 async def test_a_cancelled_caller_keeps_its_thread_and_its_budget_until_the_work_ends():
     release, begun, budget = threading.Event(), [], Budget(100)
 

@@ -229,5 +229,9 @@ class RedisConnection:
             "password": password.get_secret_value() if password else None,
             # One retry replaces a pooled connection that a restart of Redis has closed.
             "retry": Retry(NoBackoff(), 1),
+            # Each call has our timeout. redis-py's would cut that to 5 s, and sends through
+            # asyncio.wait_for, which can swallow a cancellation on Python 3.11.
+            "socket_timeout": None,
+            "socket_connect_timeout": self._settings.redis_timeout,
             "socket_read_size": MIB,  # the default takes 32 reads for each part of an embedding
         }

@@ -19,6 +19,8 @@ P = ParamSpec("P")
 # Hashing or copying fewer bytes than this takes less time than switching to a thread.
 INLINE_WORK_BYTES = 256 * 1024
 NUM_THREADS = max(4, min(24, os.cpu_count() or 1))
+# How long a cancelled background job may clean up before it is cancelled again.
+CLEAN_UP_S = 15
 
 # Larger than a budget and its headroom, so that work queues fairly in the budget, and never here.
 _executor = ThreadPoolExecutor(2 * NUM_THREADS, "large-work")
@@ -165,7 +167,15 @@ async def in_background(job: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
         try:
             yield
         finally:
-            task.cancel()
+            _cancel_until_done(task)
+
+
+def _cancel_until_done(task: "asyncio.Task[None]") -> None:
+    """A library may swallow a cancellation. An endless job would then keep its service from ever
+    exiting."""
+    if task.cancel():
+        again = task.get_loop().call_later(CLEAN_UP_S, _cancel_until_done, task)
+        task.add_done_callback(lambda _: again.cancel())
 
 
 class InFlight:

@@ -92,9 +92,13 @@ class Faults:
                 service.kill()
                 service.start()
 
-    def all_are_back(self):
-        self.restart_the_dead()
-        return all(service.is_ready() for service in self.services)
+    def wait_until_all_are_back(self):
+        for service in self.services:
+            wait_until(
+                lambda service=service: self.restart_the_dead() or service.is_ready(),
+                300,
+                service.process.args,
+            )
 
 
 @pytest.mark.parametrize(
@@ -134,7 +138,7 @@ def test_every_request_ends_in_its_answer_or_a_retryable_error(tiny, reference, 
                     time.sleep(choices.uniform(2, 10))
                 faults.restart_the_dead()
                 if spare:
-                    wait_until(faults.all_are_back, 300)
+                    faults.wait_until_all_are_back()
                     cluster.mend()
                 # Or no decoder would ever finish starting, and errors would be all that is tested.
                 wait_until(
@@ -143,7 +147,7 @@ def test_every_request_ends_in_its_answer_or_a_retryable_error(tiny, reference, 
                     ),
                     300,
                 )
-        wait_until(faults.all_are_back, 300)
+        faults.wait_until_all_are_back()
         cluster.mend()
         errors = Counter(getattr(e, "code", e) for e in [*load.failures, *load.interrupted])
         print(f"\n{load.num_done} requests; errors {dict(errors)}; faults {dict(dealt)}")
