@@ -9,14 +9,12 @@ import psutil
 import pytest
 
 from chiasm_loadtest import pictures
-from tests.support.checkpoints import write_checkpoint
-from tests.support.processes import RedisServer, Serve, flags, run_chiasm
+from tests.support.processes import flags, run_chiasm
+from tests.system.soak.conftest import REDIS_BYTES
 
 pytestmark = [pytest.mark.engine, pytest.mark.slow, pytest.mark.timeout(7200)]
 
 NUM_REQUESTS = int(os.environ.get("SOAK_REQUESTS", 64))
-PATCH_LIMIT = 16
-REDIS_BYTES = 8 * 2**20  # the first run fills it
 ALLOWED_GROWTH = 1.05
 # A short first run may miss the allocators' high-water marks, which the second then reaches.
 SLACK_MIB = 0 if NUM_REQUESTS >= 1024 else 12
@@ -48,18 +46,6 @@ def allowed_peaks():
         "decoder": 1300,
         "decoder child": 1500 + 64 + 10,  # with its KV cache
     }
-
-
-@pytest.fixture(scope="module")
-def stack(tmp_path_factory):
-    limit = {"in_token_limit": PATCH_LIMIT}
-    model = write_checkpoint("kimi-vl", tmp_path_factory.mktemp("soak"), preprocessor_config=limit)
-    with (
-        RedisServer(maxmemory=REDIS_BYTES) as redis,
-        Serve(model, redis_url=redis.url, max_model_len=2048, log_level="warning") as serve,
-    ):
-        serve.redis = redis
-        yield serve.wait_ready()
 
 
 @pytest.mark.parametrize(
