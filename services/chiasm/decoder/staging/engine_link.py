@@ -86,15 +86,21 @@ async def _serve(
             writer.write(_line([ticket, news]))  # no drain(): the staging window bounds the backlog
 
     claims: dict[int, asyncio.Task[None]] = {}
+    released: set[asyncio.Task[None]] = set()  # that have yet to give their room back
     with closing(writer), suppress(ConnectionError):
         async with Tasks(lambda error: log.error("a claim failed", exc_info=error)) as tasks:
             async for line in reader:
                 match json.loads(line):
                     case ["claim", ticket, request_id, name]:
+                        if released:
+                            await asyncio.wait(released)
                         job = handler(request_id, name, partial(announce, ticket))
                         claims[ticket] = tasks.start(job)
                     case ["release", ticket]:
-                        claims.pop(ticket).cancel()
+                        task = claims.pop(ticket)
+                        task.cancel()
+                        released.add(task)
+                        task.add_done_callback(released.discard)
                     case ["decline", request_id]:
                         note_declined(request_id)
 
