@@ -93,10 +93,11 @@ class Faults:
                 service.start()
 
     def wait_until_all_are_back(self):
+        deadline = time.monotonic() + 300
         for service in self.services:
             wait_until(
                 lambda service=service: self.restart_the_dead() or service.is_ready(),
-                300,
+                deadline - time.monotonic(),
                 service.process.args,
             )
 
