@@ -4,6 +4,7 @@ from chiasm.cli.settings import DecoderCommandSettings
 from chiasm.encoder.settings import EncoderSettings
 from chiasm.gateway.settings import GatewaySettings
 from chiasm.preprocessor.settings import PreprocessorSettings
+from chiasm.runtime.host.cores import use_threads
 from chiasm.runtime.host.imports import large_import
 from chiasm.runtime.host.installation import require_engine, require_torch
 from chiasm.runtime.host.nvidia import require_driver
@@ -41,6 +42,7 @@ def preprocessor(settings: PreprocessorSettings) -> None:
 def encoder(settings: EncoderSettings) -> None:
     """Run a vision encoder."""
     require_torch()
+    use_threads(settings.encoder_threads)
     if settings.encoder_device != "cpu":
         require_driver()
     with large_import():
@@ -57,6 +59,8 @@ def decoder(settings: DecoderCommandSettings) -> None:
 
     require_engine(settings.allow_untested_vllm)
     prepare_environment(settings)
+    if settings.with_encoder:  # which computes in this process
+        use_threads(settings.encoder_threads)
     run_first_in_children()
     with large_import():
         from chiasm.decoder.engine.standby import fork_standby

@@ -88,7 +88,8 @@ def take_device(options: EncoderOptions) -> tuple[torch.device, torch.dtype]:
         torch.cuda.set_device(device)
         if options.encoder_gpu_memory_fraction:
             torch.cuda.set_per_process_memory_fraction(options.encoder_gpu_memory_fraction)
-    if options.encoder_threads:
+    # Only if need be, since this is slower than `use_threads`.
+    if options.encoder_threads and options.encoder_threads != torch.get_num_threads():
         torch.set_num_threads(options.encoder_threads)
     return device, dtype
 

@@ -11,7 +11,7 @@ from tests.support.processes import users_environment
 
 # It starts engines as vLLM does, after changing what the decoder and vLLM change.
 DECODER = """
-import json, multiprocessing, os, resource, threading
+import ctypes, json, multiprocessing, os, resource, threading
 from types import SimpleNamespace
 
 def engine(vllm_config, tensor_queue):
@@ -21,9 +21,11 @@ def engine(vllm_config, tensor_queue):
     (other := threading.Thread(target=lambda: threads.append(torch.get_num_threads()))).start()
     other.join()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    mkl = ctypes.CDLL(f"{torch.__path__[0]}/lib/libtorch_cpu.so")
     print(json.dumps({
         "name": multiprocessing.current_process().name,
         "threads": [torch.get_num_threads(), *threads],
+        "mkl_may_use_fewer": bool(mkl.mkl_serv_get_dynamic()),
         "variables": [os.environ.get("ADDED"), os.environ.get("REMOVED")],
         "has_all_files": soft == hard,
     }), flush=True)
@@ -38,7 +40,7 @@ from chiasm.decoder.engine.standby import fork_standby
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 fork_standby()
-os.environ |= {"ADDED": "yes", "OMP_NUM_THREADS": "3"}
+os.environ |= {"ADDED": "yes"}
 del os.environ["REMOVED"]
 first, second = new_engine(), new_engine()
 first.start()
@@ -47,6 +49,9 @@ kinds = [type(first).__name__, type(second).__name__]
 for needs in ({"numa_bind": True}, {"queue": utils.get_mp_context().Queue()}):
     fork_standby()
     kinds.append(type(new_engine(**needs)).__name__)
+fork_standby()
+os.environ["OMP_NUM_THREADS"] = "2"
+kinds.append(type(new_engine()).__name__)
 print(json.dumps([kinds, len(multiprocessing.active_children())]), flush=True)
 fork_standby()
 os.kill(os.getpid(), 9)
@@ -64,11 +69,12 @@ def test_it_takes_on_later_settings_gives_way_to_a_spawn_and_ends_with_its_decod
     engine, (kinds, num_left) = map(json.loads, done.stdout.splitlines()[-2:])
     assert engine == {
         "name": "Engine",
-        "threads": [3, 3],
+        "threads": [1, 1],
+        "mkl_may_use_fewer": True,
         "variables": ["yes", None],
         "has_all_files": True,
     }
-    assert (kinds, num_left) == (["Standby", *3 * ["SpawnProcess"]], 0)
+    assert (kinds, num_left) == (["Standby", *4 * ["SpawnProcess"]], 0)
 
 
 @pytest.mark.parametrize(

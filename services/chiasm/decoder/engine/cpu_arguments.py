@@ -11,7 +11,7 @@ from chiasm.decoder.engine.device import vllm_is_built_for_cpu
 from chiasm.decoder.engine.vllm_flags import note_unneeded
 from chiasm.decoder.settings import DecoderSettings
 from chiasm.runtime.errors import StartupError
-from chiasm.runtime.host.cores import cores_are_shared
+from chiasm.runtime.host.cores import cores_are_shared, use_threads
 from chiasm.runtime.host.machine import num_cores
 from chiasm.runtime.settings import GIB, MIB
 
@@ -49,7 +49,7 @@ def adapt_to_cpu(args: AsyncEngineArgs, options: DecoderSettings, model: Any) ->
     # The engine's processes inherit these variables.
     num_workers = args.tensor_parallel_size * args.pipeline_parallel_size
     threads = options.decoder_threads or max(1, num_cores() // num_workers // num_local_ranks(args))
-    os.environ["OMP_NUM_THREADS"] = str(threads)
+    use_threads(threads)
     if num_workers == 1 and not args.distributed_executor_backend:  # saves a worker process
         args.distributed_executor_backend = "uni"
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"

@@ -7,7 +7,13 @@ from pathlib import Path
 
 from chiasm.decoder.engine.device import engine_device, vllm_is_built_for_cpu
 from chiasm.decoder.settings import OUR_ENGINE, REPORTS, DecoderOptions
-from chiasm.runtime.host.cores import LONG_SPIN, SHORT_SPIN, cores_are_shared, tune_cpu_libraries
+from chiasm.runtime.host.cores import (
+    LONG_SPIN,
+    SHORT_SPIN,
+    cores_are_shared,
+    tune_cpu_libraries,
+    use_threads,
+)
 from chiasm.runtime.settings import CPU_OPERATORS
 
 
@@ -44,6 +50,7 @@ def prepare_environment(options: DecoderOptions) -> None:
     on_cpu = engine_device(options.decoder_device) == "cpu"
     os.environ[CPU_OPERATORS] = str(int(on_cpu))
     if on_cpu:
+        use_threads(options.decoder_threads)  # right for one worker, which a fork can then be
         defaults["UCX_TLS"] = "tcp,self"  # on a GPU, UCX finds the quickest way itself
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
         os.environ["TORCHDYNAMO_DISABLE"] = "1"  # or the experts' router needs a C++ compiler

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from multiprocessing.context import ForkProcess, SpawnContext, SpawnProcess
 from typing import Any
 
-import torch
 from vllm.v1.engine import core, utils  # noqa: F401 - the engine runs `core`
 
 from chiasm.decoder.engine.imports import end_with_parent
@@ -36,6 +35,7 @@ class Standby(ForkProcess):
 
     def __init__(self) -> None:
         super().__init__()
+        self.threads = os.environ["OMP_NUM_THREADS"]  # as torch has read it
         self._inbox, self._outbox = multiprocessing.Pipe(duplex=False)
         super().start()
         self._inbox.close()
@@ -60,7 +60,6 @@ class Standby(ForkProcess):
         for name in os.environ.keys() - variables.keys():
             del os.environ[name]
         os.environ.update(variables.items() - os.environ.items())
-        torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
         raise_open_file_limit()
         end_with_parent()
         target, kwargs = self._inbox.recv()
@@ -71,8 +70,12 @@ class StandbyContext(SpawnContext):
     """vLLM makes its engines with this. The first is the standby, and the others are spawned."""
 
     def Process(self, target: Callable[..., None], name: str, kwargs: dict[str, Any]) -> Any:  # type: ignore[override]  # noqa: N802
-        # Only a new process can be given a NUMA node or a queue.
-        if kwargs["vllm_config"].parallel_config.numa_bind or kwargs["tensor_queue"]:
+        # Only a new process can be given a NUMA node, a queue or another number of threads.
+        if (
+            kwargs["vllm_config"].parallel_config.numa_bind
+            or kwargs["tensor_queue"]
+            or any(standby.threads != os.environ["OMP_NUM_THREADS"] for standby in _waiting)
+        ):
             dismiss_standby()
         if _waiting:
             return _waiting.pop().assign(target, name, kwargs)

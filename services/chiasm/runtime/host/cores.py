@@ -11,6 +11,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from chiasm.runtime.host.machine import num_cores
+
 LOCK_FILE = "CHIASM_CORES_LOCK"  # the variable that names the file
 # How many times an idle OpenMP thread polls for work before it sleeps. OpenMP's own count is the
 # quicker by up to a third alone, and makes a token take eight times as long beside other work.
@@ -27,6 +29,14 @@ def tune_cpu_libraries(spin: str = SHORT_SPIN) -> None:
     # oneDNN compiles kernels for each batch size. It and torch would each keep hundreds of MiB.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
+
+
+def use_threads(count: int | None) -> None:
+    """For a torch that is yet to be imported, here or in a child. None is one for each core.
+
+    `torch.set_num_threads` would also stop MKL from choosing fewer, which slows attention.
+    """
+    os.environ["OMP_NUM_THREADS"] = str(count or num_cores())
 
 
 def cores_are_shared() -> bool:
