@@ -46,8 +46,12 @@ def ask(
         str, Option(envvar="CHIASM_EXPECT", help="Fail unless the answer matches this regex.")
     ] = "",
     max_tokens: Annotated[
-        int, Option(envvar="CHIASM_MAX_TOKENS", help="Most tokens in the answer.")
-    ] = 64,
+        int | None,
+        Option(
+            envvar="CHIASM_MAX_TOKENS",
+            help="Most tokens in the answer. By default, as many as the gateway allows.",
+        ),
+    ] = None,
 ) -> None:
     """Ask a running gateway about pictures, PDFs or clips. An embedder or a reranker sorts them."""
     api, given = f"{url.rstrip('/').removesuffix('/v1')}/v1", [*(image or ()), *(files or ())]
@@ -63,6 +67,9 @@ def ask(
         body |= {"messages": [message], "temperature": 0, "max_tokens": max_tokens}
         reply = _call(f"{api}/chat/completions", api_key, body | {"reasoning_effort": "none"})
         answer = reply["choices"][0]["message"]["content"] or ""
+        if reply["choices"][0]["finish_reason"] == "length":
+            tokens = reply["usage"]["completion_tokens"]
+            print(f"The answer was cut off after {tokens} tokens.", file=sys.stderr)
     else:
         body |= {"query": question, "documents": [*parts] if parts else [{"text": question}]}
         names = [location[:100] for location in locations or [question]]

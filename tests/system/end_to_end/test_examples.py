@@ -67,3 +67,16 @@ def test_ask_fails_when_the_answer_is_not_the_expected_one(stack):
     ask = ["ask", "What colour is the circle?", "--url", stack.url, "--detail", "low", "--expect"]
     assert run_chiasm(*ask, "red").returncode == 0
     assert "does not hold blue" in run_chiasm(*ask, "blue").stderr
+
+
+@pytest.mark.slow
+def test_ask_prints_the_whole_answer_or_says_that_it_was_cut(stack):
+    path, question = EXAMPLES.parent / "docs/playground.png", "What animal is this?"
+    ask = ["ask", question, path, "--url", stack.url, "--detail", "low"]
+    whole = run_chiasm(*ask)
+    assert (whole.stdout.endswith(".\n"), whole.stderr) == (True, "")
+    # The README's question takes more tokens than a small default limit would allow.
+    cut = run_chiasm(*ask, "--max-tokens", "64")
+    assert whole.stdout.startswith(cut.stdout.strip())
+    assert len(cut.stdout) < len(whole.stdout)
+    assert (cut.returncode, cut.stderr) == (0, "The answer was cut off after 64 tokens.\n")

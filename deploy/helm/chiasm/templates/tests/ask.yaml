@@ -1,4 +1,5 @@
-{{- $arguments := list "ask" .Values.test.question "--detail" "low" "--expect" .Values.test.expect }}
+{{- /* Random weights may never end an answer, so it has a limit. */}}
+{{- $arguments := list "ask" .Values.test.question "--detail" "low" "--max-tokens" 64 "--expect" .Values.test.expect }}
 {{- with .Values.test.imageBase64 }}
 {{- if gt (len .) 100000 }}{{ fail "test.imageBase64 must be under 100 kB." }}{{ end }}
 {{- $arguments = concat $arguments (list "--image" (printf "data:;base64,%s" (nospace .))) }}
